@@ -1,0 +1,89 @@
+"""Orthogonal and selective PGD (Bryniarski et al., 2021): fool classifier and detector together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from harness.core.adapter import Prediction
+from harness.core.attack import Attack, AttackTask, Proposal
+from harness.core.losses import log_odds, margin, of_class, rivals
+from harness.core.search import Best, Walk, require_counts
+from harness.core.threat import pick, unit_length
+
+_MOMENTUM = 0.5
+
+
+def _excess(signals: Mapping[str, Tensor], limits: Mapping[str, float]) -> Tensor:
+    """How far the worst signal is over its limit, relative to that limit; below 0 passes."""
+    over = [(signals[name] - limit) / (abs(limit) + 1e-6) for name, limit in limits.items()]
+    return torch.stack(over).amax(0) + 1e-4  # the sliver survives another batch size's rounding
+
+
+def _score(lead: Tensor, excess: Tensor) -> Tensor:
+    """Above 0 when wrong and unflagged. Below that, any wrong image beats any correct one."""
+    unflagged = (-excess.float()).nan_to_num(-1e6).atan()
+    return torch.where(lead > 0, unflagged, lead.atan() - 2)
+
+
+@dataclass
+class _Evasion(Walk):
+    targets: Tensor
+    """The class to aim at; an image's own label stands for any other class."""
+    orthogonal: bool
+    velocity: Tensor = field(init=False)
+
+    def advance(self, step: int) -> tuple[Tensor, Tensor]:
+        images = self.current
+        logits, ((_, fool), (hidden, hide)) = self.task.model.differentiate_with_signals(
+            images, self._losses, self.labels, self.targets
+        )
+        lead = margin(logits, self.labels)
+        arrived = (lead > 0) & ((self.targets == self.labels) | (logits.argmax(1) == self.targets))
+        wanted, other = pick(arrived, hide, fool), unit_length(pick(arrived, fool, hide))
+        if self.orthogonal:  # leave out the part of the step that would undo the other goal
+            wanted = wanted - other * (wanted * other).sum((1, 2, 3), keepdim=True).clamp_max(0)
+        wanted = unit_length(wanted)
+        self.velocity = wanted.lerp(self.velocity, _MOMENTUM) if step else wanted
+        size = self.eps * (0.01 + 0.3 * (1 - step / self.steps) ** 2)
+        self.current = self.project(
+            images + size * self.task.threat.steepest(self.velocity, images)
+        )
+        return images, _score(lead, -hidden)
+
+    def _losses(self, prediction: Prediction, labels: Tensor, targets: Tensor) -> list[Tensor]:
+        logits = prediction.logits
+        aimed = of_class(logits, targets) - rivals(logits, targets).logsumexp(1)
+        fool = torch.where(targets == labels, log_odds(logits, labels), aimed)
+        return [fool, -_excess(prediction.signals, self.task.limits)]
+
+
+class Adaptive(Attack):
+    """A selective run, an orthogonal one, then orthogonal runs at the likeliest `targets`."""
+
+    family = "adaptive"
+    passes = 600
+
+    def __init__(self, steps: int = 60, targets: int = 2, signal: str | None = None) -> None:
+        require_counts(steps=steps, targets=targets)
+        self.steps, self.targets = steps, targets
+        self.signal = signal
+        """The one signal to evade; all at once by default. The plan sets the limits from it."""
+
+    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
+        clean = task.model.predict(task.images)
+        clean_score = _score(margin(clean.logits, task.labels), _excess(clean.signals, task.limits))
+        others = rivals(clean.logits, task.labels)
+        ranked = others.topk(min(self.targets, others.shape[1] - 1)).indices.T
+        runs = [(task.labels, False), (task.labels, True), *((aim, True) for aim in ranked)]
+        for eps in budgets:
+            best = Best(task, clean_score)
+            for targets, orthogonal in runs:
+                rows = best.standing()
+                images, labels = task.images[rows], task.labels[rows]
+                walk = _Evasion(
+                    task, eps, self.steps, images, labels, images, targets[rows], orthogonal
+                )
+                best.pursue(walk, rows, stop_early=True)
+            yield Proposal(best.images, best.late)

@@ -1,0 +1,153 @@
+"""Auto-PGD (Croce and Hein, 2020, algorithm 1): cross-entropy, then targeted DLR."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from harness.core.attack import AttackTask
+from harness.core.losses import log_odds, margin, of_class, rivals
+from harness.core.search import Best, SearchAttack, Walk, every_row, require_counts
+from harness.core.threat import per_image, pick
+
+_MOMENTUM = 0.25
+_RISING_SHARE = 0.75
+_PROBE_STEPS = 10
+_CLOSED_FOR_FULL_RUN = 0.5
+
+
+def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """(z_t − z_y) / (z₁ − (z₃ + z₄) / 2), z sorted. With under 4 classes, the numerator alone."""
+    lead = _target_lead(logits, labels, targets)
+    if logits.shape[1] < 4:
+        return lead
+    top = logits.topk(4).values
+    return lead / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
+
+
+def _target_lead(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    return of_class(logits, targets) - of_class(logits, labels)
+
+
+def _untargeted(logits: Tensor, labels: Tensor, _: Tensor) -> Tensor:
+    return log_odds(logits, labels)
+
+
+@cache
+def checkpoints(steps: int) -> dict[int, int]:
+    """The steps at which the step size is reviewed, each with the steps since the last review."""
+    reviews, last, percent, gap = {}, 0, 22, 22
+    while percent < 100:
+        step = math.ceil(percent * steps / 100)
+        if step > last:
+            reviews[step], last = step - last, step
+        gap = max(gap - 3, 6)
+        percent += gap
+    return reviews
+
+
+@dataclass
+class _Ascent(Walk):
+    loss: Callable[[Tensor, Tensor, Tensor], Tensor]
+    targets: Tensor
+    previous: Tensor = field(init=False)
+    size: Tensor = field(init=False)
+    last_loss: Tensor = field(init=False)
+    rises: Tensor = field(init=False)
+    peak: Tensor = field(init=False)
+    peak_loss: Tensor = field(init=False)
+    peak_gradient: Tensor = field(init=False)
+    reviewed_loss: Tensor = field(init=False)
+    just_halved: Tensor = field(init=False)
+
+    def advance(self, step: int) -> tuple[Tensor, Tensor]:
+        images = self.current
+        logits, loss, gradient = self.task.model.differentiate(
+            images, self.loss, self.labels, self.targets
+        )
+        if step == 0:
+            self._begin(loss, gradient)
+        self.rises += loss > self.last_loss
+        self.last_loss = loss
+        higher = loss > self.peak_loss
+        self.peak = pick(higher, images, self.peak)
+        self.peak_gradient = pick(higher, gradient, self.peak_gradient)
+        self.peak_loss = torch.where(higher, loss, self.peak_loss)
+
+        origin = images
+        if span := checkpoints(self.steps).get(step):
+            halve = self._review(span)
+            origin, gradient = (
+                pick(halve, self.peak, images),
+                pick(halve, self.peak_gradient, gradient),
+            )
+        direction = self.task.threat.steepest(gradient, origin)
+        moved = self.project(origin + per_image(self.size) * direction)
+        if step:
+            moved = self.project(moved.lerp(2 * origin - self.previous, _MOMENTUM))
+        self.previous, self.current = origin, moved
+        return images, margin(logits, self.labels)
+
+    def _begin(self, loss: Tensor, gradient: Tensor) -> None:
+        self.peak, self.peak_gradient = self.current, gradient
+        self.last_loss = self.peak_loss = self.reviewed_loss = loss
+        self.size = torch.full_like(loss, 2 * self.eps, dtype=gradient.dtype)
+        self.rises = torch.zeros_like(loss)
+        self.just_halved = torch.ones_like(loss, dtype=torch.bool)
+
+    def _review(self, span: int) -> Tensor:
+        """Halve the step of images whose loss oscillates or has stalled, and say which."""
+        stalled = ~self.just_halved & (self.peak_loss <= self.reviewed_loss)
+        halve = (self.rises <= _RISING_SHARE * span) | stalled
+        self.size = torch.where(halve, self.size / 2, self.size)
+        self.just_halved, self.reviewed_loss = halve, self.peak_loss
+        self.rises = torch.zeros_like(self.rises)
+        return halve
+
+
+class APGD(SearchAttack):
+    """Cross-entropy, then each of the `targets` likeliest rival classes.
+
+    Every loss gets a short run on every standing image, and the full `steps` on those that the
+    short run brought near the boundary.
+    """
+
+    family = "iterative"
+    passes = 400
+
+    def __init__(self, steps: int = 100, targets: int = 9, exhaustive: bool = False) -> None:
+        super().__init__(exhaustive)
+        require_counts(steps=steps, targets=targets)
+        self.steps, self.targets = steps, targets
+
+    def search(self, task: AttackTask, eps: float, best: Best) -> None:
+        others = rivals(task.model.logits(task.images), task.labels)
+        ranked = others.topk(min(self.targets, others.shape[1] - 1)).indices.T
+        probe_steps = min(_PROBE_STEPS, self.steps)
+
+        def run(
+            rows: Tensor, steps: int, loss: Callable[..., Tensor], targets: Tensor, start: Tensor
+        ) -> Tensor:
+            clean, labels = task.images[rows], task.labels[rows]
+            walk = _Ascent(task, eps, steps, clean, labels, start, loss, targets[rows])
+            return best.pursue(walk, rows, stop_early=not task.thorough)
+
+        def probe(loss: Callable[..., Tensor], targets: Tensor) -> Tensor:
+            rows, late = best.standing(), best.late.clone()
+            reached = run(rows, probe_steps, loss, targets, task.images[rows])
+            best.late = late  # the end of a short run says nothing about convergence
+            return reached
+
+        def promising(reached: Tensor) -> Tensor:
+            return best.standing(self.needed(task, _CLOSED_FOR_FULL_RUN), reached)
+
+        rows = every_row(task) if task.thorough else promising(probe(_untargeted, task.labels))
+        run(rows, self.steps, _untargeted, task.labels, task.random_start(eps, 0, rows))
+        # The plain lead is linear in the logits, so the short runs are exact on a linear model.
+        probes = [probe(_target_lead, targets) for targets in ranked]
+        for stream, (targets, reached) in enumerate(zip(ranked, probes, strict=True), start=1):
+            rows = promising(reached)
+            run(rows, self.steps, targeted_dlr, targets, task.random_start(eps, stream, rows))

@@ -1,0 +1,53 @@
+"""The one place that touches the Adversarial Robustness Toolbox."""
+
+import warnings
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness.core.attack import AttackTask
+from harness.core.threat import unit_length
+
+# On import ART reconfigures logging, which closes the handlers of the program that called us.
+with mock.patch("logging.config.dictConfig"), warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from art.attacks.evasion import FastGradientMethod
+    from art.estimators.estimator import BaseEstimator, LossGradientsMixin
+
+
+class _Perturbed(LossGradientsMixin, BaseEstimator):
+    """The task's model as a function of the perturbation, in units of ε."""
+
+    def __init__(self, task: AttackTask) -> None:
+        BaseEstimator.__init__(self, model=None, clip_values=None, preprocessing=None)
+        self.task = task
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.task.images.shape[1:])
+
+    def loss_gradient(self, x: NDArray[np.float32], y: Any, **_: Any) -> NDArray[np.float32]:
+        task = self.task
+        images = task.images + task.threat.to_pixels(torch.from_numpy(x).to(task.images.device))
+        gradient = task.threat.to_pixels(task.model.gradient(images, task.labels))
+        # ART adds a constant to the ℓ2 length, which would shorten the step of a small gradient.
+        return (unit_length(gradient) if task.threat.norm == "l2" else gradient).cpu().numpy()
+
+    def predict(self, x: Any, **_: Any) -> Any:
+        raise NotImplementedError("the runner judges images, not ART")
+
+    fit = predict
+
+
+def fgsm_step(task: AttackTask) -> Tensor:
+    """ART's FGSM perturbation for ε = 1, in pixel units. Any other budget is a multiple of it."""
+    norm = np.inf if task.threat.norm == "linf" else 2
+    attack = FastGradientMethod(
+        _Perturbed(task), norm=norm, eps=1.0, eps_step=1.0, batch_size=len(task.images)
+    )
+    step = attack.generate(np.zeros(task.images.shape, np.float32), task.labels.cpu().numpy())
+    return task.threat.to_pixels(torch.from_numpy(step).to(task.images.device))

@@ -1,0 +1,49 @@
+"""The fast gradient sign method (Goodfellow, Shlens and Szegedy, 2015), through ART."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from harness.attacks.art_bridge import fgsm_step
+from harness.core.attack import Attack, AttackTask, Proposal
+
+
+class FGSM(Attack):
+    """The step does not depend on ε, so one gradient serves the whole sweep."""
+
+    family = "one-step"
+    passes = 0.1
+
+    def step(self, task: AttackTask) -> Tensor:
+        return fgsm_step(task)
+
+    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
+        step = self.step(task)
+        for eps in budgets:
+            yield Proposal(task.images.add(step, alpha=eps).clamp_(0, 1))
+
+
+class TransferFGSM(FGSM):
+    """FGSM on a surrogate. Targets that attack the same slice in a row share its step."""
+
+    family = "transfer"
+
+    def __init__(self) -> None:
+        self._last: tuple[AttackTask, Tensor] | None = None
+
+    def step(self, task: AttackTask) -> Tensor:
+        source = task.surrogate
+        assert source is not None, "the plan gives every transfer attack a surrogate"
+        if self._last is None or not _same(self._last[0], source):
+            self._last = source, fgsm_step(source)
+        return self._last[1]
+
+
+def _same(one: AttackTask, other: AttackTask) -> bool:
+    return (
+        one.model is other.model
+        and one.threat == other.threat
+        and torch.equal(one.labels, other.labels)
+        and torch.equal(one.images, other.images)
+    )

@@ -1,0 +1,85 @@
+"""Gradients estimated from queries (after Chen et al., 2017), for models that hide their own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from harness.core.attack import AttackTask
+from harness.core.losses import margin, of_class, rivals
+from harness.core.search import Best, SearchAttack, Walk, require_counts
+from harness.core.threat import pick
+
+_MOST_CELLS_A_SIDE = 32
+_NUDGE = 4 / 255  # large enough to survive rounding to 8 bits
+_TARGETS = 9
+
+
+@dataclass
+class _Estimates(Walk):
+    def advance(self, step: int) -> tuple[Tensor, Tensor]:
+        model, origin = self.task.model, self.current
+        logits = model.logits(origin)
+        score = margin(logits, self.labels)
+        if step == 0:
+            return origin, score
+        targets = rivals(logits, self.labels).topk(min(_TARGETS, logits.shape[1] - 1)).indices
+        for slopes in self._slopes(logits, targets):
+            candidates = self._follow(origin, slopes, 2 * self.eps / step**2)
+            reached = margin(model.logits(candidates), self.labels)
+            self.current = pick(reached > score, candidates, self.current)
+            score = score.maximum(reached)
+        return self.current, score
+
+    def _slopes(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """How each target's lead changes with each cell of a grid: targets × N × C × h × w."""
+
+        def leads(scores: Tensor) -> Tensor:
+            return (scores.gather(1, targets).T - of_class(scores, self.labels)).float()
+
+        channels, height, width = self.clean.shape[1:]
+        grid = (channels, min(height, _MOST_CELLS_A_SIDE), min(width, _MOST_CELLS_A_SIDE))
+        before, slopes = leads(logits), []
+        for cell in range(grid[0] * grid[1] * grid[2]):
+            marker = self.clean.new_zeros(1, *grid)
+            marker.view(-1)[cell] = 1
+            marker = self._enlarge(marker)
+            bright = (self.current * marker).sum((1, 2, 3)) > marker.sum() / 2
+            nudge = torch.where(bright, -_NUDGE, _NUDGE)
+            nudged = (self.current + nudge.view(-1, 1, 1, 1) * marker).clamp_(0, 1)
+            slopes.append((leads(self.task.model.logits(nudged)) - before) / nudge)
+        return torch.stack(slopes, 2).unflatten(2, grid).nan_to_num(0, 0, 0)
+
+    def _follow(self, images: Tensor, slopes: Tensor, distance: float) -> Tensor:
+        """Walk up fixed slopes in parts, so that an ℓ2 step regains what clipping takes."""
+        gradient = self._enlarge(slopes)
+        for _ in range(10):
+            images = self.project(
+                images + distance / 5 * self.task.threat.steepest(gradient, images)
+            )
+        return images
+
+    def _enlarge(self, cells: Tensor) -> Tensor:
+        return nn.functional.interpolate(cells, self.clean.shape[2:])
+
+
+class FiniteDifference(SearchAttack):
+    """Each of `steps` costs one query a pixel, on a grid of at most 32×32 for each channel."""
+
+    family = "query"
+    passes = 2000
+
+    def __init__(self, steps: int = 3) -> None:
+        super().__init__()
+        require_counts(steps=steps)
+        self.steps = steps
+
+    def search(self, task: AttackTask, eps: float, best: Best) -> None:
+        rows = best.standing()
+        walk = _Estimates(
+            task, eps, self.steps, task.images[rows], task.labels[rows], best.images[rows]
+        )
+        best.pursue(walk, rows, stop_early=True)
+
+    def full_effort(self, thorough: bool) -> bool:
+        return False

@@ -1,0 +1,17 @@
+"""Random noise. A gradient attack that does no better than this has been misled."""
+
+from collections.abc import Iterator, Sequence
+
+from harness.core.attack import Attack, AttackTask, Proposal
+
+
+class Noise(Attack):
+    """One random direction for each image, at the full size of each budget."""
+
+    family = "noise"
+    passes = 0
+
+    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
+        step = task.threat.steepest(task.uniform())
+        for eps in budgets:
+            yield Proposal(task.images.add(step, alpha=eps).clamp_(0, 1))

@@ -1,0 +1,1 @@
+"""From records to tables, intervals and findings. Nothing here needs torch."""

@@ -1,0 +1,97 @@
+"""Paired differences between models or runs, on the same images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.accuracy import Row
+from harness.analysis.outcomes import Outcomes, each_model, is_correct
+from harness.analysis.statistics import paired
+from harness.core.errors import InputError, some
+from harness.records.folder import RunFolder
+from harness.records.manifest import Manifest
+from harness.records.schema import CLEAN, WORST_CASE
+
+
+def compare(folders: Sequence[RunFolder]) -> pd.DataFrame:
+    """One run: each pair of its models. Several: each later run against the first."""
+    first, rows = list(each_model(folders[0])), []
+    pairs = list(combinations(first, 2)) if len(folders) == 1 else []
+    for folder in folders[1:]:
+        require_comparable(folders[0], folder)
+        crossed = [(old, new) for old in first for new in each_model(folder)]
+        pairs += [pair for pair in crossed if pair[0].names == pair[1].names] or crossed
+    for old, new in pairs:
+        if old.dataset.name == new.dataset.name or len({o.dataset.name for o in first}) == 1:
+            rows += differences(old, new) if old.dataset.hash == new.dataset.hash else []
+    if not rows:
+        raise InputError("There is nothing to compare. Give two runs, or one with two models.")
+    return pd.DataFrame(rows)
+
+
+def differences(old: Outcomes, new: Outcomes) -> Iterator[Row]:
+    """`difference` is the second's accuracy minus the first's."""
+    cases = [(CLEAN, 0.0, is_correct(old.clean), is_correct(new.clean))]
+    for attack in [*(name for name in old.attacks if name in new.attacks), WORST_CASE]:
+        grids = zip(old.budgets, old.correct(attack), new.correct(attack), strict=True)
+        cases += [(attack, eps, before, after) for eps, before, after in grids if eps]
+    for attack, eps, before, after in cases:
+        gap = asdict(paired(after, before))
+        gap["only_first"], gap["only_second"] = gap["only_second"], gap["only_first"]
+        yield {
+            "dataset": old.dataset.name,
+            "first_run": str(old.folder.path),
+            "first": old.entry.model,
+            "second_run": str(new.folder.path),
+            "second": new.entry.model,
+            "attack": attack,
+            "eps": eps,
+            "n": len(before),
+            "first_accuracy": float(before.mean()),
+            "second_accuracy": float(after.mean()),
+            **gap,
+        }
+    old.release()
+    new.release()
+
+
+def require_comparable(first: RunFolder, second: RunFolder) -> None:
+    problems = list(_mismatches(first.finished_manifest(), second.finished_manifest()))
+    if not problems:
+        for old in each_model(first):
+            same_data = (new for new in each_model(second) if new.dataset.hash == old.dataset.hash)
+            if any(not np.array_equal(old.clean["index"], new.clean["index"]) for new in same_data):
+                problems = ["they evaluated different images (their --seed differs)"]
+    if problems:
+        raise InputError(
+            f"{first.path} and {second.path} cannot be compared: {'; '.join(problems)}. Run both "
+            "with the same data, attacks and budgets; a run's config.toml repeats it."
+        )
+
+
+def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
+    def budgets(values: list[float]) -> str:
+        return some(f"{eps:.4g}" for eps in values)
+
+    facts = [
+        ("the norms", one.norm, other.norm),
+        ("the units of ε", one.eps_units, other.eps_units),
+        ("the attacks", some(sorted(one.attacks), 20), some(sorted(other.attacks), 20)),
+        ("the surrogates", *(m.settings.get("surrogate", "cnn") for m in (one, other))),
+    ]
+    ours, theirs = ({d.hash: d for d in manifest.datasets} for manifest in (one, other))
+    if ours.keys() != theirs.keys():
+        named = (some(f"{d.name} #{d.hash[:6]}" for d in side.values()) for side in (ours, theirs))
+        facts.append(("the data", *named))
+    for key in ours.keys() & theirs.keys():
+        facts.append(
+            ("the numbers of images", str(ours[key].evaluated), str(theirs[key].evaluated))
+        )
+        if ours[key].budgets != theirs[key].budgets:
+            yield f"the budgets differ ({budgets(ours[key].budgets)} against {budgets(theirs[key].budgets)})"
+        if one.eps_units == "normalized":
+            facts.append(("the deviations behind ε", str(ours[key].std), str(theirs[key].std)))
+    yield from (f"{what} differ ({a} against {b})" for what, a, b in facts if a != b)

@@ -1,0 +1,96 @@
+"""Rows of the detection tables."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.analysis.accuracy import Row
+from harness.analysis.outcomes import Outcomes, is_correct
+from harness.analysis.statistics import Array, auc, wilson
+from harness.records.schema import OOD, WORST_CASE
+
+
+class Detection:
+    """Scores each attack in turn, and keeps the per-image worst case over all of them."""
+
+    def __init__(self, outcomes: Outcomes) -> None:
+        self.outcomes, self.detectors = outcomes, outcomes.detectors
+        self.clean = {s: self.detectors.scores(outcomes.clean, s) for s in self.detectors.names}
+        self.flagged = {
+            s: self.detectors.flags(outcomes.clean, s) for s in self.detectors.thresholds
+        }
+        wrong = np.tile(~is_correct(outcomes.clean), (len(outcomes.budgets), 1))
+        self.evaded = {signal: wrong & ~flags for signal, flags in self.flagged.items()}
+
+    def attack_rows(self, attack: str) -> list[Row]:
+        outcomes, rows = self.outcomes, []
+        records, wrong = outcomes.records(attack), ~outcomes.correct(attack)
+        successful = wrong & is_correct(outcomes.clean)
+        origins = np.broadcast_to(np.arange(wrong.shape[1]), wrong.shape)
+        attacked = [at for at, eps in enumerate(outcomes.budgets) if eps]
+        groups: list[tuple[float | None, list[int]]] = [
+            (outcomes.budgets[at], [at]) for at in attacked
+        ]
+        for signal, clean in self.clean.items():
+            flags = None
+            if signal in self.flagged:
+                flags = outcomes.grid(self.detectors.flags(records, signal))
+                self.evaded[signal] |= wrong & ~flags
+            if not (outcomes.entry.attacks[attack].full_effort and attacked):
+                continue
+            scores = outcomes.grid(self.detectors.scores(records, signal))
+            for eps, at in [*groups, (None, attacked)]:
+                row = self._row(attack, signal, eps)
+                hits = successful[at]
+                row |= _area("auc", clean, scores[at].ravel(), origins[at].ravel())
+                row |= _area("auc_successful", clean, scores[at][hits], origins[at][hits])
+                if flags is not None:
+                    row["detection_rate"] = float(flags[at][:, outcomes.scored].mean())
+                    row |= self._unflagged(wrong[at] & ~flags[at])
+                rows.append(row)
+        return rows
+
+    def worst_case_rows(self) -> Iterator[Row]:
+        """Wrong and unflagged unattacked, or under any attack at this budget or a smaller one."""
+        for signal, evaded in self.evaded.items():
+            for eps, row in zip(
+                self.outcomes.budgets, np.logical_or.accumulate(evaded), strict=True
+            ):
+                yield self._row(WORST_CASE, signal, eps) | self._unflagged(row[None])
+
+    def ood_rows(self, other: str) -> Iterator[Row]:
+        records = self.outcomes.records(OOD)
+        for signal, clean in self.clean.items():
+            scores = self.detectors.scores(records, signal)
+            flagged = (
+                self.detectors.flags(records, signal).mean() if signal in self.flagged else None
+            )
+            yield (
+                self.outcomes.names
+                | {"other": other, "signal": signal, "n": len(scores)}
+                | _area("auc", clean, scores, len(clean) + np.arange(len(scores)))
+                | {"detection_rate": flagged}
+            )
+
+    def _row(self, attack: str, signal: str, eps: float | None) -> Row:
+        row: Row = {**self.outcomes.names, "attack": attack, "signal": signal, "eps": eps}
+        row |= dict.fromkeys(
+            ("auc", "threshold", "false_alarm_rate", "detection_rate", "wrong_and_unflagged")
+        )
+        if signal in self.flagged:
+            row["threshold"] = self.detectors.thresholds[signal]
+            row["false_alarm_rate"] = float(self.flagged[signal][self.outcomes.scored].mean())
+        return row
+
+    def _unflagged(self, evaded: Array) -> Row:
+        evaded = evaded[:, self.outcomes.scored]
+        row: Row = {"n_scored": evaded.shape[1], "wrong_and_unflagged": float(evaded.mean())}
+        if len(evaded) == 1:
+            low, high = wilson(int(evaded.sum()), evaded.size)
+            row |= {"wrong_and_unflagged_low": low, "wrong_and_unflagged_high": high}
+        return row
+
+
+def _area(name: str, clean: Array, scores: Array, origins: Array) -> Row:
+    values = auc(clean, scores, origins) or (None, None, None)
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))

@@ -1,0 +1,128 @@
+"""Passing or failing a run. A result that is missing is never a pass."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from harness.analysis.comparison import differences, require_comparable
+from harness.analysis.findings import MASKING
+from harness.analysis.outcomes import each_model
+from harness.analysis.results import Results, select
+from harness.analysis.units import Units
+from harness.records.folder import RunFolder
+from harness.records.schema import CLEAN, WORST_CASE
+
+_SIGNIFICANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Gate:
+    models: Sequence[str] = ()
+    min_clean: float | None = None
+    min_accuracy: Sequence[tuple[float | None, float]] = ()
+    """Pairs of a budget (None for every one) and the least accuracy there."""
+    attack: str = WORST_CASE
+    baseline: RunFolder | None = None
+    fail_on: Sequence[str] = ()
+
+    def checks(self, results: Results) -> list[Check]:
+        checks = [
+            Check(failure["model"], "finished", False, failure["message"])
+            for failure in results.manifest.failures
+            if self._covers(failure["model"]) or failure["model"] not in results.manifest.models
+        ]
+        for dataset in results.manifest.datasets:
+            units = Units.of(results.manifest, dataset)
+            for model in self.models or results.manifest.models:
+                subject, names = (
+                    f"{model} on {dataset.name}",
+                    {"model": model, "dataset": dataset.name},
+                )
+                if select(results.clean, **names).empty:
+                    checks.append(Check(subject, "present", False, "the run has no such result"))
+                    continue
+                found = [*self._minimums(results, names, units), *self._findings(results, names)]
+                checks += [Check(subject, *check) for check in found]
+        return checks + list(self._against_baseline(results))
+
+    def _covers(self, model: str) -> bool:
+        return not self.models or model in self.models
+
+    def _minimums(
+        self, results: Results, names: dict[str, str], units: Units
+    ) -> Iterator[tuple[str, bool, str]]:
+        def at_least(name: str, accuracy: float, least: float) -> tuple[str, bool, str]:
+            return name, accuracy >= least, f"{accuracy:.2%}, and the minimum is {least:.2%}"
+
+        if self.min_clean is not None:
+            accuracy = select(results.clean, **names)["accuracy"].item()
+            yield at_least("clean accuracy", float(accuracy), self.min_clean)
+        rows = select(results.robustness, **names, attack=self.attack)
+        if not next(o for o in results.outcomes if o.names == names).attacks:
+            rows = rows[:0]  # a worst case over no attacks is the clean accuracy
+        for wanted, least in self.min_accuracy:
+            matches = [
+                (eps, accuracy)
+                for eps, accuracy in zip(rows["eps"], rows["accuracy"], strict=True)
+                if (eps > 0 if wanted is None else math.isclose(eps, wanted, rel_tol=1e-6))
+            ]
+            for eps, accuracy in matches:
+                yield at_least(f"{self.attack} at ε = {units.short(eps)}", accuracy, least)
+            if not matches:
+                where = "" if wanted is None else f" at ε = {units.short(wanted)}"
+                yield f"{self.attack}{where}", False, "the run has no such result"
+
+    def _findings(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
+        rows = select(results.findings, **names)
+        for kind in self.fail_on:
+            hits = rows[
+                rows["code"].isin(MASKING) if kind == "masking" else rows["severity"] != "info"
+            ]
+            yield f"no {kind} finding", hits.empty, " ".join(hits["message"]) or "none found"
+
+    def _against_baseline(self, results: Results) -> Iterator[Check]:
+        if self.baseline is None:
+            return
+        require_comparable(self.baseline, RunFolder(results.path))
+        before = list(each_model(self.baseline))
+        # One model on each side is the same model under a new name, such as a checkpoint's.
+        renamed = len(results.manifest.models) == len({old.entry.model for old in before}) == 1
+        matched = []
+        for old in before:
+            subject = f"{old.entry.model} on {old.dataset.name}"
+            same = [new for new in results.outcomes if new.dataset.hash == old.dataset.hash]
+            same = [new for new in same if renamed or new.entry.model == old.entry.model]
+            if not (renamed or self._covers(old.entry.model)):
+                continue
+            if not same:
+                yield Check(subject, "present", False, "the baseline has it, and this run does not")
+                continue
+            matched.append(same[0].names)
+            rows = [
+                row for row in differences(old, same[0]) if row["attack"] in (CLEAN, self.attack)
+            ]
+            if all(row["attack"] == CLEAN for row in rows):
+                yield Check(subject, self.attack, False, "one of the runs has no such result")
+            units = Units.of(results.manifest, old.dataset)
+            for row in rows:
+                # Bonferroni's correction, or a sweep of many budgets would fail by chance.
+                dropped = row["difference"] < 0 and row["p"] < _SIGNIFICANCE / len(rows)
+                where = (
+                    CLEAN
+                    if row["attack"] == CLEAN
+                    else f"{row['attack']} at ε = {units.short(row['eps'])}"
+                )
+                detail = f"{row['second_accuracy']:.2%} against {row['first_accuracy']:.2%}, p = {row['p']:.2g}"
+                yield Check(subject, f"no drop: {where}", not dropped, detail)
+        for new in results.outcomes:
+            if new.names not in matched and self._covers(new.entry.model):
+                subject = f"{new.entry.model} on {new.dataset.name}"
+                yield Check(subject, "in the baseline", False, "the baseline has no such model")

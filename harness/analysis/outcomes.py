@@ -1,0 +1,102 @@
+"""The records of one model on one data set, lined up image by image."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from harness.analysis.statistics import Array
+from harness.analysis.thresholds import Detectors, calibrate
+from harness.records.folder import RunFolder
+from harness.records.manifest import DatasetEntry, ModelEntry
+from harness.records.schema import CALIBRATION, CLEAN, RESERVED_ATTACKS, WORST_CASE
+
+
+def is_correct(records: pd.DataFrame) -> Array:
+    return np.asarray(records["prediction"].to_numpy() == records["label"].to_numpy())
+
+
+@dataclass
+class Outcomes:
+    """Arrays are budgets × images, both rising. One attack's records are in memory at a time."""
+
+    folder: RunFolder
+    entry: ModelEntry
+    dataset: DatasetEntry
+    _last: tuple[str, pd.DataFrame] | None = field(default=None, repr=False)
+    _correct: dict[str, Array] = field(default_factory=dict, repr=False)
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {"model": self.entry.model, "dataset": self.entry.dataset}
+
+    @property
+    def budgets(self) -> list[float]:
+        return self.dataset.budgets
+
+    @property
+    def attacks(self) -> list[str]:
+        return [name for name in self.entry.attacks if name not in RESERVED_ATTACKS]
+
+    def of_family(self, *families: str) -> list[str]:
+        return [name for name in self.attacks if self.entry.attacks[name].family in families]
+
+    def records(self, attack: str) -> pd.DataFrame:
+        if self._last is None or self._last[0] != attack:
+            self._last = None
+            self._last = attack, self.folder.read(self.entry.attacks[attack].files)
+        return self._last[1]
+
+    def release(self) -> None:
+        self._last = None
+
+    def at(self, attack: str, eps: float) -> pd.DataFrame:
+        start = self.budgets.index(eps) * len(self.clean)
+        return self.records(attack).iloc[start : start + len(self.clean)]
+
+    def grid(self, values: Array) -> Array:
+        return values.reshape(len(self.budgets), len(self.clean))
+
+    @cached_property
+    def clean(self) -> pd.DataFrame:
+        return self.folder.read(self.entry.attacks[CLEAN].files)
+
+    @cached_property
+    def calibration(self) -> pd.DataFrame | None:
+        attack = self.entry.attacks.get(CALIBRATION)
+        return self.folder.read(attack.files) if attack else None
+
+    @cached_property
+    def detectors(self) -> Detectors:
+        own = self.entry.signals
+        return Detectors(own) if self.calibration is None else calibrate(self.calibration, own)
+
+    @cached_property
+    def scored(self) -> Array:
+        """Which images may be scored against the thresholds: those that did not set them."""
+        used = self.calibration
+        indices = [] if used is None else used["index"][used["split"] == "test"]
+        return ~np.isin(self.clean["index"], indices)
+
+    def correct(self, attack: str) -> Array:
+        if attack not in self._correct:
+            if attack == WORST_CASE:
+                self._correct[attack] = self.survivors(self.attacks)
+            else:
+                self._correct[attack] = self.grid(is_correct(self.records(attack)))
+        return self._correct[attack]
+
+    def survivors(self, attacks: list[str]) -> Array:
+        """Correct unattacked, and under each of these attacks at this budget and all smaller."""
+        alive = np.tile(is_correct(self.clean), (len(self.budgets), 1))
+        for attack in attacks:
+            alive &= self.correct(attack)
+        return np.asarray(np.logical_and.accumulate(alive))
+
+
+def each_model(folder: RunFolder) -> Iterator[Outcomes]:
+    manifest = folder.finished_manifest()
+    for entry in manifest.entries:
+        yield Outcomes(folder, entry, manifest.dataset(entry.dataset))

@@ -1,0 +1,75 @@
+"""Intervals and tests."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+Array = NDArray[Any]
+_Z = float(stats.norm.ppf(0.975))
+_CALIBRATION_BINS = 15
+
+
+def wilson(correct: int, count: int) -> tuple[float, float]:
+    """The 95% Wilson interval of a proportion."""
+    centre = (correct + _Z**2 / 2) / (count + _Z**2)
+    half = _Z * math.sqrt(correct * (count - correct) / count + _Z**2 / 4) / (count + _Z**2)
+    return (centre - half if correct else 0.0), (centre + half if correct < count else 1.0)
+
+
+@dataclass(frozen=True)
+class Paired:
+    """How much more often the first is right than the second, on the same images."""
+
+    difference: float
+    low: float
+    high: float
+    only_first: int
+    only_second: int
+    p: float
+
+
+def paired(first: Array, second: Array) -> Paired:
+    """The Agresti–Min 95% interval, and McNemar's exact two-sided test."""
+    ahead, behind = int((first & ~second).sum()), int((~first & second).sum())
+    count = len(first) + 2
+    centre = (ahead - behind) / count
+    half = _Z * math.sqrt(ahead + behind + 1 - (ahead - behind) ** 2 / count) / count
+    p = min(1.0, 2 * float(stats.binom.cdf(min(ahead, behind), ahead + behind, 0.5)))
+    low, high = max(centre - half, -1), min(centre + half, 1)
+    return Paired((ahead - behind) / len(first), low, high, ahead, behind, p)
+
+
+def auc(clean: Array, attacked: Array, origins: Array) -> tuple[float, float, float] | None:
+    """The area under the ROC curve with its 95% interval; None if either side is empty.
+
+    `origins` gives, for each attacked score, a number for the image it came from: that image's
+    position in `clean`, or a larger one. Scores of one image are not independent, so DeLong's
+    variance is summed by image (Obuchowski, 1997).
+    """
+    if not len(clean) or not len(attacked):
+        return None
+    above = _placements(attacked, clean)
+    area = float(above.mean())
+    influence = np.bincount(origins, (above - area) / len(attacked), minlength=len(clean))
+    influence[: len(clean)] += (1 - _placements(clean, attacked) - area) / len(clean)
+    half = _Z * math.sqrt((influence**2).sum() * len(influence) / max(len(influence) - 1, 1))
+    return area, max(area - half, 0.0), min(area + half, 1.0)
+
+
+def _placements(scores: Array, others: Array) -> Array:
+    """The share of `others` below each score, counting ties as half."""
+    others, order = np.sort(others), np.argsort(scores)
+    ranked, shares = scores[order], np.empty(len(scores))
+    shares[order] = others.searchsorted(ranked, "left") + others.searchsorted(ranked, "right")
+    return shares / (2 * len(others))
+
+
+def calibration_error(confidence: Array, correct: Array) -> float:
+    """Expected calibration error over 15 equal-width bins (Guo et al., 2017)."""
+    confidence = np.nan_to_num(confidence)
+    bins = np.clip(np.ceil(confidence * _CALIBRATION_BINS).astype(int), 1, _CALIBRATION_BINS)
+    return float(np.abs(np.bincount(bins, correct - confidence)).sum() / len(correct))

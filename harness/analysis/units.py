@@ -1,0 +1,39 @@
+"""Budgets in words. Every ε that a reader sees goes through here, so it carries its units."""
+
+from dataclasses import dataclass
+
+from harness.records.manifest import DatasetEntry, Manifest
+
+NORMS = {"linf": "ℓ∞", "l2": "ℓ2"}
+
+
+def number(eps: float) -> str:
+    """8/255 as a fraction, and 0.2 (which is also 51/255) as a decimal."""
+    levels = eps * 255
+    if abs(levels - round(levels)) < 1e-6 and round(eps, 4) != eps:
+        return f"{round(levels)}/255"
+    return f"{eps:.4g}"
+
+
+@dataclass(frozen=True)
+class Units:
+    norm: str
+    normalized: bool
+    std: tuple[float, ...]
+
+    @classmethod
+    def of(cls, manifest: Manifest, dataset: DatasetEntry) -> "Units":
+        return cls(NORMS[manifest.norm], manifest.eps_units == "normalized", tuple(dataset.std))
+
+    @property
+    def name(self) -> str:
+        return "standard deviations" if self.normalized else "pixel units"
+
+    def short(self, eps: float) -> str:
+        return f"{eps:.3g} σ" if self.normalized else f"{number(eps)} pixel units"
+
+    def long(self, eps: float) -> str:
+        if not self.normalized:
+            return self.short(eps)
+        ends = dict.fromkeys(f"{eps * std:.3g}" for std in (min(self.std), max(self.std)))
+        return f"{self.short(eps)} ({'–'.join(ends)} pixel units)"

@@ -1,0 +1,62 @@
+"""`harness.evaluate`: the Python form of the command."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from harness.analysis.results import Results
+from harness.core.errors import InputError
+from harness.pipeline import run
+from harness.run.environment import isolated
+from harness.run.progress import Messenger
+from harness.run.settings import Settings
+from harness.run.setup import Objects, Setup
+
+
+def evaluate(
+    models: Any = None, dataset: Any = None, *, quiet: bool = False, **options: Any
+) -> Results:
+    """Train what is missing, attack, write the reports, and return the results as tables.
+
+    Args:
+        models: A name, a `torch.nn.Module`, a list of these, or a dict from names to modules.
+            Modules are copied, so yours keep their mode, device and weights.
+        dataset: A name or a path, or a list of these; `(images, labels)`; a torch `Dataset`; or
+            a dict with arrays or Datasets under "test" and "train".
+        quiet: Print no progress.
+        **options: The command's options with underscores, such as `eps=["8/255"]`,
+            `preset="standard"` or `out="runs/mine"`. `surrogate` may be a module.
+
+    Raises:
+        InputError: The input is bad. The message names the cause and the fix.
+        ModelError: Every model failed. When only some do, the findings say so.
+    """
+    modules: dict[str, nn.Module] = {}
+
+    def name_of(model: Any, name: str | None = None) -> Any:
+        if not isinstance(model, nn.Module):
+            if name is not None:
+                raise InputError(f"'{name}' is not a torch.nn.Module. Pass names in a list.")
+            return model
+        stem = name = name or type(model).__name__
+        while name in modules:
+            name = f"{stem}-{len(modules) + 1}"
+        modules[name] = model
+        return name
+
+    if isinstance(models, Mapping):
+        options["models"] = [name_of(model, str(name)) for name, model in models.items()]
+    elif models is not None:
+        options["models"] = [
+            *map(name_of, models if isinstance(models, list | tuple) else [models])
+        ]
+    options["surrogate"] = name_of(options.get("surrogate"))
+    parts = dataset if isinstance(dataset, list | tuple) else [dataset]
+    if all(isinstance(part, str | os.PathLike) for part in parts):
+        options["dataset"], dataset = parts, None
+    elif isinstance(dataset, list) and len(dataset) == 2 and hasattr(dataset[0], "shape"):
+        dataset = tuple(dataset)  # a DataLoader's batch is a list
+    with isolated():
+        return run(Setup(Settings.read(options), Messenger(quiet), Objects(modules, dataset)))

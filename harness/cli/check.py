@@ -1,0 +1,29 @@
+"""Test in seconds that a model keeps the adapter contract."""
+
+import argparse
+
+from harness.cli.options import MODEL_OPTIONS, RUN_OPTIONS, add_config, add_settings, read_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, [*MODEL_OPTIONS, *RUN_OPTIONS])
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = read_settings(arguments)
+
+    from harness.run.contract import check_contract
+    from harness.run.environment import isolated
+    from harness.run.progress import Messenger
+    from harness.run.setup import Setup
+
+    failed = False
+    with isolated():
+        setup = Setup(settings, Messenger(), debug=arguments.debug)
+        for title, checks in check_contract(setup):
+            print(title)
+            for name, status, detail in checks:
+                print(f"  {status:<5} {name}: {detail}")
+                failed |= status == "FAIL"
+    return 1 if failed or setup.failures else 0

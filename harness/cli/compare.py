@@ -1,0 +1,48 @@
+"""Paired differences between the models of a run, or between runs."""
+
+import argparse
+
+from harness.cli.terminal import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folders", metavar="RUN", nargs="+", help="later runs are set against the first"
+    )
+    parser.add_argument(
+        "--csv", metavar="FILE", help="also write the differences under every attack"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pathlib import Path
+
+    from harness.analysis.comparison import compare
+    from harness.analysis.units import Units
+    from harness.core.storage import write_text
+    from harness.records.folder import RunFolder
+    from harness.records.schema import CLEAN, WORST_CASE
+    from harness.reports.formatting import csv_table
+
+    folders = [*map(RunFolder, arguments.folders)]
+    table, manifest = compare(folders), folders[0].manifest()
+    if arguments.csv:
+        write_text(Path(arguments.csv), csv_table(table))
+    shown = table[table["attack"].isin([CLEAN, WORST_CASE])]
+    pair = ["dataset", "first_run", "first", "second_run", "second"]
+    for (dataset, first_run, first, second_run, second), group in shown.groupby(pair, sort=False):
+        units = Units.of(manifest, manifest.dataset(str(dataset)))
+        print(f"On {dataset}: A is {first} in {first_run}, and B is {second} in {second_run}.")
+        rows = [
+            [
+                f"{row['attack']}, ε = {units.short(row['eps'])}" if row["eps"] else row["attack"],
+                f"{row['first_accuracy']:.1%}",
+                f"{row['second_accuracy']:.1%}",
+                f"{100 * row['difference']:+.1f} ({100 * row['low']:+.1f} to {100 * row['high']:+.1f})",
+                f"{row['only_first']} / {row['only_second']}",
+                f"{row['p']:.3g}",
+            ]
+            for row in group.to_dict("records")
+        ]
+        print_table(["Case", "A", "B", "B − A, points (95%)", "Only A / only B", "McNemar p"], rows)
+    return 0

@@ -1,0 +1,47 @@
+"""Train what is missing, attack, analyse and write the reports."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from harness.cli.options import add_config, add_settings, read_settings
+from harness.cli.terminal import print_summary, print_table
+
+if TYPE_CHECKING:
+    from harness.run.setup import Setup
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    add_config(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and its time")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = read_settings(arguments)
+
+    from harness import pipeline
+    from harness.run.environment import isolated
+    from harness.run.progress import Messenger
+    from harness.run.setup import Setup
+
+    with isolated():
+        setup = Setup(settings, Messenger(), debug=arguments.debug)
+        if arguments.dry_run:
+            _print_plan(setup)
+        else:
+            print_summary(pipeline.run(setup))
+    return 1 if setup.failures else 0
+
+
+def _print_plan(setup: "Setup") -> None:
+    from harness.run.estimate import estimate
+    from harness.run.progress import duration
+
+    setup.build_models()
+    steps = list(estimate(setup))
+    rows = [[step.dataset, step.model, step.work, duration(step.seconds)] for step in steps]
+    print_table(["Data", "Model", "Work", "Time"], rows, labels=3)
+    print(
+        f"Estimate: about {duration(sum(step.seconds for step in steps))} on {setup.device}, from "
+        "a few timed passes. Attacks on a fragile model end much sooner, and stored work is skipped."
+    )

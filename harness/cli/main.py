@@ -1,0 +1,91 @@
+"""The command line: parsing, and turning errors into one message and an exit status."""
+
+import argparse
+import ctypes
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from harness import __version__
+from harness.core.errors import InputError, ModelError, describe, suggest
+
+_COMMANDS = (
+    "evaluate",
+    "train",
+    "report",
+    "reproduce",
+    "list",
+    "check",
+    "compare",
+    "gate",
+    "verify",
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="advharness",
+        description="How an image classifier holds up under attack, and whether it can tell.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"advharness {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = importlib.import_module(f"harness.cli.{name}")
+        # Abbreviations are off, because a later option would break the scripts that used them.
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.add_argument("--debug", action="store_true", help="show tracebacks")
+        command.set_defaults(run=module.run, parser=command)
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
+        raise InputError(f"Unknown command '{arguments[0]}'. {suggest(arguments[0], _COMMANDS)}")
+    parsed, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        nearest = suggest(unknown[0], parsed.parser._option_string_actions)
+        raise InputError(f"Unknown option '{unknown[0]}'. {nearest}")
+    return parsed
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        parsed = _parse(arguments)
+        return int(parsed.run(parsed))
+    except KeyboardInterrupt:
+        message, status = (
+            "Interrupted. Finished epochs and records are kept; the same command with this run's --out resumes.",
+            130,
+        )
+    except Exception as error:
+        if "--debug" in arguments:
+            raise
+        message, status = f"error: {describe(error)}", 1 if isinstance(error, ModelError) else 2
+        if isinstance(error, OSError):
+            message += ". Free some space or fix the path. Finished work is kept, and the same command resumes."
+        elif not isinstance(error, InputError | ModelError):
+            message += ". This was not foreseen; --debug shows the traceback."
+    print(message, file=sys.stderr)
+    return status
+
+
+def run() -> None:
+    """The entry point of `python -m harness` and `advharness`."""
+    _keep_freed_memory()
+    for stream in (sys.stdout, sys.stderr):  # a Windows pipe cannot encode ε
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.exit(main(sys.argv[1:]))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and pays page faults for the next one."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**28)

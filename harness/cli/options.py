@@ -1,0 +1,40 @@
+"""Command-line options, made from the table in `Settings`."""
+
+import argparse
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from harness.run.settings import Settings, flag
+
+MODEL_OPTIONS = ("models", "dataset", "plugin", "weights", "layout", "image_size")
+RUN_OPTIONS = ("quick", "seed", "epochs", "batch_size", "device", "offline")
+
+
+def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    for option in fields(Settings):
+        if names is not None and option.name not in names:
+            continue
+        metavar = option.metadata["metavar"]
+        kind: dict[str, Any] = {"metavar": metavar.removesuffix("...")}
+        if metavar.endswith("..."):
+            kind |= {"nargs": "+", "action": "extend"}
+        elif not metavar:
+            kind = {"action": "store_const", "const": True}
+        parser.add_argument(flag(option.name), help=option.metadata["help"], **kind)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="options in TOML; the command line wins")
+
+
+def read_settings(arguments: argparse.Namespace) -> Settings:
+    from harness.run.config import read_config
+
+    typed = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
+    config = getattr(arguments, "config", None)
+    values = read_config(Path(config).expanduser()) if config else {}
+    return Settings.read(
+        values | {name: value for name, value in typed.items() if value is not None}
+    )

@@ -1,0 +1,20 @@
+"""Write the reports again from a run's records, loading no model."""
+
+import argparse
+
+from harness.cli.terminal import print_summary
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="a run folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from harness.analysis.results import analyse
+    from harness.records.folder import RunFolder
+    from harness.reports.writing import write_reports
+
+    results = analyse(RunFolder(arguments.folder))
+    write_reports(results)
+    print_summary(results)
+    return 0

@@ -1,0 +1,44 @@
+"""Run a paper's whole protocol, and set our figures beside the published ones."""
+
+import argparse
+
+from harness.cli.options import RUN_OPTIONS, add_settings, read_settings
+from harness.cli.terminal import console, print_table
+from harness.core.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paper", nargs="?", choices=["kcn", "fashion"], default="kcn", help="default: kcn"
+    )
+    parser.add_argument(
+        "--seeds",
+        metavar="[DATASET=]N",
+        nargs="+",
+        default=[],
+        help="repeat training with N seeds, on every data set or on that one",
+    )
+    add_settings(parser, [*RUN_OPTIONS, "dataset", "samples", "out", "workers", "scheduler"])
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, seeds = read_settings(arguments), {}
+    for dataset, _, count in (text.rpartition("=") for text in arguments.seeds):
+        if not count.isdecimal() or not int(count):
+            raise InputError(f"--seeds is '{count}'. Give a whole number, 1 or more.")
+        seeds[dataset] = int(count)
+
+    from harness.papers.reproduce import reproduce
+    from harness.reports.document import Table
+    from harness.run.environment import isolated
+
+    with isolated():
+        document, folder = reproduce(arguments.paper, settings, seeds, debug=arguments.debug)
+    for block in document.sections[0].blocks:
+        console().print(
+            block.caption if hasattr(block, "caption") else f"{block.lead} {block.text}".strip()
+        )
+        if isinstance(block, Table):
+            print_table(block.header, block.rows, block.labels)
+    print(f"Report: {folder / 'report.html'}")
+    return 0

@@ -1,0 +1,44 @@
+"""Tables and summaries on standard output."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from harness.analysis.results import Results
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    screen = Console(markup=False, highlight=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = 10_000  # a log is searched by line, so nothing is folded
+    return screen
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> None:
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD)
+    for at, title in enumerate(header):
+        table.add_column(title, justify="left" if at < labels else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def print_summary(results: "Results") -> None:
+    from harness.reports import tables, verdict
+    from harness.reports.run_report import views_of
+
+    screen = console()
+    for text in [*verdict.notices(results), *verdict.findings(results)]:
+        screen.print(f"\n{text.lead} {text.text}".replace("\n ", "\n"))
+    for view in views_of(results):
+        headline = tables.headline(view)
+        screen.print(f"\n{verdict.verdict(view)}\n\n{headline.caption}")
+        print_table(headline.header, headline.rows)
+    print(f"Report: {results.report}")

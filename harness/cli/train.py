@@ -1,0 +1,38 @@
+"""Train and cache models without attacking them."""
+
+import argparse
+
+from harness.cli.options import MODEL_OPTIONS, RUN_OPTIONS, add_config, add_settings, read_settings
+from harness.cli.terminal import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, [*MODEL_OPTIONS, *RUN_OPTIONS])
+    add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = read_settings(arguments)
+
+    from harness.run.environment import isolated
+    from harness.run.plan import check_plan
+    from harness.run.progress import Messenger
+    from harness.run.setup import Setup
+
+    with isolated():
+        setup = Setup(settings, Messenger(), debug=arguments.debug)
+        setup.build_models(with_surrogate=False)
+        check_plan(setup)
+        setup.for_each_model(lambda subject, _: subject.train(setup.messenger))
+    rows = [
+        [
+            subject.name,
+            arena.data.info.name,
+            str(subject.weights_path or "trained already"),
+            f"{subject.history[-1]['validation_accuracy']:.2%}" if subject.history else "",
+        ]
+        for arena in setup.arenas
+        for subject in arena.subjects
+    ]
+    print_table(["Model", "Data", "Weights", "Validation accuracy"], rows, labels=3)
+    return 1 if setup.failures else 0

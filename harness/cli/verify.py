@@ -1,0 +1,26 @@
+"""Replay a run's saved adversarial images, and confirm their budgets and outcomes."""
+
+import argparse
+
+from harness.cli.options import add_settings, read_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="a run made with --save-adversarial")
+    add_settings(parser, ["models", "plugin", "weights", "batch_size", "device", "offline"])
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = read_settings(arguments)
+
+    from harness.records.folder import RunFolder
+    from harness.run.environment import isolated
+    from harness.run.replay import replay
+
+    failed = False
+    with isolated():
+        for passed, message in replay(RunFolder(arguments.folder), settings):
+            print(f"{'ok  ' if passed else 'FAIL'}  {message}")
+            failed |= not passed
+    print("Verification failed." if failed else "Verified.")
+    return 1 if failed else 0

@@ -1,0 +1,1 @@
+"""Contracts shared by the engine, the models and the attacks."""

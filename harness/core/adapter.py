@@ -1,0 +1,81 @@
+"""The contract between a model and the harness."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from harness.core.info import DatasetInfo, Framing, Recipe
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Logits (N × classes) and detection signals (N each; higher is more suspicious)."""
+
+    logits: Tensor
+    signals: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class ModelAdapter(nn.Module):
+    """A classifier: N×C×H×W images in [0, 1] in, logits out. Only `forward` is required."""
+
+    class_names: Sequence[str] | None = None
+    """The name of each output. Class folders and named labels are matched against it."""
+    framing: Framing | None = None
+    """How image files are resized and cropped for this model, before any attack."""
+
+    def __init__(self, dataset: DatasetInfo) -> None:
+        super().__init__()
+        self.dataset = dataset
+
+    def forward(self, images: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define forward(images)")
+
+    def predict(self, images: Tensor) -> Prediction:
+        """Logits and detection signals from one pass."""
+        return Prediction(self(images))
+
+    def reconstruct(self, images: Tensor) -> Tensor | None:
+        """The model's own picture of each image, in [0, 1], for the report's gallery."""
+        return None
+
+    def attack_loss(self, images: Tensor, labels: Tensor) -> Tensor | None:
+        """A loss for each image that `fgsm` and `pgd` raise in place of cross-entropy."""
+        return None
+
+    def recipe(self) -> Recipe | None:
+        """How to train this model. None means that it is trained already."""
+        return None
+
+    def start_training(self, images: int) -> None:
+        """Called before the first update with the size of the training set."""
+
+    def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        """The mean loss of a training batch."""
+        return nn.functional.cross_entropy(self(images), labels)
+
+
+class Normalize(nn.Module):
+    """Resize to `size` (H, W) where needed, then subtract `mean` and divide by `std`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], size: tuple[int, int]) -> None:
+        super().__init__()
+        self.size = size
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (resize(images, self.size) - self.mean) / self.std
+
+    def invert(self, normalized: Tensor) -> Tensor:
+        return normalized * self.std + self.mean
+
+
+def resize(images: Tensor, size: Sequence[int]) -> Tensor:
+    if tuple(images.shape[-2:]) == tuple(size):
+        return images
+    return nn.functional.interpolate(images, tuple(size), mode="bilinear", antialias=True)

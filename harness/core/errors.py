@@ -1,0 +1,32 @@
+"""The errors that reach users, and the wording they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix; the command exits with status 2."""
+
+
+class ModelError(RuntimeError):
+    """One model failed. The others finish, and the command exits with status 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest known spelling, or else all of them."""
+    choices = sorted(known)
+    nearest = get_close_matches(name.lower(), choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def describe(error: BaseException) -> str:
+    """One line for any error; ours already read as sentences."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, InputError | ModelError) else f"{type(error).__name__}: {text}"
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """A list short enough for a message."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

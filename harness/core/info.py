@@ -1,0 +1,49 @@
+"""Plain descriptions of data and of training, importable without torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    """What a model may know about the data. `mean` and `std` are per channel, in pixel units."""
+
+    name: str
+    shape: tuple[int, int, int]
+    classes: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    class_names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How an image file becomes a model's input: resize, then crop the centre to `size` (H, W).
+
+    `resize` is the length of the shorter side, or an exact (H, W).
+    """
+
+    size: tuple[int, int]
+    resize: int | tuple[int, int]
+    interpolation: str = "bilinear"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to train a model: AdamW under a one-cycle schedule that peaks at `learning_rate`."""
+
+    epochs: int = 10
+    batch_size: int = 128
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.0
+    shift: int = 0
+    """Move each image by up to this many pixels."""
+    flip: bool = False
+    """Mirror half of the images."""
+    plain_epochs: int = 0
+    """Leave the images unshifted and unmirrored in this many final epochs."""
+    adversarial_eps: float = 0.0
+    """Train on PGD images at this ℓ∞ budget, in pixel units."""
+    bfloat16: bool = False
+    """Train under autocast where the hardware has bfloat16. Evaluation never does."""
+    min_steps: int = 0
+    """Add epochs until a small data set gets this many updates."""

@@ -1,0 +1,153 @@
+"""Names for models and attacks. Entries are imported on use, so listing them needs no torch."""
+
+import ast
+import pkgutil
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, overload
+
+from harness.core.errors import InputError, suggest
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+def plain(name: str) -> str:
+    """The spelling under which `KCN_GP`, `kcn-gp` and `kcngp` are one name."""
+    return re.sub(r"[-_\s]", "", name).casefold()
+
+
+@dataclass
+class Entry:
+    name: str
+    source: Callable[..., Any] | str
+    summary: str
+    rivals: list[str] = field(default_factory=list)
+
+    @property
+    def module(self) -> str:
+        if isinstance(self.source, str):
+            return self.source.partition(":")[0]
+        return getattr(self.source, "__module__", "")
+
+    def load(self) -> Callable[..., Any]:
+        source = self.source
+        return pkgutil.resolve_name(source) if isinstance(source, str) else source
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An entry with the options of `NAME:key=value,key=value`."""
+
+    entry: Entry
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        options = ",".join(f"{key}={value}" for key, value in sorted(self.options.items()))
+        return f"{self.entry.name}:{options}" if options else self.entry.name
+
+
+class Registry:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.entries: dict[str, Entry] = {}
+        self._clashes: list[str] | None = None
+
+    @overload
+    def register(
+        self, name: str, *, summary: str = "", replace: bool = False
+    ) -> Callable[[Factory], Factory]: ...
+
+    @overload
+    def register(
+        self,
+        name: str,
+        source: Callable[..., Any] | str,
+        *,
+        summary: str = "",
+        replace: bool = False,
+    ) -> None: ...
+
+    def register(
+        self,
+        name: str,
+        source: Callable[..., Any] | str | None = None,
+        *,
+        summary: str = "",
+        replace: bool = False,
+    ) -> Callable[[Factory], Factory] | None:
+        """Register a class or function: as a decorator, directly, or as "module:attribute"."""
+        if not isinstance(name, str) or not plain(name):
+            raise InputError(f'Give the {self.kind} a name: @register_{self.kind}("my-name").')
+        if source is None:
+
+            def decorate(factory: Factory) -> Factory:
+                self.register(name, factory, summary=summary, replace=replace)
+                return factory
+
+            return decorate
+        if not summary and not isinstance(source, str):
+            summary = (source.__doc__ or "").strip().partition("\n")[0]
+        new, old = Entry(name, source, summary), self.entries.get(plain(name))
+        # A package may name a class in its entry points and decorate it too.
+        if old is None or replace or (isinstance(old.source, str) and old.module == new.module):
+            self.entries[plain(name)] = new
+        elif self._clashes is None:
+            raise InputError(self._clash(old, new.module) + " To replace it, pass replace=True.")
+        else:
+            old.rivals.append(new.module)
+            self._clashes.append(self._clash(old, new.module))
+        return None
+
+    @contextmanager
+    def collecting(self, clashes: list[str]) -> Iterator[None]:
+        """Note clashing names in place of raising, so that a plugin's other names still load."""
+        self._clashes = clashes
+        try:
+            yield
+        finally:
+            self._clashes = None
+
+    def forget(self, module: str) -> None:
+        self.entries = {key: entry for key, entry in self.entries.items() if entry.module != module}
+        for entry in self.entries.values():
+            entry.rivals = [rival for rival in entry.rivals if rival != module]
+
+    def knows(self, text: str) -> bool:
+        return any(plain(name) in self.entries for name in (text, text.rpartition(":")[0]))
+
+    def choose(self, text: str) -> Choice:
+        name, options = text, ""
+        if plain(text) not in self.entries and self.knows(text):
+            name, _, options = text.rpartition(":")
+        entry = self.entries.get(plain(name))
+        if entry is None:
+            known = [entry.name for entry in self.entries.values()]
+            raise InputError(f"Unknown {self.kind} '{text}'. {suggest(text, known)}")
+        if entry.rivals:
+            raise InputError(self._clash(entry, entry.rivals[0]))
+        return Choice(entry, dict(_option(item, text) for item in options.split(",") if item))
+
+    def _clash(self, entry: Entry, module: str) -> str:
+        return (
+            f"The {self.kind} name '{entry.name}' is registered twice, by {entry.module} and by "
+            f"{module}. Rename one."
+        )
+
+
+def _option(item: str, text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in item.partition("="))
+    if not equals:
+        raise InputError(f"'{item}' in '{text}' is no option. Write NAME:key=value,key=value.")
+    try:
+        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return key, value
+
+
+MODELS = Registry("model")
+ATTACKS = Registry("attack")
+register_model = MODELS.register
+register_attack = ATTACKS.register

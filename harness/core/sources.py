@@ -1,0 +1,72 @@
+"""Finding and hashing a user's code, so that editing it never returns stale results."""
+
+import inspect
+import sys
+import sysconfig
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from harness.core.storage import digest, file_digest
+
+BUILT_IN = "built-in"
+_INSTALLED = ("site-packages", "dist-packages")
+_NEVER_HASHED = ("harness", "torch", "gpytorch", "builtins", "abc", "typing")
+
+IMPORTED_WITH: dict[str, list[str]] = {}
+"""For each plugin file's module, the user's other modules that it imported."""
+
+
+def is_users(module: object) -> bool:
+    """Whether its file is outside the standard library, installed packages and the harness."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(file, str) or not Path(file).is_absolute() or not Path(file).is_file():
+        return False
+    path, ours = Path(file), Path(__file__).parents[1]
+    roots = [ours, Path(sysconfig.get_path("stdlib"))]
+    roots += [ours.parent / name for name in ("models", "attacks", "reports")]
+    return not set(_INSTALLED) & set(path.parts) and not any(map(path.is_relative_to, roots))
+
+
+def modules_behind(objects: Iterable[object]) -> list[ModuleType]:
+    """The modules that define these classes and functions, and the user's that those refer to."""
+    owners = (owner for item in objects for owner in getattr(item, "__mro__", [item]))
+    waiting = [module for owner in owners if (module := _module_of(owner))]
+    found: dict[str, ModuleType] = {}
+    while waiting:
+        module = waiting.pop()
+        if module.__name__ in found or module.__name__.partition(".")[0] in _NEVER_HASHED:
+            continue
+        found[module.__name__] = module
+        others = {_module_of(value) for value in list(vars(module).values())}
+        others |= {sys.modules.get(name) for name in IMPORTED_WITH.get(module.__name__, [])}
+        waiting += [other for other in others if other is not None and is_users(other)]
+    return list(found.values())
+
+
+def code_hash(objects: Collection[object]) -> str:
+    """A hash of the source behind these classes and functions."""
+    hashes = set()
+    for module in modules_behind(objects):
+        file = vars(module).get("__file__")
+        if file and Path(file).is_file():
+            hashes.add(file_digest(Path(file)))
+        else:  # a notebook has no file, so its bytecode stands in
+            hashes |= {_bytecode(item) for item in objects if _module_of(item) is module}
+    return digest(sorted(hashes)) if hashes else BUILT_IN
+
+
+def _module_of(value: object) -> ModuleType | None:
+    if isinstance(value, ModuleType):
+        return value
+    owner = value if inspect.isclass(value) or inspect.isfunction(value) else type(value)
+    return sys.modules.get(owner.__module__)
+
+
+def _bytecode(item: object) -> str:
+    def spell(code: CodeType) -> list[object]:
+        constants = [spell(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
+        return [code.co_code.hex(), code.co_names, constants]
+
+    members = vars(item).values() if inspect.isclass(item) else [item]
+    return digest([spell(member.__code__) for member in members if inspect.isfunction(member)])

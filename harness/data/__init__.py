@@ -1,0 +1,1 @@
+"""Named data sets and users' files, as lazily read batches."""

@@ -1,0 +1,55 @@
+"""The named data sets. Means and deviations define the normalised unit of ε."""
+
+from dataclasses import dataclass
+
+from harness.core.info import DatasetInfo
+from harness.core.registry import plain
+
+_DIGITS = tuple("0123456789")
+_OBJECTS = tuple(["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"])
+_CLOTHES = tuple(
+    ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
+)
+_GREY, _COLOUR = (1, 28, 28), (3, 32, 32)
+
+
+@dataclass(frozen=True)
+class Named:
+    info: DatasetInfo
+    summary: str
+    torchvision_class: str | None = None
+
+
+CATALOG = [
+    Named(
+        DatasetInfo("mnist", _GREY, 10, (0.1307,), (0.3081,), _DIGITS),
+        "Handwritten digits, 28×28 grey",
+        "MNIST",
+    ),
+    Named(
+        DatasetInfo("fashion-mnist", _GREY, 10, (0.2860,), (0.3530,), _CLOTHES),
+        "Clothes, 28×28 grey",
+        "FashionMNIST",
+    ),
+    Named(
+        # The KCN paper's constants. The data's own deviation is about 0.2.
+        DatasetInfo("svhn", _COLOUR, 10, (0.5,) * 3, (0.5,) * 3, _DIGITS),
+        "House numbers, 32×32 colour",
+        "SVHN",
+    ),
+    Named(
+        DatasetInfo(
+            "cifar10", _COLOUR, 10, (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616), _OBJECTS
+        ),
+        "Animals and vehicles, 32×32 colour",
+        "CIFAR10",
+    ),
+    Named(
+        DatasetInfo("digits", _GREY, 10, (0.3053,), (0.3109,), _DIGITS),
+        "scikit-learn's bundled digits, enlarged to 28×28; needs no download",
+    ),
+]
+
+
+def find_named(text: str) -> Named | None:
+    return next((named for named in CATALOG if plain(named.info.name) == plain(text)), None)

@@ -1,0 +1,102 @@
+"""Loading a named data set: from NAME.npz, through torchvision, or from scikit-learn."""
+
+import shutil
+import socket
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core.adapter import resize
+from harness.core.errors import InputError, describe
+from harness.core.storage import data_folder
+from harness.data.arrays import from_arrays
+from harness.data.catalog import Named
+from harness.data.npz import Splits, read_npz
+from harness.data.splits import Dataset, shuffled
+
+_DIGITS_TEST_IMAGES = 500
+_PATIENCE_SECONDS = 30
+
+
+class UnavailableError(InputError):
+    """The data set is not on this machine and cannot be fetched."""
+
+
+def load_named(named: Named, offline: bool) -> Dataset:
+    info, file = named.info, data_folder() / f"{named.info.name}.npz"
+    if file.exists():
+        splits = read_npz(file)[0]
+    elif named.torchvision_class is None:
+        splits = _digits()
+    else:
+        splits = _through_torchvision(named, file, offline)
+    dataset = from_arrays(info.name, splits, class_names=info.class_names)
+    if dataset.info.shape != info.shape:
+        raise InputError(
+            f"{file} holds images of shape {dataset.info.shape}, but {info.name} has {info.shape}. "
+            "Replace the file, or pass its path to --dataset."
+        )
+    return replace(dataset, info=info, classes_are_complete=True)
+
+
+def _digits() -> Splits:
+    from sklearn.datasets import load_digits
+
+    bundle = load_digits()
+    large = resize(torch.from_numpy(bundle.images / 16).unsqueeze(1), (28, 28))
+    images = (large * 255).round().byte().numpy()
+    test, train = np.split(shuffled(len(images), 0), [_DIGITS_TEST_IMAGES])
+    return {
+        "test": (images[test], bundle.target[test]),
+        "train": (images[train], bundle.target[train]),
+    }
+
+
+def _through_torchvision(named: Named, file: Path, offline: bool) -> Splits:
+    folder = file.parent
+    try:
+        return _read(named, folder, download=False)
+    except Exception:  # absent, or left half-finished by another program
+        reason = "downloads are off"
+    if not offline:
+        try:
+            return _download(named, folder)
+        except Exception as error:
+            reason = f"the download failed: {describe(error)[:120]}"
+    raise UnavailableError(
+        f"{named.info.name} is not in {folder}, and {reason}. Put torchvision's files for it in "
+        f"that folder, or save it as {file} with x_train, y_train, x_test and y_test."
+    )
+
+
+def _download(named: Named, folder: Path) -> Splits:
+    """Fetch into a scratch folder, and keep the files only once they have been read."""
+    folder.mkdir(parents=True, exist_ok=True)
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_PATIENCE_SECONDS)  # torchvision would wait for ever
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
+            splits = _read(named, Path(scratch), download=True)
+            shutil.copytree(scratch, folder, dirs_exist_ok=True)
+    finally:
+        socket.setdefaulttimeout(timeout)
+    return splits
+
+
+def _read(named: Named, folder: Path, download: bool) -> Splits:
+    import torchvision
+
+    build = getattr(torchvision.datasets, str(named.torchvision_class))
+
+    def split(name: str) -> tuple[Any, Any]:
+        if named.info.name == "svhn":
+            loaded = build(folder, split=name, download=download)
+            return loaded.data, loaded.labels
+        loaded = build(folder, train=name == "train", download=download)
+        return loaded.data, loaded.targets
+
+    return {name: split(name) for name in ("test", "train")}

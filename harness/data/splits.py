@@ -1,0 +1,123 @@
+"""A data set as splits of labelled images that are read a batch at a time."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness.core.errors import InputError
+from harness.core.info import DatasetInfo, Framing
+from harness.core.storage import digest
+
+Indices = NDArray[np.int64]
+_MOST_VALIDATION_IMAGES = 2500
+_MOST_SAMPLED_VALUES = 2**24
+
+
+class Split(ABC):
+    labels: Indices
+    shape: tuple[int, int, int]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def read(self, indices: Indices) -> Tensor:
+        """These images as float32 in [0, 1], N×C×H×W."""
+
+    @abstractmethod
+    def content_hash(self) -> str: ...
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.content_hash(), self.shape, array_hash(self.labels))
+
+    def check(self, indices: Indices) -> None:  # noqa: B027
+        """Refuse unreadable images now, before any long work."""
+
+    def framed(self, framing: Framing) -> "Split":
+        """The split as a model with this framing sees it. Only image files are reframed."""
+        return self
+
+
+class ArraySplit(Split):
+    """Images held as one N×C×H×W array, with values from 0 to `white`."""
+
+    def __init__(self, images: NDArray[Any], labels: Indices, white: int) -> None:
+        self.images, self.labels, self.white = images, labels, white
+        self.shape = (images.shape[1], images.shape[2], images.shape[3])
+
+    def read(self, indices: Indices) -> Tensor:
+        batch = torch.from_numpy(np.ascontiguousarray(self.images[indices], np.float32))
+        return batch.div_(self.white).clamp_(0, 1)
+
+    def content_hash(self) -> str:
+        return digest(array_hash(self.images), self.white)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    info: DatasetInfo
+    test: Split
+    train: Split | None = None
+    labels_are_names: bool = False
+    """The labels came as words, so their numbers mean nothing to a pretrained model."""
+    notes: tuple[str, ...] = ()
+    classes_are_complete: bool = False
+    """The classes are known to be all there are, so a model must have one output for each."""
+
+
+def assemble(
+    name: str,
+    splits: Mapping[str, Split],
+    class_names: tuple[str, ...],
+    labels_are_names: bool,
+    notes: Sequence[str] = (),
+) -> Dataset:
+    """Join the splits, and measure each channel's mean and deviation on a fixed sample."""
+    test, train = splits["test"], splits.get("train")
+    if train is not None and train.shape != test.shape:
+        raise InputError(
+            f"{name}: training images have the shape {train.shape} and test images {test.shape}. "
+            "Make them the same."
+        )
+    source = train or test
+    count = max(16, min(5000, _MOST_SAMPLED_VALUES // math.prod(test.shape)))
+    sample = source.read(shuffled(len(source), 0)[:count]).double()
+    mean, std = sample.mean((0, 2, 3)), sample.std((0, 2, 3), correction=0)
+    info = DatasetInfo(
+        name,
+        test.shape,
+        len(class_names),
+        tuple(round(value, 4) for value in mean.tolist()),
+        tuple(round(value, 4) or 1.0 for value in std.tolist()),
+        class_names,
+    )
+    return Dataset(info, test, train, labels_are_names, tuple(notes))
+
+
+def array_hash(array: NDArray[Any]) -> str:
+    hashed = hashlib.sha256()
+    for start in range(0, len(array), 1024):
+        hashed.update(np.ascontiguousarray(array[start : start + 1024]))
+    return hashed.hexdigest()[:16]
+
+
+def shuffled(count: int, seed: int) -> Indices:
+    """A permutation that stays the same in every NumPy release, which `default_rng` may not."""
+    return np.random.RandomState(seed).permutation(count).astype(np.int64)
+
+
+def hold_out(train: Split) -> tuple[Indices, Indices]:
+    """The images to train on, and the validation images: the same for every model and seed."""
+    order = shuffled(len(train), 0)
+    held = max(1, min(len(train) // 10, _MOST_VALIDATION_IMAGES))
+    return order[held:], np.sort(order[:held])

@@ -1,0 +1,105 @@
+"""`run.json`: what a run was, and which record files hold it. Fields are only ever added."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT = 1
+
+
+@dataclass
+class Diagnosis:
+    """What a probe of the model showed. Counts are out of `probed` images."""
+
+    probed: int
+    output: str
+    logit_spread: float
+    random: bool
+    batch_dependent: bool
+    predict_differs: bool
+    zero_gradients: int
+    nan_gradients: int
+    unbounded_survivors: int
+    flat_signals: list[str]
+
+    @property
+    def hides_gradients(self) -> bool:
+        return self.zero_gradients + self.nan_gradients > 0.05 * self.probed
+
+    @property
+    def masks_gradients(self) -> bool:
+        """Whether slow progress on an image says nothing about its robustness."""
+        return self.hides_gradients or self.unbounded_survivors > 0.1 * self.probed
+
+
+@dataclass
+class DatasetEntry:
+    name: str
+    shape: list[int]
+    mean: list[float]
+    std: list[float]
+    class_names: list[str]
+    hash: str
+    test_images: int
+    train_images: int
+    evaluated: int
+    budgets: list[float]
+
+
+@dataclass
+class AttackEntry:
+    family: str
+    full_effort: bool
+    files: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ModelEntry:
+    """One model on one data set. `attacks` also lists the clean, calibration and ood passes."""
+
+    model: str
+    dataset: str
+    weights_hash: str
+    code_hash: str
+    weights_file: str | None
+    parameters: int
+    class_names: list[str]
+    class_outputs: list[int]
+    signals: list[str]
+    diagnosis: Diagnosis
+    history: list[dict[str, float]]
+    attacks: dict[str, AttackEntry] = field(default_factory=dict)
+
+
+@dataclass
+class Manifest:
+    settings: dict[str, Any]
+    command: str
+    models: list[str]
+    attacks: list[str]
+    norm: str
+    eps_units: str
+    seed: int
+    device: str
+    versions: dict[str, str]
+    datasets: list[DatasetEntry]
+    entries: list[ModelEntry] = field(default_factory=list)
+    failures: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    adversarial: dict[str, str] = field(default_factory=dict)
+    """The checksum of each file of saved adversarial images."""
+    complete: bool = False
+    format: int = FORMAT
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Manifest":
+        def entry(item: dict[str, Any]) -> ModelEntry:
+            attacks = {name: AttackEntry(**attack) for name, attack in item["attacks"].items()}
+            return ModelEntry(
+                **item | {"diagnosis": Diagnosis(**item["diagnosis"]), "attacks": attacks}
+            )
+
+        datasets = [DatasetEntry(**item) for item in values["datasets"]]
+        return cls(**values | {"datasets": datasets, "entries": [*map(entry, values["entries"])]})
+
+    def dataset(self, name: str) -> DatasetEntry:
+        return next(dataset for dataset in self.datasets if dataset.name == name)

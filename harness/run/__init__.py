@@ -1,0 +1,1 @@
+"""Settings, the plan of work items, the runner and the record store."""

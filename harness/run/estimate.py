@@ -1,0 +1,60 @@
+"""`--dry-run`: the plan, with times scaled up from a few timed passes. Nothing is written."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from harness.data.splits import shuffled
+from harness.run.plan import attacks_on
+from harness.run.setup import Arena, Setup
+from harness.subjects.subject import Subject
+from harness.training.augment import PGD_STEPS
+
+
+@dataclass(frozen=True)
+class Step:
+    dataset: str
+    model: str
+    work: str
+    seconds: float
+
+
+def estimate(setup: Setup) -> Iterator[Step]:
+    for arena in setup.arenas:
+        for subject in arena.everyone:
+            for work, seconds in _steps(setup, arena, subject):
+                yield Step(arena.data.info.name, subject.name, work, seconds)
+
+
+def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[tuple[str, float]]:
+    view, target = subject.view(arena.data.test), subject.target
+    indices = shuffled(len(view), 0)[: target.batch_size]
+    images = view.read(indices).to(setup.device)
+    forward = _seconds(lambda: target.logits(images).cpu()) / len(images)
+    verdict = _seconds(lambda: target.predict(images).logits.cpu()) / len(images)
+    if job := subject.built.job:
+        if subject.load_cached():
+            yield "load cached weights", 0
+        else:
+            model = copy.deepcopy(target.adapter).requires_grad_()
+            labels = subject.labels(view, indices).to(setup.device)
+            update = _seconds(lambda: model.training_loss(images, labels).backward()) / len(images)  # type: ignore[no-untyped-call]
+            update += 2 * PGD_STEPS * forward * bool(job.recipe.adversarial_eps)
+            yield f"train {job.epochs} epochs", update * job.epochs * len(job.fit)
+    if subject in arena.subjects:
+        count, budgets = len(arena.protocol.indices), len(arena.protocol.budgets)
+        for name, attack in attacks_on(setup, arena, subject).items():
+            each = verdict + attack.passes * forward
+            yield f"{name}: {count:,} images at {budgets} budgets", count * budgets * each
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    action()  # the first call pays for warming up
+    started = time.perf_counter()
+    action()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started

@@ -1,0 +1,43 @@
+"""Where work items run: in this process, or on a Dask cluster."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+
+from harness.core.extras import import_extra
+from harness.run.settings import Settings
+from harness.run.work import Cast, Outcome, Work, perform
+
+Tag = TypeVar("Tag")
+
+
+class Executor(Protocol):
+    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, Outcome | Exception]]:
+        """Each job's tag with its outcome or its error, in any order."""
+
+
+@dataclass
+class InProcess:
+    cast: Cast
+    device: torch.device
+
+    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, Outcome | Exception]]:
+        for tag, work in jobs:
+            try:
+                yield tag, perform(work, self.cast, self.device)
+            except Exception as error:
+                yield tag, error
+
+
+def open_executor(
+    settings: Settings, cast: Cast, device: torch.device
+) -> AbstractContextManager[Executor]:
+    if not (settings.workers or settings.scheduler):
+        return nullcontext(InProcess(cast, device))
+    import_extra("distributed", "dask")
+    from harness.run.cluster import Cluster
+
+    return closing(Cluster(settings, cast, device))

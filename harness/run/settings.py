@@ -1,0 +1,169 @@
+"""The options of a run: one table serves the command line, config files and Python."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import InputError, suggest
+from harness.run.budgets import parse_budgets
+
+Reader = Callable[[Any], Any]
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("a name or a path")
+    return str(value).strip()
+
+
+def _many(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_text, _many(value))))
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    """Like `_texts`, and "kcn,capsnet" is two names. Commas among options stay."""
+    parts = [[text] if "=" in text else text.split(",") for text in _texts(value)]
+    return _texts([name for names in parts for name in names if name.strip()])
+
+
+def _budgets(value: Any) -> tuple[float, ...]:
+    return parse_budgets(_many(value.tolist() if hasattr(value, "tolist") else value))
+
+
+def _whole(least: int) -> Reader:
+    def read(value: Any) -> int:
+        digits = str(value).strip().removesuffix(".0")
+        if not digits.isdecimal() or not least <= int(digits) < 2**31:
+            raise ValueError(f"a whole number, {least} or more")
+        return int(digits)
+
+    return read
+
+
+def _one_of(*choices: str) -> Reader:
+    def read(value: Any) -> str:
+        word = str(value).strip().lower().replace("normalised", "normalized")
+        if word not in choices:
+            raise ValueError(" or ".join(choices))
+        return word
+
+    return read
+
+
+def _flag(value: Any) -> bool:
+    return bool(_one_of("true", "false")(value) == "true")
+
+
+def _assignments(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={file}" for name, file in value.items()]
+    if not all("=" in text for text in _texts(value)):
+        raise ValueError("NAME=FILE")
+    return _texts(value)
+
+
+def _option(default: Any, read: Reader, metavar: str, text: str) -> Any:
+    """A metavar ending in "..." takes several values; an empty one marks a flag."""
+    return field(default=default, metadata={"read": read, "metavar": metavar, "help": text})
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: tuple[str, ...] = _option(
+        (), _names, "NAME...", "registered names, timm:ID, hf:ID, torchvision:ID or FILE.pt2"
+    )
+    dataset: tuple[str, ...] = _option(
+        (),
+        _texts,
+        "NAME_OR_PATH...",
+        "a name, .npz file, image folder or CSV list (default: mnist)",
+    )
+    preset: str = _option(
+        "paper", _one_of("paper", "standard"), "paper|standard",
+        "the KCN paper's FGSM sweep (default), or strong attacks at pixel budgets",
+    )  # fmt: skip
+    attacks: tuple[str, ...] = _option((), _names, "NAME...", "in place of the preset's attacks")
+    eps: tuple[float, ...] = _option(
+        (), _budgets, "E...", "in place of the preset's budgets, such as 0.1 or 8/255"
+    )
+    eps_units: str | None = _option(
+        None, _one_of("pixel", "normalized"), "pixel|normalized",
+        "--eps is in pixel units (default), or in standard deviations of the data",
+    )  # fmt: skip
+    norm: str = _option("linf", _one_of("linf", "l2"), "linf|l2", "the norm (default: linf)")
+    samples: int | None = _option(None, _whole(1), "N", "a seeded random N test images")
+    surrogate: str | None = _option(
+        None, _text, "NAME", "source of transfer attacks (default: cnn)"
+    )
+    ood: str | None = _option(None, _text, "DATASET", "also score the signals on this other data")
+    no_detection: bool = _option(False, _flag, "", "skip the signals, so that attacks stop early")
+    plugin: tuple[str, ...] = _option(
+        (), _texts, "FILE_OR_MODULE...", "import these first, to register models and attacks"
+    )
+    weights: tuple[str, ...] = _option(
+        (), _assignments, "NAME=FILE...", "load this checkpoint into that model"
+    )
+    layout: str | None = _option(
+        None, _one_of("nchw", "nhwc"), "nchw|nhwc", "the axes of image arrays, where ambiguous"
+    )
+    image_size: int | None = _option(None, _whole(1), "N", "resize and crop image files to N×N")
+    out: str | None = _option(None, _text, "DIR", "the run folder; the same command resumes it")
+    save_adversarial: bool = _option(False, _flag, "", "keep the attacked images, for verify")
+    workers: int | None = _option(None, _whole(1), "N", "use a local Dask cluster of N workers")
+    scheduler: str | None = _option(None, _text, "ADDRESS", "use an existing Dask cluster")
+    quick: bool = _option(False, _flag, "", "short training and few images, to try things out")
+    seed: int = _option(0, _whole(0), "N", "seeds training, sampling and attacks (default: 0)")
+    epochs: int | None = _option(None, _whole(1), "N", "in place of each recipe's epochs")
+    batch_size: int | None = _option(
+        None, _whole(1), "N", "images in one evaluation pass; halved when memory runs out"
+    )
+    device: str | None = _option(None, _text, "D", "cpu, cuda, cuda:1 (default: the best present)")
+    offline: bool = _option(False, _flag, "", "download nothing")
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any], origin: str = "") -> "Settings":
+        """Check and convert raw values. None stands for the default."""
+        known = {option.name: option for option in fields(cls)}
+        read = {}
+        for name, value in values.items():
+            if name not in known:
+                raise InputError(f"{origin}Unknown option '{name}'. {suggest(name, known)}")
+            try:
+                if value is not None:
+                    read[name] = known[name].metadata["read"](value)
+            except InputError as error:
+                raise InputError(f"{origin}{error}") from error
+            except ValueError as error:
+                raise InputError(f"{origin}{flag(name)} is {value!r}. Give {error}.") from error
+        settings = cls(**read)
+        if settings.workers and settings.scheduler:
+            raise InputError("--workers starts a cluster and --scheduler joins one. Give only one.")
+        return settings
+
+    @property
+    def downloads_off(self) -> bool:
+        variable = os.environ.get("HARNESS_OFFLINE", "")
+        return self.offline or variable.lower() in ("1", "true", "yes")
+
+    def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        values = {
+            option.name: (getattr(self, option.name), option.default) for option in fields(self)
+        }
+        return {name: value for name, (value, default) in values.items() if value != default}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def split_assignment(text: str) -> tuple[str, Path]:
+    """NAME=FILE, where the name may carry options (`capsnet:routing=1`) and the file an `=`."""
+    cuts = [(text[:at], Path(text[at + 1 :]).expanduser()) for at, c in enumerate(text) if c == "="]
+    return next((cut for cut in cuts if cut[1].is_file()), cuts[0])

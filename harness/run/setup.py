@@ -1,0 +1,225 @@
+"""Everything that is checked and loaded before long work starts, so that bad input fails early."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from harness.core.attack import Attack
+from harness.core.errors import InputError, ModelError, describe, suggest
+from harness.core.info import DatasetInfo
+from harness.core.registry import ATTACKS, MODELS, plain
+from harness.data.loading import Loader
+from harness.data.splits import Dataset
+from harness.records.schema import RESERVED_ATTACKS
+from harness.run.environment import choose_device
+from harness.run.plugins import load_plugins
+from harness.run.progress import Messenger
+from harness.run.protocol import PRESET_ATTACKS, Protocol, protocol_for
+from harness.run.settings import Settings, split_assignment
+from harness.subjects.building import Source, build, named_source, require_options
+from harness.subjects.subject import Subject
+
+DEFAULT_MODELS = ("kcn", "capsnet")
+DEFAULT_SURROGATE = "cnn"
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What Python callers pass in place of names."""
+
+    modules: Mapping[str, nn.Module] = field(default_factory=dict)
+    data: Any = None
+
+
+@dataclass
+class Arena:
+    """One data set with the models that are tested on it."""
+
+    data: Dataset
+    protocol: Protocol
+    subjects: list[Subject] = field(default_factory=list)
+    surrogate: Subject | None = None
+
+    @property
+    def everyone(self) -> list[Subject]:
+        return list(dict.fromkeys(filter(None, [*self.subjects, self.surrogate])))
+
+
+class Setup:
+    def __init__(
+        self,
+        settings: Settings,
+        messenger: Messenger,
+        objects: Objects | None = None,
+        *,
+        debug: bool = False,
+    ) -> None:
+        self.settings, self.messenger, self.debug = settings, messenger, debug
+        self.objects = objects or Objects()
+        self.notes: list[str] = []
+        self.failures: list[dict[str, str]] = []
+        self._plugin_problems = load_plugins(settings.plugin)
+        for problem in self._plugin_problems:
+            self.note(problem)
+        self.device = choose_device(settings.device)
+        self.attacks = dict(map(make_attack, settings.attacks or PRESET_ATTACKS[settings.preset]))
+        self.sources, self._surrogate = self._find_models()
+        loader = Loader(settings.downloads_off, settings.layout, settings.image_size)
+        self.arenas = self._load_data(loader)
+        self.ood = loader.load(settings.ood) if settings.ood else None
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+            self.messenger.say(message)
+
+    def fail(self, model: str, dataset: str, error: BaseException, attack: str = "") -> None:
+        if self.debug:
+            raise error
+        under = f" under {attack}" if attack else ""
+        message = f"{model} failed{under}: {describe(error)}"
+        self.failures.append(
+            {"model": model, "dataset": dataset, "attack": attack, "message": message}
+        )
+        self.messenger.say(message)
+
+    @contextmanager
+    def guarding(self, model: str, dataset: str) -> Iterator[None]:
+        """A model's failure is noted, and the others go on. Bad input and a full disk stop all."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                raise
+            self.fail(model, dataset, error)
+
+    def build_models(self, *, with_surrogate: bool = True) -> None:
+        for arena in self.arenas:
+            for source in self.sources:
+                with self.guarding(source.name, arena.data.info.name):
+                    arena.subjects.append(self._subject(source, arena))
+            if with_surrogate and any(a.family == "transfer" for a in self.attacks.values()):
+                with self.guarding(self._surrogate.name, arena.data.info.name):
+                    arena.surrogate = self._surrogate_for(arena)
+
+    def for_each_model(self, step: Callable[[Subject, Arena], object]) -> None:
+        """Take a step with every model, and drop those that fail it."""
+        for arena in self.arenas:
+            for subject in arena.everyone:
+                failures = len(self.failures)
+                with self.guarding(subject.name, arena.data.info.name):
+                    step(subject, arena)
+                if len(self.failures) > failures:
+                    arena.subjects = [other for other in arena.subjects if other is not subject]
+                    arena.surrogate = None if arena.surrogate is subject else arena.surrogate
+
+    def _subject(self, source: Source, arena: Arena) -> Subject:
+        built = build(source, arena.data, self.settings)
+        return Subject(built, arena.data, self.device, self.settings)
+
+    def _surrogate_for(self, arena: Arena) -> Subject | None:
+        source, settings = self._surrogate, self.settings
+        for subject in arena.subjects:
+            if subject.name == source.name:
+                self.note(
+                    f"{source.name} is the surrogate, so on itself a transfer attack is white-box."
+                )
+                return subject
+        if arena.data.train is None and not (settings.surrogate or source.weights):
+            advice = (
+                f"{arena.data.info.name} has no training split to train a surrogate on. For "
+                "transfer attacks, name a trained model with --surrogate NAME."
+            )
+            if settings.attacks:
+                raise InputError(advice)
+            self.note(f"No transfer attack was run: {advice}")
+            return None
+        return self._subject(source, arena)
+
+    def _find_models(self) -> tuple[list[Source], Source]:
+        settings = self.settings
+        sources: dict[str, Source] = {}
+        missing = []
+        for text in settings.models or DEFAULT_MODELS:
+            try:
+                source = self._source(text)
+            except (InputError, ModelError) as error:
+                # A name that a broken plugin would have brought is that model's failure alone.
+                if isinstance(error, InputError) and not self._plugin_problems:
+                    raise
+                missing.append((text, error))
+                continue
+            if sources.setdefault(source.name, source).file != source.file:
+                raise InputError(f"Two models would be called '{source.name}'. Rename one file.")
+        if not sources:
+            raise InputError(f"{missing[0][0]} cannot be used: {missing[0][1]}")
+        for text, problem in missing:
+            self.fail(text, "", problem)
+        surrogate = self._source(settings.surrogate or DEFAULT_SURROGATE)
+        known = {plain(name): name for name in (surrogate.name, *sources)}
+        files: dict[str, Path] = {}
+        for name, file in map(split_assignment, settings.weights):
+            if plain(name) not in known:
+                nearest = suggest(name, known.values())
+                raise InputError(f"--weights names '{name}', which is not in this run. {nearest}")
+            if files.setdefault(known[plain(name)], file) != file:
+                raise InputError(f"--weights gives '{name}' two files. Give it one.")
+        *models, surrogate = (
+            replace(s, weights=files.get(s.name)) for s in (*sources.values(), surrogate)
+        )
+        return models, surrogate
+
+    def _source(self, text: str) -> Source:
+        if (module := self.objects.modules.get(text)) is not None:
+
+            def given(_: DatasetInfo) -> nn.Module:
+                return module
+
+            return Source(text, given)
+        try:
+            return named_source(text, self.settings.downloads_off)
+        except InputError:
+            raise
+        except Exception as error:
+            module_name = MODELS.choose(text).entry.module
+            raise ModelError(f"{module_name} failed on import: {describe(error)}") from error
+
+    def _load_data(self, loader: Loader) -> list[Arena]:
+        sources = [self.objects.data] if self.objects.data is not None else self.settings.dataset
+        arenas: dict[str, Arena] = {}
+        for source in sources or [None]:
+            data = loader.load(source)
+            name, size = data.info.name, len(data.test)
+            arena = arenas.setdefault(name, Arena(data, protocol_for(self.settings, data)))
+            if arena.data is not data and arena.data.test.fingerprint != data.test.fingerprint:
+                raise InputError(f"Two data sets would be called '{name}'. Rename one.")
+            for note in data.notes:
+                self.note(note)
+            if (self.settings.samples or 0) > size:
+                self.note(
+                    f"--samples is above the {size:,} test images of {name}, so all are used."
+                )
+        return list(arenas.values())
+
+
+def make_attack(text: str) -> tuple[str, Attack]:
+    choice = ATTACKS.choose(text)
+    if choice.name in RESERVED_ATTACKS:
+        raise InputError(f"The attack name '{choice.name}' is the harness's own. Rename it.")
+    try:
+        factory = choice.entry.load()
+        require_options(choice, factory)
+        attack = factory(**choice.options)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot build the attack '{choice.name}': {describe(error)}.") from error
+    if not isinstance(attack, Attack):
+        raise InputError(f"The attack '{choice.name}' must be a subclass of harness.Attack.")
+    return choice.name, attack

@@ -1,0 +1,209 @@
+"""Doing one work item: the attack proposes, and this checks, judges and records."""
+
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from harness.core.adapter import Normalize, Prediction
+from harness.core.attack import Attack, AttackTask, Proposal
+from harness.core.errors import ModelError
+from harness.core.info import DatasetInfo
+from harness.core.losses import predicted, rivals
+from harness.core.target import Target
+from harness.core.threat import Threat, pick
+from harness.data.splits import Indices
+from harness.records.schema import INPUT_ENERGY, MAX_SOFTMAX, signal_column
+from harness.run.environment import seed_everything
+
+_EXAMPLES = 6
+Columns = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cast:
+    """What workers need besides the images: sent to each of them once."""
+
+    targets: Mapping[tuple[str, str], Target]
+    """By data set and model."""
+    attacks: Mapping[str, Attack]
+
+
+@dataclass(frozen=True)
+class Work:
+    """One model, one attack and one slice of images, with everything loaded."""
+
+    dataset: DatasetInfo
+    model: str
+    attack: str
+    split: str
+    budgets: tuple[float, ...]
+    units: str
+    threat: Threat
+    seed: int
+    indices: Indices
+    images: Tensor
+    labels: Tensor
+    with_signals: bool
+    thorough: bool
+    exhaustive: bool
+    limits: Mapping[str, float]
+    surrogate: tuple[str, Tensor] | None
+    example_budgets: tuple[float, ...]
+    save_images: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The contents of a work item's files."""
+
+    records: bytes
+    examples: bytes | None
+    images: bytes | None
+
+
+def perform(work: Work, cast: Cast, device: torch.device) -> Outcome:
+    task = _task(work, cast, device)
+    rows: list[Columns] = []
+    examples: list[Columns] = []
+    kept = []
+    for eps, proposal in _proposals(work, task, cast.attacks.get(work.attack)):
+        images, size, repaired = _within_budget(proposal.images, task, eps)
+        prediction = judge(task.model, images, work.seed, work.with_signals)
+        count = len(images)
+        columns = {
+            "eps": np.full(count, eps),
+            "index": work.indices,
+            "label": work.labels.numpy(),
+            "prediction": predicted(prediction.logits),
+            "perturbation": size,
+            "radius": np.full(count, np.nan, np.float32)
+            if proposal.radius is None
+            else proposal.radius,
+            "late": np.zeros(count, bool) if proposal.late is None else proposal.late,
+            "repaired": repaired,
+            **_signals(prediction, images, work.dataset),
+        }
+        rows.append({name: _to_numpy(values) for name, values in columns.items()})
+        if eps in work.example_budgets:
+            examples.append(_example(task.model, images[:_EXAMPLES], eps))
+        if work.save_images:
+            kept.append({"eps": eps, "images": _to_numpy(images)})
+
+    return Outcome(
+        _parquet(work, rows),
+        _npz(examples, index=work.indices[:_EXAMPLES]),
+        _npz(kept, index=work.indices, clean=work.images.numpy()),
+    )
+
+
+def judge(target: Target, images: Tensor, seed: int, with_signals: bool) -> Prediction:
+    """The verdict on these images.
+
+    A random model gets the same draws each time, or the worst case would collect its bad luck.
+    """
+    if target.draws > 1:
+        seed_everything(seed)
+    return target.predict(images) if with_signals else Prediction(target.logits(images))
+
+
+def within(size: Tensor, eps: float, threat: Threat) -> Tensor:
+    """Whether each size is within the budget, give or take float32 rounding."""
+    slack = (1e-6 if threat.norm == "linf" else 1e-5) / min(threat.scale)
+    return size <= eps * (1 + 1e-5) + slack
+
+
+def _task(work: Work, cast: Cast, device: torch.device) -> AttackTask:
+    name = work.dataset.name
+    task = AttackTask(
+        cast.targets[name, work.model],
+        work.images.to(device),
+        work.labels.to(device),
+        work.threat,
+        work.indices,
+        work.seed,
+        work.thorough,
+        work.exhaustive,
+        work.limits,
+    )
+    if work.surrogate is None:
+        return task
+    model, labels = work.surrogate
+    source = replace(task, model=cast.targets[name, model], labels=labels.to(device))
+    return replace(task, surrogate=source)
+
+
+def _proposals(
+    work: Work, task: AttackTask, attack: Attack | None
+) -> Iterator[tuple[float, Proposal]]:
+    if 0 in work.budgets:
+        yield 0.0, Proposal(task.images)
+    budgets = [eps for eps in work.budgets if eps]
+    if attack is not None and budgets:
+        seed_everything(work.seed + int(work.indices[0]) + 1)
+        # Copies, so that an attack that works in place cannot move the point it is measured from.
+        own = replace(task, images=task.images.clone(), labels=task.labels.clone())
+        yield from zip(budgets, attack.sweep(own, budgets), strict=True)
+
+
+def _within_budget(images: Any, task: AttackTask, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The images made legal, their sizes, and which of them had to be changed."""
+    clean, threat = task.images, task.threat
+    if not isinstance(images, Tensor) or images.shape != clean.shape:
+        raise ModelError(f"the attack must return a tensor of shape {tuple(clean.shape)}.")
+    images = images.detach().to(clean)
+    size, flat = threat.size(images - clean), images.flatten(1)
+    legal = within(size, eps, threat) & (flat.amin(1) >= 0) & (flat.amax(1) <= 1)
+    if not legal.all():
+        mended = threat.project(torch.where(images.isfinite(), images, clean), clean, eps)
+        images = pick(legal, images, mended)
+        size = threat.size(images - clean)
+    return images, size, ~legal
+
+
+def _signals(prediction: Prediction, images: Tensor, dataset: DatasetInfo) -> Columns:
+    # One minus the top probability, summed from the others so that it does not round to zero.
+    logits = prediction.logits.cpu().double()
+    doubt = (rivals(logits, logits.argmax(1)).logsumexp(1) - logits.logsumexp(1)).exp()
+    size = (images.shape[2], images.shape[3])
+    normalized = Normalize(dataset.mean, dataset.std, size).to(images.device)(images)
+    signals = {name: values.float() for name, values in prediction.signals.items()}
+    signals |= {MAX_SOFTMAX: doubt, INPUT_ENERGY: normalized.square_().mean((1, 2, 3))}
+    return {signal_column(name): values for name, values in signals.items()}
+
+
+def _example(target: Target, images: Tensor, eps: float) -> Columns:
+    pictures = {"images": images, "reconstructions": target.reconstruct(images)}
+    return {"eps": eps} | {
+        name: _to_numpy(values.half()) for name, values in pictures.items() if values is not None
+    }
+
+
+def _to_numpy(values: Any) -> Any:
+    return values.cpu().numpy().copy() if isinstance(values, Tensor) else values
+
+
+def _parquet(work: Work, rows: list[Columns]) -> bytes:
+    columns = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    names = {"dataset": work.dataset.name, "split": work.split, "model": work.model}
+    names |= {"attack": work.attack, "eps_units": work.units}
+    shared = {name: pa.repeat(value, len(columns["eps"])) for name, value in names.items()}
+    buffer = io.BytesIO()
+    repeating = [*shared, "eps", "index", "label", "prediction", "radius"]
+    pq.write_table(pa.table(shared | columns), buffer, use_dictionary=repeating)
+    return buffer.getvalue()
+
+
+def _npz(by_budget: list[Columns], **shared: Any) -> bytes | None:
+    if not by_budget:
+        return None
+    stacked: Columns = {name: np.stack([row[name] for row in by_budget]) for name in by_budget[0]}
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **stacked, **shared)
+    return buffer.getvalue()

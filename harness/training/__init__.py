@@ -1,0 +1,1 @@
+"""One training loop for every trainable adapter, and the weights cache."""

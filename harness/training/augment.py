@@ -1,0 +1,33 @@
+"""Changes made to training images: shifts, mirroring and adversarial perturbation."""
+
+import torch
+from torch import Tensor, nn
+
+from harness.core.info import Recipe
+
+PGD_STEPS = 7
+
+
+def augment(images: Tensor, recipe: Recipe) -> Tensor:
+    count, _, height, width = images.shape
+    device = images.device
+    if recipe.shift:
+        padded = nn.functional.pad(images, [recipe.shift] * 4, mode="replicate")
+        windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+        down, right = torch.randint(2 * recipe.shift + 1, (2, count), device=device)
+        images = windows[torch.arange(count, device=device), :, down, right]
+    if recipe.flip:
+        mirrored = torch.rand(count, 1, 1, 1, device=device) < 0.5
+        images = torch.where(mirrored, images.flip(3), images)
+    return images
+
+
+def perturb(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    """The inner maximisation of Madry et al. (2018): ℓ∞ PGD from a random start."""
+    low, high = (images - eps).clamp_min(0), (images + eps).clamp_max(1)
+    current = (images + eps * (2 * torch.rand_like(images) - 1)).clamp(low, high)
+    for _ in range(PGD_STEPS):
+        loss = nn.functional.cross_entropy(model(current.requires_grad_()), labels)
+        (gradient,) = torch.autograd.grad(loss, current)
+        current = (current.detach() + 2 * eps / PGD_STEPS * gradient.sign()).clamp(low, high)
+    return current

@@ -1,0 +1,47 @@
+"""CapsNet: the longest class capsule wins, and the margin loss trains it."""
+
+import torch
+from torch import Tensor, nn
+
+from harness.core.info import DatasetInfo, Recipe
+from harness.models.capsule_network import CapsuleNetwork, Trunk, small_trunk
+from harness.models.capsules import PrimaryCapsules, lengths, margin_loss
+from harness.models.recipes import sabour_recipe
+
+
+class _LengthClassifier(CapsuleNetwork):
+    def classify(self, capsules: Tensor) -> Tensor:
+        """A capsule's length is a probability, so its log-odds serve as the logit."""
+        return torch.logit(lengths(capsules), eps=1e-7)
+
+    def classification_loss(self, capsules: Tensor, labels: Tensor) -> Tensor:
+        return margin_loss(lengths(capsules), labels).mean()
+
+
+class CapsNet(_LengthClassifier):
+    """The small CapsNet that Killian et al. (2019) use as their baseline."""
+
+    reconstruction_weight = 0.1
+
+    def __init__(self, dataset: DatasetInfo, routing: int = 3) -> None:
+        super().__init__(dataset, small_trunk(dataset.shape[0]), decoder=True, routing=routing)
+
+
+class SabourCapsNet(_LengthClassifier):
+    """The full-size network of Sabour, Frosst and Hinton (2017)."""
+
+    def __init__(self, dataset: DatasetInfo, routing: int = 3) -> None:
+        channels = dataset.shape[0]
+        side, positions = (28, 6 * 6) if channels == 1 else (32, 8 * 8)
+        layers = nn.Sequential(
+            nn.Conv2d(channels, 256, 9),
+            nn.ReLU(inplace=True),
+            PrimaryCapsules(256, kinds=32, size=8, kernel=9),
+        )
+        trunk = Trunk(layers, side, count=32 * positions, size=8)
+        super().__init__(dataset, trunk, decoder=True, routing=routing)
+        # Their 0.0005 × the summed squared error in pixels, as a weight on our normalised mean.
+        self.reconstruction_weight = 0.0005 * side**2 * sum(std**2 for std in dataset.std)
+
+    def recipe(self) -> Recipe:
+        return sabour_recipe(self.dataset)

@@ -1,0 +1,44 @@
+"""Kernelized Capsule Networks (Killian, Goodwin, Brown and Son, 2019)."""
+
+from torch import Tensor
+
+from harness.core.info import DatasetInfo
+from harness.models.capsule_network import CAPSULE_SIZE, CapsuleNetwork, small_trunk
+from harness.models.gp import GaussianProcessHead
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """−Σ p log p in nats; finite, with a finite gradient, where a probability is exactly 0."""
+    log_probabilities = logits.log_softmax(1).clamp_min(-1e4)
+    return -(log_probabilities.exp() * log_probabilities).sum(1)
+
+
+class KCN(CapsuleNetwork):
+    """Capsules into a sparse variational GP, with the reconstruction decoder."""
+
+    has_decoder = True
+
+    def __init__(self, dataset: DatasetInfo, routing: int = 3) -> None:
+        trunk = small_trunk(dataset.shape[0])
+        super().__init__(dataset, trunk, decoder=self.has_decoder, routing=routing)
+        self.head = GaussianProcessHead(dataset.classes, CAPSULE_SIZE)
+        self.training_images = 1
+
+    def classify(self, capsules: Tensor) -> Tensor:
+        log_probabilities: Tensor = self.head(capsules)
+        return log_probabilities - log_probabilities.mean(1, keepdim=True)
+
+    def head_signals(self, logits: Tensor) -> dict[str, Tensor]:
+        return {"entropy": entropy(logits)}
+
+    def start_training(self, images: int) -> None:
+        self.training_images = images
+
+    def classification_loss(self, capsules: Tensor, labels: Tensor) -> Tensor:
+        return self.head.negative_elbo(capsules, labels, self.training_images)
+
+
+class KCNGP(KCN):
+    """KCN without the decoder."""
+
+    has_decoder = False

@@ -1,0 +1,141 @@
+"""Accuracy against ε, and by class."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from harness.analysis.units import number
+from harness.records.schema import WORST_CASE
+from harness.reports.document import Figure
+from harness.reports.plotting import GREY, finish, legend, marker_of, panels, shorten
+from harness.reports.view import View
+
+_MOST_CLASSES = 25
+
+
+def curves(view: View) -> Iterator[Figure]:
+    transfer = {name for model in view.models for name in model.of_family("transfer")}
+    direct = [name for name in view.attacks if name not in transfer]
+    solid = direct[0] if len(direct) == 1 else WORST_CASE
+    canvas, (axes,) = panels(1, (5.6, 3.7))
+    keys = _model_keys(view)
+    for attack, line in {solid: "-", **dict.fromkeys(sorted(transfer), "--")}.items():
+        _draw(view, axes, attack, line)
+        keys.append((attack, {"color": GREY, "linestyle": line}))
+    if view.units.normalized:
+        std = float(np.mean(view.units.std))
+        top = axes.secondary_xaxis(
+            "top", (lambda x: np.multiply(x, std), lambda x: np.divide(x, std))
+        )
+        top.set_xlabel(
+            "ε in pixel units" + " (mean over channels)" * (len(set(view.units.std)) > 1)
+        )
+    legend(canvas, keys)
+    dashed = ", and under transfer from the surrogate (dashed)" if transfer else ""
+    caption = f"Accuracy on {view.name} under {solid} (solid){dashed}. Bands are 95% intervals."
+    yield finish(canvas, view.file("accuracy"), caption, view.name)
+
+    if len(direct) > 1:
+        canvas, grid = panels(len(view.attacks), (2.9, 2.3))
+        for axes, attack in zip(grid, view.attacks, strict=True):
+            _draw(view, axes, attack, "--" if attack in transfer else "-")
+            axes.set_title(shorten(attack))
+        legend(canvas, _model_keys(view))
+        yield finish(
+            canvas, view.file("attacks"), f"Accuracy on {view.name} under each attack.", view.name
+        )
+
+
+def radius_curves(view: View) -> Iterator[Figure]:
+    rows = view.rows("radii").drop_duplicates("model")
+    if rows.empty:
+        return
+    canvas, (axes,) = panels(1, (5.6, 3.4))
+    for model in view.models:
+        for attack in rows["attack"][rows["model"] == model.entry.model]:
+            radii = np.sort(model.at(attack, model.budgets[-1])["radius"].to_numpy())
+            found = radii[np.isfinite(radii)]
+            left = 1 - np.arange(1, len(found) + 1) / len(radii)
+            axes.step(found, left, where="post", color=view.colours[model.entry.model])
+    _label(view, axes)
+    legend(canvas, _model_keys(view))
+    caption = f"The whole accuracy curve on {view.name}, from each image's smallest perturbation."
+    yield finish(canvas, view.file("radii"), caption, view.name)
+
+
+def by_class(view: View) -> Figure:
+    rows = view.rows("classes")
+    means = rows.groupby("class", sort=False)["worst_case_accuracy"].mean()
+    cut = len(means) > _MOST_CLASSES
+    names = list(means.nsmallest(_MOST_CLASSES).index if cut else means.index)
+    count = len(view.models)
+    canvas, (axes,) = panels(1, (6.2, 0.9 + len(names) * min(0.14 + 0.07 * count, 0.6)))
+    for at, model in enumerate(model.entry.model for model in view.models):
+        own = rows[(rows["model"] == model) & rows["class"].isin(names)]
+        height = own["class"].map(names.index) + 0.7 * ((at + 0.5) / count - 0.5)
+        style: dict[str, Any] = {
+            "color": view.colours[model],
+            "marker": marker_of(model, view.colours),
+        }
+        axes.hlines(
+            height, own["worst_case_accuracy"], own["clean_accuracy"], style["color"], alpha=0.3
+        )
+        axes.plot(
+            own["clean_accuracy"],
+            height,
+            linestyle="",
+            markerfacecolor="white",
+            markeredgewidth=0.9,
+            **style,
+        )
+        axes.plot(own["worst_case_accuracy"], height, linestyle="", **style)
+    axes.set_yticks(range(len(names)), [shorten(name) for name in names])
+    axes.set(xlim=(-0.03, 1.03), ylim=(len(names) - 0.5, -0.5), xlabel="Accuracy", ylabel="Class")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    legend(canvas, _model_keys(view))
+    which = f"The {_MOST_CLASSES} weakest of {len(means):,} classes" if cut else "Each class"
+    caption = (
+        f"{which} of {view.name}: clean (hollow) and in the worst case at ε = "
+        f"{view.units.long(view.eps)} (filled). tables/classes.csv has the counts."
+    )
+    return finish(canvas, view.file("classes"), caption, view.name)
+
+
+def _draw(view: View, axes: Axes, attack: str, line: str) -> None:
+    for model in (model.entry.model for model in view.models):
+        rows = view.rows("robustness", model=model, attack=attack)
+        if rows.empty:
+            continue
+        clean, rows = view.row("clean", model=model), rows[rows["eps"] > 0]
+        eps = [0, *rows["eps"]]
+        value, low, high = ([clean[key], *rows[key]] for key in ("accuracy", "low", "high"))
+        colour, marker = view.colours[model], marker_of(model, view.colours)
+        axes.plot(
+            eps,
+            value,
+            line,
+            color=colour,
+            marker=marker,
+            markersize=4,
+            markevery=max(1, len(eps) // 10),
+        )
+        axes.fill_between(eps, low, high, color=colour, alpha=0.15, linewidth=0)
+    if len(view.budgets) <= 4 and view.budgets[0] > view.budgets[-1] / 6:
+        axes.set_xticks([0, *view.budgets], ["0", *map(number, view.budgets)])
+    _label(view, axes)
+
+
+def _label(view: View, axes: Axes) -> None:
+    axes.set(
+        xlabel=f"ε ({view.units.norm}, {view.units.name})", ylabel="Accuracy", ylim=(-0.02, 1.02)
+    )
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(visible=True, axis="y", alpha=0.35)
+
+
+def _model_keys(view: View) -> list[tuple[str, dict[str, Any]]]:
+    names = [model.entry.model for model in view.models]
+    return [(n, {"color": view.colours[n], "marker": marker_of(n, view.colours)}) for n in names]

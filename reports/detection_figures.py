@@ -1,0 +1,131 @@
+"""Histograms of signals, and ROC curves."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import roc_curve
+
+from harness.analysis.outcomes import Outcomes
+from harness.analysis.statistics import Array
+from harness.reports.document import Figure
+from harness.reports.plotting import GREY, Canvas, finish, legend, panels, shorten
+from harness.reports.view import View, detection_pair, shown_signals
+
+_BINS = 45
+_ROC_POINTS = 400
+_LINES = ("-", "--")
+
+
+def histograms(view: View) -> Iterator[Figure]:
+    shown = [(m, s) for m in _scored_models(view) for s in shown_signals(m)]
+    if not shown:
+        return
+    canvas, grid = panels(len(shown), (3.0, 2.4))
+    for axes, (model, signal) in zip(grid, shown, strict=True):
+        draw_histogram(view, axes, model, signal, [view.eps], view.eps)
+        axes.set_title(shorten(model.entry.model))
+    histogram_legend(view, canvas)
+    caption = (
+        f"Signals on {view.name}, clean and attacked at ε = {view.units.long(view.eps)}. Images to "
+        "the right of the dotted line are flagged."
+    )
+    yield finish(canvas, view.file("histograms"), caption, view.name)
+
+
+def draw_histogram(
+    view: View, axes: Axes, model: Outcomes, signal: str, span: list[float], eps: float
+) -> None:
+    """The signal at `eps`, on an axis that covers it at each budget of `span`."""
+    attacks = [pair for pair in zip(detection_pair(model), _LINES, strict=True) if pair[0]]
+    clean = model.detectors.scores(model.clean, signal)
+    scores = {
+        (line, budget): model.detectors.scores(model.at(str(attack), budget), signal)
+        for attack, line in attacks
+        for budget in {eps, *span}
+    }
+    pool = np.concatenate([clean, *(values for (_, at), values in scores.items() if at in span)])
+    pool = np.append(pool[np.isfinite(pool)], [] if np.isfinite(pool).any() else [0])
+    # A signal whose clean values crowd against zero is unreadable on a linear axis.
+    logarithmic = pool.min() >= 0 and 0 < 20 * np.median(clean) < pool.max()
+
+    def scaled(values: Any) -> Any:
+        return np.log10(np.maximum(values, 1e-12)) if logarithmic else values
+
+    low, high = np.quantile(scaled(pool), [0.001, 0.999])
+    edges = np.linspace(low, high if high > low else low + 1, _BINS + 1)
+
+    def shares(values: Array) -> Array:
+        return np.asarray(
+            np.histogram(scaled(values).clip(edges[0], edges[-1]), edges)[0] / len(values)
+        )
+
+    colour = view.colours[model.entry.model]
+    axes.stairs(shares(clean), edges, fill=True, color=GREY, alpha=0.35)
+    for _, line in attacks:
+        axes.stairs(shares(scores[line, eps]), edges, color=colour, linestyle=line, linewidth=1.3)
+    if np.isfinite(threshold := model.detectors.thresholds.get(signal, np.inf)):
+        axes.axvline(scaled(threshold), color="black", linestyle=":")
+    axes.set(
+        xlabel=f"log₁₀ {shorten(signal)}" if logarithmic else shorten(signal),
+        ylabel="Share of images",
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+
+
+def histogram_legend(view: View, canvas: Canvas) -> None:
+    clean = ("clean", {"color": GREY, "alpha": 0.35, "linewidth": 8})
+    threshold = ("5% false alarms", {"color": "black", "linestyle": ":"})
+    legend(canvas, [clean, *_attack_keys(view), threshold])
+
+
+def roc_curves(view: View) -> Iterator[Figure]:
+    models = _scored_models(view)
+    signals = list(dict.fromkeys(signal for model in models for signal in model.detectors.names))
+    signals.sort(key=lambda name: not any(name in model.entry.signals for model in models))
+    if not signals:
+        return
+    canvas, grid = panels(len(signals), (2.8, 2.7))
+    for model in models:
+        for attack, line in zip(detection_pair(model), _LINES, strict=True):
+            if attack is not None:
+                records = model.records(attack)
+                for signal in model.detectors.names:
+                    attacked = model.detectors.scores(records, signal)[records["eps"] > 0]
+                    curve = _roc(model.detectors.scores(model.clean, signal), attacked)
+                    grid[signals.index(signal)].plot(
+                        *curve, line, color=view.colours[model.entry.model]
+                    )
+        model.release()
+    for axes, signal in zip(grid, signals, strict=True):
+        axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.5)
+        axes.set(title=shorten(signal), xlabel="False-alarm rate", ylabel="Detection rate")
+    keys = [(m.entry.model, {"color": view.colours[m.entry.model]}) for m in models]
+    legend(canvas, [*keys, *_attack_keys(view)])
+    caption = f"ROC curves on {view.name}, pooled over all budgets above 0. The diagonal is chance."
+    yield finish(canvas, view.file("roc"), caption, view.name)
+
+
+def _roc(clean: Array, attacked: Array) -> tuple[Array, Array]:
+    is_attacked = np.repeat([False, True], [len(clean), len(attacked)])
+    alarms, detections, _ = roc_curve(
+        is_attacked, np.concatenate([clean, attacked]).clip(-1e300, 1e300)
+    )
+    travelled = alarms + detections
+    kept = np.unique(travelled.searchsorted(np.linspace(0, travelled[-1], _ROC_POINTS)))
+    return alarms[kept], detections[kept]
+
+
+def _scored_models(view: View) -> list[Outcomes]:
+    scored = set(view.rows("detection", eps=None)["model"])
+    return [m for m in view.models if m.entry.model in scored and any(detection_pair(m))]
+
+
+def _attack_keys(view: View) -> list[tuple[str, dict[str, Any]]]:
+    sides = zip(*map(detection_pair, _scored_models(view)), strict=True)
+    names = [" / ".join(dict.fromkeys(filter(None, side))) for side in sides]
+    return [
+        (n, {"color": GREY, "linestyle": line}) for n, line in zip(names, _LINES, strict=True) if n
+    ]

@@ -1,0 +1,121 @@
+"""The report of a run, section by section."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from harness.analysis.results import Results
+from harness.core.errors import some
+from harness.records.manifest import Manifest
+from harness.reports import accuracy_figures, detection_figures, tables, verdict
+from harness.reports.document import ABSENT, Block, Document, Picker, Section, Table, Text
+from harness.reports.gallery import galleries
+from harness.reports.plotting import styled
+from harness.reports.view import View
+
+_MOST_MAPPED_CLASSES = 50
+
+
+def views_of(results: Results) -> list[View]:
+    views = [View(results, dataset) for dataset in results.manifest.datasets]
+    return [view for view in views if view.models]
+
+
+def run_document(results: Results) -> Document:
+    views, manifest = views_of(results), results.manifest
+
+    def each(blocks: Callable[[View], Iterable[Block]]) -> list[Block]:
+        return [block for view in views for block in blocks(view)]
+
+    with styled():
+        sections = [
+            Section("Verdict", [*verdict.notices(results), *each(_verdict)]),
+            Section(
+                "Findings", [*verdict.findings(results)] or [Text("No check found anything amiss.")]
+            ),
+            Section("Threat model", each(lambda view: [Text(verdict.threat_model(view))])),
+            Section("Accuracy", each(_accuracy)),
+            Section("Detection", each(_detection)),
+            Section(
+                "Classes", each(lambda view: [accuracy_figures.by_class(view), *_mapping(view)])
+            ),
+            Section("Gallery", each(galleries)),
+            Section("Settings", [*settings(manifest)]),
+        ]
+    return Document(
+        f"Robustness of {some(manifest.models, 4)} on {some(view.name for view in views)}",
+        [section for section in sections if section.blocks],
+        [Picker(v.name, {eps: v.units.long(eps) for eps in v.budgets}, v.eps) for v in views],
+        views[0].colours,
+    )
+
+
+def _verdict(view: View) -> list[Block]:
+    return [Text(verdict.verdict(view), "verdict"), tables.headline(view)]
+
+
+def _accuracy(view: View) -> Iterator[Block]:
+    yield from accuracy_figures.curves(view)
+    yield tables.clean_summary(view)
+    yield tables.by_attack(view)
+    yield from tables.radii(view)
+    yield from accuracy_figures.radius_curves(view)
+
+
+def _detection(view: View) -> Iterator[Block]:
+    yield from tables.pooled_auc(view)
+    yield from detection_figures.histograms(view)
+    yield from detection_figures.roc_curves(view)
+    yield from tables.at_threshold(view)
+    yield from tables.other_data(view)
+
+
+def _mapping(view: View) -> Iterator[Block]:
+    names, entries = view.dataset.class_names, [model.entry for model in view.models]
+    shown = list(enumerate(names))
+    if len(shown) > _MOST_MAPPED_CLASSES:  # numbered folders leave many classes without images
+        present = set(view.models[0].clean["label"])
+        shown = [(at, name) for at, name in shown if entries[0].class_outputs[at] in present]
+
+    def output(classes: list[str], index: int, name: str) -> str:
+        known = index < len(classes) and classes[index] not in (name, str(index))
+        return f"{index}: {classes[index]}" if known else str(index)
+
+    rows = [
+        [name, *(output(entry.class_names, entry.class_outputs[at], name) for entry in entries)]
+        for at, name in shown[:_MOST_MAPPED_CLASSES]
+    ]
+    rest = f" These are the first {len(rows)}; run.json has all." if len(shown) > len(rows) else ""
+    caption = (
+        f"Class mapping: the output of each model that stands for each class of {view.name}.{rest}"
+    )
+    header = ["Class", *(entry.model for entry in entries)]
+    yield Table(view.file("mapping"), caption, header, rows, len(header), view.name)
+
+
+def settings(manifest: Manifest) -> Iterator[Block]:
+    if manifest.command:
+        yield Text("This command repeats the run, and so does --config with its config.toml:")
+        yield Text(manifest.command, "code")
+    else:
+        yield Text("This run was made from Python objects. Its other options are in config.toml.")
+    rows = [
+        [
+            entry.model,
+            entry.dataset,
+            entry.weights_hash,
+            f"{entry.parameters:,}",
+            str(len(entry.history) or ABSENT),
+            f"{sum(epoch['seconds'] for epoch in entry.history) / 60:.1f}"
+            if entry.history
+            else ABSENT,
+        ]
+        for entry in manifest.entries
+    ]
+    header = ["Model", "Data", "Weights hash", "Parameters", "Epochs", "Training minutes"]
+    yield Table("models", "The models.", header, rows, 3)
+    facts = {
+        f"Data: {d.name}": f"{d.evaluated:,} of {d.test_images:,} test images, {d.train_images:,} "
+        f"training images, shape {'×'.join(map(str, d.shape))}, hash {d.hash}"
+        for d in manifest.datasets
+    }
+    facts |= {"Seed": str(manifest.seed), "Device": manifest.device, **manifest.versions}
+    yield Table("settings", "Data and versions.", ["Item", "Value"], [*map(list, facts.items())], 2)

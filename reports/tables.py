@@ -1,0 +1,151 @@
+"""The report's tables. Each cell is a value from the results, as text."""
+
+from collections.abc import Iterator
+
+from harness.records.schema import BASELINES, WORST_CASE
+from harness.reports.document import ABSENT, Table
+from harness.reports.formatting import auc_interval, decimal, percent, percent_interval
+from harness.reports.view import View, detection_pair
+
+_MOST_HEADLINE_BUDGETS = 3
+_INTERVALS = "Brackets hold 95% intervals."
+
+
+def headline(view: View) -> Table:
+    budgets = view.budgets
+    if len(budgets) > _MOST_HEADLINE_BUDGETS:
+        smaller = min(budgets, key=lambda eps: abs(eps - view.eps / 3))
+        budgets = sorted({smaller, view.eps, budgets[-1]})
+    rows = []
+    for model in (model.entry.model for model in view.models):
+        cells = [view.row("robustness", model=model, attack=WORST_CASE, eps=eps) for eps in budgets]
+        rows.append([model, *map(_accuracy, [view.row("clean", model=model), *cells])])
+    caption = (
+        f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}: an image counts "
+        f"only if it survives every attack at that budget and all smaller ones. {_INTERVALS}"
+    )
+    header = ["Model", "Clean", *(f"ε = {view.units.long(eps)}" for eps in budgets)]
+    return Table(view.file("headline"), caption, header, rows)
+
+
+def clean_summary(view: View) -> Table:
+    clean = view.rows("clean").to_dict("records")
+    signals = sorted({signal for row in clean for signal in row["signals"]})
+    rows = [
+        [
+            row["model"],
+            percent_interval(row["accuracy"], row["low"], row["high"], 2),
+            *(decimal(row["signals"].get(signal), ".3g") for signal in signals),
+            percent(row["calibration_error"], 2),
+        ]
+        for row in clean
+    ]
+    header = ["Model", "Accuracy", *(f"Mean {signal}" for signal in signals), "Calibration error"]
+    caption = f"Table 1. Clean images of {view.name}. {_INTERVALS}"
+    return Table(view.file("table1"), caption, header, rows, dataset=view.name)
+
+
+def by_attack(view: View) -> Table:
+    found = {
+        (r["model"], r["attack"], r["eps"]): r for r in view.rows("robustness").to_dict("records")
+    }
+    rows, budgets = [], []
+    for eps in view.budgets:
+        for model in view.models:
+            for attack in [*model.attacks, WORST_CASE]:
+                row = found[model.entry.model, attack, eps]
+                words = [model.entry.model, attack, view.units.short(eps)]
+                rows.append([*words, _accuracy(row), percent(row["success_rate"])])
+                budgets.append(eps)
+    caption = (
+        f"Each attack on {view.name}. Accuracy is over all images; success is over those that were "
+        "correct before the attack."
+    )
+    header = ["Model", "Attack", "ε", "Accuracy", "Attack success"]
+    return Table(view.file("attacks"), caption, header, rows, 3, view.name, budgets, view.eps)
+
+
+def radii(view: View) -> Iterator[Table]:
+    rows = [
+        [row["model"], row["attack"], view.units.long(row["median"]), str(row["not_found"])]
+        for row in view.rows("radii").to_dict("records")
+    ]
+    if rows:
+        caption = (
+            f"The smallest {view.units.norm} perturbation that was found for images of {view.name}."
+        )
+        header = ["Model", "Attack", "Median radius", "None found"]
+        yield Table(view.file("radii"), caption, header, rows, 2, view.name)
+
+
+def pooled_auc(view: View) -> Iterator[Table]:
+    pooled, rows = view.rows("detection", eps=None), []
+    found = {(r["model"], r["attack"], r["signal"]): r for r in pooled.to_dict("records")}
+    for model in view.models:
+        name, pair = model.entry.model, detection_pair(model)
+        for signal in model.detectors.names:
+            cells = [auc_interval(found.get((name, attack, signal), {})) for attack in pair]
+            if cells != [ABSENT, ABSENT]:
+                rows.append([name, _signal(signal), pair[0] or ABSENT, *cells])
+    if rows:
+        caption = (
+            f"Table 2. AUC of each signal on {view.name}, clean against attacked, pooled over all "
+            f"budgets above 0. 0.5 is chance. Black-box is the transfer attack. {_INTERVALS}"
+        )
+        header = ["Model", "Signal", "White-box attack", "White-box", "Black-box"]
+        yield Table(view.file("table2"), caption, header, rows, 3, view.name)
+
+
+def at_threshold(view: View) -> Iterator[Table]:
+    detection = view.rows("detection")
+    records = detection[detection["eps"].isin(view.budgets)].to_dict("records")
+    rows = [
+        [
+            row["model"],
+            row["attack"],
+            _signal(row["signal"]),
+            view.units.short(row["eps"]),
+            auc_interval(row),
+            decimal(row.get("auc_successful")),
+            percent(row["false_alarm_rate"]),
+            percent(row["detection_rate"]),
+            percent_interval(
+                *(row.get(f"wrong_and_unflagged{end}") for end in ("", "_low", "_high"))
+            ),
+        ]
+        for row in records
+    ]
+    if rows:
+        caption = (
+            f"Detection on {view.name}. Each signal has one threshold, set for 5% false alarms on "
+            "other clean images. An attacker wins an image when it is wrong and unflagged. Attacks "
+            "that stop at the decision boundary would flatter a detector, so they count only "
+            "towards the worst case."
+        )
+        header = ["Model", "Attack", "Signal", "ε", "AUC", "AUC, successful only", "False alarms"]
+        header += ["Flagged", "Wrong and unflagged"]
+        budgets = [row["eps"] for row in records]
+        yield Table(view.file("thresholds"), caption, header, rows, 4, view.name, budgets, view.eps)
+
+
+def other_data(view: View) -> Iterator[Table]:
+    records = view.rows("ood").to_dict("records")
+    rows = [
+        [r["model"], _signal(r["signal"]), auc_interval(r), percent(r["detection_rate"])]
+        for r in records
+    ]
+    if rows:
+        caption = (
+            f"Telling {records[0]['n']:,} images of {records[0]['other']} from clean {view.name}."
+        )
+        yield Table(
+            view.file("ood"), caption, ["Model", "Signal", "AUC", "Flagged"], rows, 2, view.name
+        )
+
+
+def _accuracy(row: dict) -> str:  # type: ignore[type-arg]
+    return percent_interval(row["accuracy"], row["low"], row["high"])
+
+
+def _signal(name: str) -> str:
+    return f"{name} (baseline)" if name in BASELINES else name

@@ -1,0 +1,124 @@
+"""The verdict and the threat model in sentences, computed from the results."""
+
+from collections.abc import Iterator
+
+from harness.analysis.findings import MASKING
+from harness.analysis.outcomes import Outcomes
+from harness.analysis.results import Results
+from harness.analysis.statistics import Array, paired
+from harness.core.errors import some
+from harness.records.schema import BASELINES, WORST_CASE
+from harness.reports.document import Text
+from harness.reports.view import View
+
+_KNOWLEDGE = {
+    ("one-step", "iterative"): "knows the weights and gradients",
+    ("adaptive",): "also knows the detector and its threshold",
+    ("transfer",): "has only a surrogate model",
+    ("query",): "sees only output scores",
+    ("noise",): "knows nothing",
+    ("other",): "may use the weights and gradients",
+}
+
+
+def verdict(view: View) -> str:
+    def survivors(model: Outcomes) -> Array:
+        return model.correct(WORST_CASE)[model.budgets.index(view.eps)]  # type: ignore[no-any-return]
+
+    best, *others = sorted(view.models, key=lambda model: -survivors(model).mean())
+    name, accuracy = best.entry.model, survivors(best).mean()
+    kept = f"{accuracy:.1%} of images correct ({view.row('clean', model=name)['accuracy']:.1%} unattacked)"
+    opening = f"On {view.name} at ε = {view.units.long(view.eps)},"
+    if not others:
+        ranking = f"{opening} {name} keeps {kept}."
+    elif not accuracy:
+        ranking = f"{opening} no model keeps a single image correct."
+    else:
+        gap, second = paired(survivors(best), survivors(others[0])), others[0].entry.model
+        lead = f"{100 * gap.difference:.1f} points ahead of {second} (95% interval {100 * gap.low:.1f} to {100 * gap.high:.1f})"
+        if gap.p < 0.05:
+            ranking = f"{opening} {name} holds up best, with {kept}. That is {lead}."
+        else:
+            ranking = f"{opening} no model is clearly best: {name} keeps {kept}, only {lead}."
+    return " ".join([ranking, *_detection(view), _trust(view)])
+
+
+def _detection(view: View) -> Iterator[str]:
+    rows = view.rows("detection", attack=WORST_CASE, eps=view.eps)
+    rows = rows[~rows["signal"].isin(BASELINES)].dropna(subset="wrong_and_unflagged")
+    if len(rows):
+        best = rows.sort_values("wrong_and_unflagged", kind="stable").iloc[0]
+        model = next(model for model in view.models if model.entry.model == best["model"])
+        attacker = "aims at" if model.of_family("adaptive") else "ignores"
+        yield (
+            f"The best guard is {best['model']} with its signal {best['signal']}: an attacker who "
+            f"{attacker} it gets {best['wrong_and_unflagged']:.1%} of images wrong and unflagged."
+        )
+
+
+def _trust(view: View) -> str:
+    findings = view.rows("findings")
+    sentences = []
+    if view.results.manifest.failures:
+        sentences.append("Part of the run failed, so the results are incomplete.")
+    if masked := list(findings["model"][findings["code"].isin(MASKING)].unique()):
+        sentences.append(
+            f"Gradients mislead on {some(masked, 3)}, so the true accuracy may be lower."
+        )
+    if (findings["code"] == "upper-bound").any():
+        sentences.append("The attacks were weak: read these accuracies as upper bounds.")
+    if not sentences and (findings["severity"] == "warning").any():
+        sentences.append("Read the warnings before relying on this.")
+    return (
+        " ".join(sentences)
+        or "No check found a sign of masked gradients; this is evidence, not proof."
+    )
+
+
+def threat_model(view: View) -> str:
+    units, budgets = view.units, view.budgets
+    reach = (
+        "each pixel by up to ε"
+        if units.norm == "ℓ∞"
+        else "an image by a Euclidean distance of up to ε"
+    )
+    span = units.long(budgets[-1])
+    if len(budgets) > 1:
+        span = f"{len(budgets)} budgets from {units.long(budgets[0])} to {span}"
+    sigma = ", and σ is the data's standard deviation" if units.normalized else ""
+    knowledge = []
+    for families, knows in _KNOWLEDGE.items():
+        names = {
+            name.partition(":")[0]: None
+            for model in view.models
+            for name in model.of_family(*families)
+        }
+        knowledge += [f"{knows} ({', '.join(names)})"] if names else []
+    return (
+        f"On {view.name} the attacker may change {reach} ({units.norm}), within the valid range, to "
+        f"cause any wrong answer. ε: {span}. In pixel units an image spans 0 to 1{sigma}. "
+        + (f"The attacker {'; or '.join(knowledge)}." if knowledge else "No attack was run.")
+    )
+
+
+def notices(results: Results) -> list[Text]:
+    texts = [Text(note, "notice") for note in results.manifest.notes]
+    if results.manifest.settings.get("quick"):
+        warning = "Training was cut short and few images were used, so do not quote these figures."
+        texts.insert(0, Text(warning, "notice", "This is a quick run."))
+    return texts
+
+
+def findings(results: Results) -> list[Text]:
+    """One paragraph for each message, however many models it was said of."""
+    texts = []
+    for (severity, message), rows in results.findings.groupby(["severity", "message"], sort=False):
+        several = len(results.manifest.datasets) > 1
+        where = (
+            f" on {some(filter(None, rows['dataset'].unique()))}"
+            if several and rows["dataset"].any()
+            else ""
+        )
+        lead = f"{str(severity).replace('info', 'note').capitalize()}, {some(rows['model'].unique(), 12)}{where}:"
+        texts.append(Text(str(message), str(severity), lead))
+    return texts

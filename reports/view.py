@@ -1,0 +1,81 @@
+"""One data set's part of the results, which is what each table and figure shows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from harness.analysis.outcomes import Outcomes
+from harness.analysis.results import Results, select
+from harness.analysis.units import Units
+from harness.records.manifest import DatasetEntry
+from harness.reports.document import slug
+from harness.reports.plotting import colours_of
+
+_MOST_TELLING_FIRST = ("iterative", "one-step", "other", "query", "adaptive", "transfer", "noise")
+
+
+@dataclass
+class View:
+    results: Results
+    dataset: DatasetEntry
+
+    @property
+    def name(self) -> str:
+        return self.dataset.name
+
+    @cached_property
+    def models(self) -> list[Outcomes]:
+        return [model for model in self.results.outcomes if model.dataset.name == self.name]
+
+    @cached_property
+    def attacks(self) -> list[str]:
+        return list(dict.fromkeys(attack for model in self.models for attack in model.attacks))
+
+    @cached_property
+    def units(self) -> Units:
+        return Units.of(self.results.manifest, self.dataset)
+
+    @property
+    def eps(self) -> float:
+        """The headline budget."""
+        return self.results.headline_budgets[self.name]
+
+    @property
+    def budgets(self) -> list[float]:
+        return [eps for eps in self.dataset.budgets if eps] or [0.0]
+
+    @property
+    def colours(self) -> dict[str, str]:
+        return colours_of(self.results.manifest.models)
+
+    def file(self, stem: str) -> str:
+        return f"{stem}-{slug(self.name)}"
+
+    def rows(self, table: str, **values: object) -> pd.DataFrame:
+        return select(self.results.tables()[table], dataset=self.name, **values)
+
+    def row(self, table: str, **values: object) -> dict[str, float]:
+        """The one matching row; empty if there is none."""
+        return {
+            str(k): v
+            for row in self.rows(table, **values).to_dict("records")
+            for k, v in row.items()
+        }
+
+
+def most_telling(model: Outcomes) -> list[str]:
+    return [name for family in _MOST_TELLING_FIRST for name in model.of_family(family)]
+
+
+def detection_pair(model: Outcomes) -> tuple[str | None, str | None]:
+    """The attack that stands for white-box in detection figures, and the one for black-box."""
+    fair = [name for name in most_telling(model) if model.entry.attacks[name].full_effort]
+    transfer = model.of_family("transfer")
+    direct = [name for name in fair if name not in (*transfer, *model.of_family("noise"))]
+    return next(iter(direct), None), next(iter(transfer), None)
+
+
+def shown_signals(model: Outcomes) -> list[str]:
+    """Its own signals, or the first baseline for a model that has none."""
+    return list(model.entry.signals) or model.detectors.names[:1]

@@ -1,0 +1,53 @@
+"""Writing a document and its files into a folder."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from harness.analysis.results import Results
+from harness.core.storage import write_bytes, write_json, write_text
+from harness.reports import formatting
+from harness.reports.document import Document, Figure, Table, slug
+from harness.reports.run_report import run_document
+
+
+def write_reports(results: Results) -> None:
+    write_json(results.path / "results.json", results.as_json())
+    for name, table in results.tables().items():
+        if not table.empty:
+            flat = pd.json_normalize(table.to_dict("records"), sep="_")  # type: ignore[arg-type]
+            write_text(results.path / "tables" / f"{name}.csv", formatting.csv_table(flat))
+    write_document(run_document(results), results.path)
+
+
+def write_document(document: Document, folder: Path) -> None:
+    for block in document.blocks:
+        if isinstance(block, Figure):
+            write_bytes(folder / "figures" / f"{block.name}.png", block.png)
+            write_bytes(folder / "figures" / f"{block.name}.pdf", block.pdf)
+        elif isinstance(block, Table):
+            frame = pd.DataFrame(block.shown_rows, columns=block.header)
+            write_text(folder / "tables" / f"{block.name}.csv", formatting.csv_table(frame))
+            write_text(folder / "tables" / f"{block.name}.tex", formatting.latex_table(block))
+    for name in ("report.html", "report.md"):
+        write_text(folder / name, render(document, name))
+
+
+def render(document: Document, template: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=jinja2.select_autoescape(["html.jinja"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "base64": lambda content: base64.b64encode(content).decode(),
+        "slug": slug,
+        "md": formatting.markdown_text,
+        "md_code": formatting.markdown_code,
+        "md_table": formatting.markdown_table,
+    }
+    return environment.get_template(f"{template}.jinja").render(document=document)
