@@ -22,7 +22,7 @@ _FIRST_AREA = 0.8
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 # Runs of growing length: the share of `queries`, and the share of its gap that an image must
 # have closed in the run before.
-_LADDER = ((0.04, 0.0), (0.2, 0.3), (1.0, 0.6))
+_LADDER = ((0.04, 0.0), (0.2, 0.4), (1.0, 0.75))
 
 
 @dataclass

@@ -25,7 +25,8 @@ def histograms(view: View) -> Iterator[Figure]:
         return
     canvas, grid = panels(len(shown), (3.0, 2.4))
     for axes, (model, signal) in zip(grid, shown, strict=True):
-        draw_histogram(view, axes, model, signal, [view.eps], view.eps)
+        draw_histogram(view, {view.eps: axes}, model, signal)
+        model.release()
         axes.set_title(shorten(model.entry.model))
     histogram_legend(view, canvas)
     caption = (
@@ -35,19 +36,17 @@ def histograms(view: View) -> Iterator[Figure]:
     yield finish(canvas, view.file("histograms"), caption, view.name)
 
 
-def draw_histogram(
-    view: View, axes: Axes, model: Outcomes, signal: str, span: list[float], eps: float
-) -> None:
-    """The signal at `eps`, on an axis that covers it at each budget of `span`."""
+def draw_histogram(view: View, grid: dict[float, Axes], model: Outcomes, signal: str) -> None:
+    """The signal at each budget, on that budget's axes, with the same bins in all."""
     attacks = [pair for pair in zip(detection_pair(model), _LINES, strict=True) if pair[0]]
     clean = model.detectors.scores(model.clean, signal)
     scores = {
-        (line, budget): model.detectors.scores(model.at(str(attack), budget), signal)
+        (line, eps): model.detectors.scores(model.at(str(attack), eps), signal).copy()
         for attack, line in attacks
-        for budget in {eps, *span}
+        for eps in grid
     }
-    pool = np.concatenate([clean, *(values for (_, at), values in scores.items() if at in span)])
-    pool = np.append(pool[np.isfinite(pool)], [] if np.isfinite(pool).any() else [0])
+    pool = np.concatenate([clean, *scores.values()])
+    pool = pool[np.isfinite(pool)] if np.isfinite(pool).any() else np.zeros(1)
     # A signal whose clean values crowd against zero is unreadable on a linear axis.
     logarithmic = pool.min() >= 0 and 0 < 20 * np.median(clean) < pool.max()
 
@@ -58,21 +57,20 @@ def draw_histogram(
     edges = np.linspace(low, high if high > low else low + 1, _BINS + 1)
 
     def shares(values: Array) -> Array:
-        return np.asarray(
-            np.histogram(scaled(values).clip(edges[0], edges[-1]), edges)[0] / len(values)
-        )
+        counts = np.histogram(scaled(values).clip(edges[0], edges[-1]), edges)[0]
+        return np.asarray(counts / len(values))
 
-    colour = view.colours[model.entry.model]
-    axes.stairs(shares(clean), edges, fill=True, color=GREY, alpha=0.35)
-    for _, line in attacks:
-        axes.stairs(shares(scores[line, eps]), edges, color=colour, linestyle=line, linewidth=1.3)
-    if np.isfinite(threshold := model.detectors.thresholds.get(signal, np.inf)):
-        axes.axvline(scaled(threshold), color="black", linestyle=":")
-    axes.set(
-        xlabel=f"log₁₀ {shorten(signal)}" if logarithmic else shorten(signal),
-        ylabel="Share of images",
-    )
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    colour, name = view.colours[model.entry.model], shorten(signal)
+    for eps, axes in grid.items():
+        axes.stairs(shares(clean), edges, fill=True, color=GREY, alpha=0.35)
+        for _, line in attacks:
+            axes.stairs(
+                shares(scores[line, eps]), edges, color=colour, linestyle=line, linewidth=1.3
+            )
+        if np.isfinite(threshold := model.detectors.thresholds.get(signal, np.inf)):
+            axes.axvline(scaled(threshold), color="black", linestyle=":")
+        axes.set(xlabel=f"log₁₀ {name}" if logarithmic else name, ylabel="Share of images")
+        axes.xaxis.set_major_locator(MaxNLocator(4))
 
 
 def histogram_legend(view: View, canvas: Canvas) -> None:

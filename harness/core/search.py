@@ -11,7 +11,8 @@ from harness.core.losses import margin
 from harness.core.threat import pick
 
 _LATE = 0.8
-_STEPS_BETWEEN_SYNCS = 10
+# Dropping rows makes a GPU wait for a count. In between, finished rows are frozen.
+_STEPS_BETWEEN_DROPS = {"cpu": 1, "cuda": 10}
 
 
 @dataclass
@@ -58,8 +59,7 @@ class Best:
         """Run `walk` on these rows. Returns this run's best scores; −∞ for other rows."""
         reached = torch.full_like(self.score, -torch.inf)
         images, score, late = walk.current, reached[rows], self.late[rows] & False
-        # Dropping rows makes a GPU wait for a count. In between, finished rows are frozen.
-        interval = 1 if rows.is_cpu else _STEPS_BETWEEN_SYNCS
+        interval = _STEPS_BETWEEN_DROPS.get(rows.device.type, 1)
         for step in range(walk.steps + 1):
             if not len(rows):
                 break

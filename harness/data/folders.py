@@ -7,7 +7,22 @@ from harness.core.errors import InputError, some
 from harness.data.images import Listing
 
 IMAGE_SUFFIXES = frozenset(
-    [".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jp2"]
+    [
+        ".png",
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".avif",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".jp2",
+    ]
 )
 SPLIT_NAMES = {
     "test": ("test", "testing", "val", "valid", "validation"),

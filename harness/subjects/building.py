@@ -26,6 +26,7 @@ from harness.training.loop import Job
 
 _QUICK_EPOCHS = 2
 _QUICK_STEPS = 300
+_QUICK_IMAGES = 20_000
 
 
 class Plain(ModelAdapter):
@@ -100,7 +101,9 @@ def build(source: Source, data: Dataset, settings: Settings) -> Built:
             f"(x_train and y_train, or a train/ folder), or pass --weights {source.name}=FILE."
         )
     train = data.train.framed(adapter.framing) if adapter.framing else data.train
-    return Built(source.name, adapter, code, Job(_adjusted(recipe, settings), train, settings.seed))
+    most_images = _QUICK_IMAGES if settings.quick else None
+    job = Job(_adjusted(recipe, settings), train, settings.seed, most_images)
+    return Built(source.name, adapter, code, job)
 
 
 def build_adapter(source: Source, info: DatasetInfo, seed: int) -> tuple[ModelAdapter, str]:

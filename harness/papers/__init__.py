@@ -1,0 +1,1 @@
+"""`reproduce`: each paper's protocol, published figures, claims and pictures."""

@@ -1,0 +1,90 @@
+"""The KCN paper's figures that an ordinary report lacks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from sklearn.manifold import TSNE
+
+from harness.analysis.examples import examples_of
+from harness.attacks.fgsm import FGSM
+from harness.core.attack import AttackTask
+from harness.papers.kcn_claims import SIDES
+from harness.papers.study import Run
+from harness.records.schema import CLEAN
+from harness.reports.detection_figures import draw_histogram, histogram_legend
+from harness.reports.document import Figure
+from harness.reports.gallery import Strip, image_grid
+from harness.reports.plotting import GREY, finish, legend, panels
+from harness.reports.view import View
+
+_EMBEDDED_IMAGES = 400
+
+
+def histograms_by_budget(view: View) -> Iterator[Figure]:
+    model, budgets = next(m for m in view.models if m.entry.model == "kcn"), view.budgets[2::3]
+    for signal in model.entry.signals:
+        canvas, grid = panels(len(budgets), (1.9, 1.7), columns=5, sharex=True)
+        draw_histogram(view, dict(zip(budgets, grid, strict=True)), model, signal)
+        for at, (axes, eps) in enumerate(zip(grid, budgets, strict=True)):
+            axes.set_title(f"ε = {view.units.short(eps)}")
+            axes.set(ylabel=axes.get_ylabel() * (at % 5 == 0), xlabel=axes.get_xlabel() * (at >= 5))
+        histogram_legend(view, canvas)
+        caption = f"KCN's {signal} on {view.name} as ε grows to {view.units.long(budgets[-1])}."
+        yield finish(canvas, view.file(f"histograms-{signal}"), caption, view.name)
+    model.release()
+
+
+def auc_by_budget(view: View) -> Figure:
+    signals = ("l2", "entropy", "input-energy")
+    canvas, grid = panels(len(signals), (2.8, 2.6), sharey=True)
+    for axes, signal in zip(grid, signals, strict=True):
+        for model, colour in view.colours.items():
+            for attack, line in zip(SIDES, ("-", "--"), strict=True):
+                rows = view.rows("detection", model=model, attack=attack, signal=signal)
+                axes.plot(rows["eps"], rows["auc"], line, color=colour)
+        axes.axhline(0.5, color=GREY, linewidth=0.5)
+        axes.set(title=signal, xlabel=f"ε ({view.units.name})", ylabel="AUC", ylim=(0, 1.02))
+    legend(canvas, [(model, {"color": colour}) for model, colour in view.colours.items()])
+    caption = f"AUC at each ε on {view.name}: white-box solid, black-box dashed."
+    return finish(canvas, view.file("auc"), caption, view.name)
+
+
+def reconstructions(view: View) -> Figure:
+    strips: list[Strip] = []
+    for model in view.models:
+        stored = examples_of(model, CLEAN) | examples_of(model, "fgsm")
+        drawn = [e.reconstructions for e in stored.values() if e.reconstructions is not None]
+        if drawn:
+            words = [(f"ε = {view.units.short(eps)}", "black") for eps in stored] * 2
+            pairs = {"input": [e.images for e in stored.values()], "redrawn": drawn}
+            for kind, images in pairs.items():
+                row = np.stack(images)[:, :2].swapaxes(0, 1).reshape(-1, *drawn[0].shape[1:])
+                strips.append((f"{model.entry.model}\n{kind}", row, words * (kind == "redrawn")))
+        model.release()
+    caption = f"Two images of {view.name} under growing white-box FGSM, and their reconstructions."
+    return finish(
+        image_grid(strips, cell=0.66, gap=0.06), view.file("reconstructions"), caption, view.name
+    )
+
+
+def capsule_map(view: View, run: Run) -> Figure:
+    arena, networks = run.setup.arenas[0], run.capsule_networks()
+    indices, device = arena.protocol.indices[:_EMBEDDED_IMAGES], run.setup.device
+    images = arena.data.test.read(indices).to(device)
+    canvas, grid = panels(len(networks), (3.0, 3.1))
+    for axes, (subject, network) in zip(grid, networks, strict=True):
+        labels = subject.labels(arena.data.test, indices).to(device)
+        task = AttackTask(subject.target, images, labels, arena.protocol.threat, indices)
+        attacked = next(FGSM().sweep(task, [view.eps])).images
+        features = network.capsules(torch.cat([images, attacked])).flatten(1).cpu().numpy()
+        embedding = TSNE(perplexity=min(30, len(images)), max_iter=500, random_state=0)
+        before, after = np.split(embedding.fit_transform(features), 2)
+        axes.scatter(*before.T, s=7, color=GREY, alpha=0.5, linewidths=0)
+        axes.scatter(*after.T, s=9, color=view.colours[subject.name], marker="x", linewidths=0.6)
+        axes.set(title=subject.name, xticks=[], yticks=[])
+    caption = (
+        f"Class capsules of {len(images)} images of {view.name} in two dimensions (t-SNE): clean "
+        f"(grey dots) and under white-box FGSM at ε = {view.units.long(view.eps)} (crosses)."
+    )
+    return finish(canvas, view.file("capsules"), caption, view.name)

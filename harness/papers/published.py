@@ -1,0 +1,31 @@
+"""The papers' own figures. They are references to print beside ours, and feed no measurement."""
+
+KCN_CITATION = "Killian, Goodwin, Brown and Son, Kernelized Capsule Networks (2019)"
+KCN_DATASETS = ("mnist", "svhn", "cifar10")
+KCN_MODELS = ("kcn", "capsnet", "kcn-gp")
+
+# Table 1, in the order of KCN_DATASETS.
+KCN_CLEAN = {
+    ("capsnet", "accuracy"): (0.967, 0.850, 0.743),
+    ("kcn-gp", "accuracy"): (0.993, 0.914, 0.777),
+    ("kcn", "accuracy"): (0.994, 0.906, 0.776),
+    ("kcn-gp", "entropy"): (0.0062, 0.059, 0.068),
+    ("kcn", "entropy"): (0.0067, 0.033, 0.061),
+    ("capsnet", "l2"): (0.349, 0.114, 0.455),
+    ("kcn", "l2"): (0.339, 0.220, 0.977),
+}
+
+# Table 2, in the order of KCN_DATASETS.
+KCN_AUC = {
+    ("capsnet", "l2", "fgsm"): (0.8616, 0.8907, 0.8073),
+    ("capsnet", "l2", "fgsm-transfer"): (0.8344, 0.8813, 0.7992),
+    ("kcn", "l2", "fgsm"): (0.9072, 0.9266, 0.8915),
+    ("kcn", "l2", "fgsm-transfer"): (0.9160, 0.9229, 0.9350),
+    ("kcn", "entropy", "fgsm"): (0.7806, 0.7953, 0.7062),
+    ("kcn", "entropy", "fgsm-transfer"): (0.7134, 0.8132, 0.7843),
+    ("kcn-gp", "entropy", "fgsm"): (0.8860, 0.5688, 0.7580),
+    ("kcn-gp", "entropy", "fgsm-transfer"): (0.8631, 0.6758, 0.6844),
+}
+
+FASHION_CITATION = "Silva, A Quick Summary of Capsule Networks with an Application on FashionMNIST"
+FASHION_ACCURACY = {"capsnet-sabour:routing=1": 0.897, "capsnet-sabour": 0.927, "cnn": 0.876}

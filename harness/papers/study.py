@@ -1,0 +1,124 @@
+"""What both reproductions share: their runs, and cells that set ours beside the published."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from harness.analysis.results import Results, analyse
+from harness.core.errors import ModelError
+from harness.core.storage import write_json
+from harness.models.capsule_network import CapsuleNetwork
+from harness.pipeline import collect
+from harness.reports.document import Table, Text
+from harness.run.progress import Messenger
+from harness.run.settings import Settings
+from harness.run.setup import Objects, Setup
+from harness.subjects.subject import Subject
+
+
+@dataclass(frozen=True)
+class Cell:
+    dataset: str
+    model: str
+    measure: str
+    ours: tuple[float, ...]
+    """One value for each seed."""
+    published: float
+    attack: str | None = None
+
+    @property
+    def difference(self) -> float:
+        return fmean(self.ours) - self.published
+
+    def as_text(self) -> list[str]:
+        """Ours, with the deviation over seeds; the published figure; and the difference."""
+        scale, digits = (100, 2) if self.measure == "accuracy" else (1, 4)
+        spread = f" ± {scale * stdev(self.ours):.{digits}f}" if len(self.ours) > 1 else ""
+        return [
+            f"{scale * fmean(self.ours):.{digits}f}{spread}",
+            f"{scale * self.published:.{digits - (scale > 1)}f}",
+            f"{scale * self.difference:+.{digits}f}",
+        ]
+
+
+@dataclass(frozen=True)
+class Run:
+    results: Results
+    setup: Setup
+
+    @property
+    def subjects(self) -> list[Subject]:
+        return self.setup.arenas[0].subjects
+
+    def capsule_networks(self) -> list[tuple[Subject, CapsuleNetwork]]:
+        pairs = [(subject, subject.built.adapter) for subject in self.subjects]
+        return [(subject, net) for subject, net in pairs if isinstance(net, CapsuleNetwork)]
+
+
+@dataclass
+class Study:
+    settings: Settings
+    folder: Path
+    seeds: Mapping[str, int]
+    """How many seeds each data set gets."""
+    debug: bool
+    runs: dict[str, Results] = field(default_factory=dict)
+
+    def run(
+        self, name: str, objects: Objects | None = None, *, attack: bool = True, **changes: Any
+    ) -> Run:
+        """An ordinary run in a subfolder, so it resumes and `report` opens it."""
+        settings = replace(self.settings, out=str(self.folder / name), **changes)
+        setup = Setup(settings, Messenger(), objects, debug=self.debug)
+        if not attack:
+            setup.attacks = {}
+        results = self.runs[name] = analyse(collect(setup))
+        if setup.failures:
+            raise ModelError(f"The reproduction is incomplete. {setup.failures[0]['message']}")
+        write_json(results.path / "results.json", results.as_json())
+        return Run(results, setup)
+
+    def repeated(self, dataset: str, **changes: Any) -> tuple[Run, list[Results]]:
+        """The first seed's run, with its models, and the results of every seed."""
+        seeds = range(self.settings.seed, self.settings.seed + self.seeds[dataset])
+        runs = (
+            self.run(f"{dataset}-seed{s}", dataset=(dataset,), seed=s, **changes) for s in seeds
+        )
+        first = next(runs)
+        return first, [first.results, *(run.results for run in runs)]
+
+    def notices(self) -> list[Text]:
+        if not self.settings.quick:
+            return []
+        return [Text("Do not quote these figures.", "notice", "This is a quick run.")]
+
+
+def cell_table(
+    name: str, caption: str, header: Sequence[str], rows: Iterable[tuple[list[str], Cell]]
+) -> Table:
+    lines = [[*words, *cell.as_text()] for words, cell in rows]
+    return Table(name, caption, [*header, "Ours", "Published", "Difference"], lines, len(header))
+
+
+def effort_table(runs: Mapping[str, Sequence[Results]]) -> Table:
+    rows = []
+    for name, seeds in runs.items():
+        data = seeds[0].manifest.datasets[0]
+        for entries in zip(*(results.manifest.entries for results in seeds), strict=True):
+            minutes = fmean(sum(epoch["seconds"] for epoch in e.history) / 60 for e in entries)
+            counts = (data.train_images, data.evaluated, len(entries), len(entries[0].history))
+            rows.append([name, entries[0].model, *(f"{n:,}" for n in counts), f"{minutes:.1f}"])
+    header = [
+        "Data",
+        "Model",
+        "Training images",
+        "Test images",
+        "Seeds",
+        "Epochs",
+        "Minutes a seed",
+    ]
+    return Table(
+        "effort", "Training effort. Training images include the validation split.", header, rows, 2
+    )

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+
+import harness
+from harness.core.attack import AttackTask
+from harness.core.registry import MODELS
+from harness.core.target import Target
+from harness.core.threat import Threat
+from harness.run.cluster import gpu_for
+from harness.run.setup import make_attack
+from harness.training.augment import augment, perturb
+from tests.support import counts, digits, first, linear_model, measure, task_for
+
+INFO = harness.DatasetInfo("tiny", (3, 4, 4), 10, (0.5,) * 3, (0.2,) * 3)
+ATTACKS = ["fgsm", "noise", "pgd:steps=3", "apgd:steps=5", "square:queries=9", "min-norm:steps=3"]
+ATTACKS += ["finite-difference:steps=1", "adaptive:steps=2"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("name", ATTACKS)
+def test_no_attack_makes_a_tensor_on_the_default_device(name, norm):
+    """With "meta" as the default, a tensor that would be left on the CPU of a GPU machine fails."""
+    target = Target(MODELS.choose("kcn-gp").entry.load()(INFO).eval())
+    images, attack = torch.rand(3, 3, 4, 4), make_attack(name)[1]
+    labels, threat = target.logits(images).argmax(1), Threat(norm, (0.1, 0.2, 0.3))
+    task = AttackTask(
+        target, images, labels, threat, np.arange(3), exhaustive=True, limits={"entropy": 0.1}
+    )
+    with torch.device("meta"):
+        proposal = next(attack.sweep(task, [0.01]))
+    assert (threat.size(proposal.images - images) <= 0.01001).all()
+
+
+@pytest.mark.parametrize("name", ["kcn", "capsnet", "capsnet-sabour", "cnn"])
+def test_models_run_without_reading_a_value_back(name):
+    """A meta tensor has no values, so any copy to the host raises."""
+    model = MODELS.choose(name).entry.load()(INFO).to("meta")
+    images = augment(torch.rand(2, 3, 4, 4, device="meta"), harness.Recipe(shift=1, flip=True))
+    labels = torch.zeros(2, dtype=torch.long, device="meta")
+    assert perturb(model, images, labels, 0.1).is_meta
+    assert all(signal.is_meta for signal in model.predict(images).signals.values())
+
+
+def test_dropping_images_less_often_as_on_a_gpu_changes_nothing(monkeypatch):
+    task, attack = (
+        task_for(linear_model(), first(digits()["test"], 50)),
+        make_attack("square:queries=200")[1],
+    )
+    often = next(attack.sweep(task, [0.1])).images
+    monkeypatch.setattr("harness.core.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
+    assert torch.equal(often, next(attack.sweep(task, [0.1])).images)
+
+
+def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    assert [gpu_for(worker, torch.device("cuda")) for worker in range(3)] == ["2", "5", "2"]
+    assert gpu_for(0, torch.device("cuda:1")) == "5"
+
+
+@needs_gpu
+@pytest.mark.parametrize("model", ["kcn", "capsnet", "cnn-adv"])
+def test_cpu_and_gpu_agree_on_weights_trained_on_the_gpu(model):
+    options = {"preset": "standard", "samples": 100, "eps": 0.05}
+    gpu, cpu = (measure(model, "digits", device=device, **options) for device in ("cuda", "cpu"))
+    assert gpu.clean["correct"].item() == cpu.clean["correct"].item() > 85
+    assert abs(counts(gpu)[0] - counts(cpu)[0]) <= 1

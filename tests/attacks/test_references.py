@@ -1,0 +1,96 @@
+"""Each attack against another library's, on a small trained network."""
+
+import functools
+
+import foolbox
+import pytest
+import torch
+from pyautoattack import AutoAttack
+from torch import nn
+
+from harness.attacks.apgd import APGD, checkpoints, targeted_dlr
+from harness.attacks.min_norm import MinNorm
+from harness.attacks.pgd import PGD
+from harness.attacks.square import Square
+from tests.support import digits, first, task_for
+
+EPS = {"linf": 0.08, "l2": 0.65}
+
+
+@functools.cache
+def network():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(144, 48), nn.ReLU(), nn.Linear(48, 10))
+    images, labels = map(torch.as_tensor, digits()["train"])
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(150):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return model.eval().requires_grad_(False)
+
+
+@pytest.fixture(params=["linf", "l2"])
+def task(request):
+    return task_for(network(), first(digits()["test"], 150), request.param)
+
+
+def left(task, images):
+    assert (task.threat.size(images - task.images) <= EPS[task.threat.norm] + 1e-4).all()
+    return int((network()(images).argmax(1) == task.labels).sum())
+
+
+def ours(attack, task):
+    count = left(task, next(attack.sweep(task, [EPS[task.threat.norm]])).images)
+    assert 15 < count < 135
+    return count
+
+
+def reference(task, attacks):
+    norm = task.threat.norm
+    attack = AutoAttack(network(), norm=norm.capitalize(), eps=EPS[norm], seed=0, device="cpu")
+    attack.attacks_to_run, attack.square.n_queries = attacks, 1000
+    return attack
+
+
+def test_pgd_is_as_strong_as_foolboxs(task):
+    theirs = foolbox.attacks.LinfPGD() if task.threat.norm == "linf" else foolbox.attacks.L2PGD()
+    model = foolbox.PyTorchModel(network(), (0, 1), device="cpu")
+    _, images, _ = theirs(model, task.images, task.labels, epsilons=EPS[task.threat.norm])
+    assert ours(PGD(), task) <= left(task, images)
+
+
+@pytest.mark.parametrize(
+    ("attack", "names", "slack"),
+    [(APGD(), ["apgd-ce", "apgd-t"], 0), (Square(queries=1000), ["square"], 5)],
+)
+def test_apgd_and_square_are_as_strong_as_autoattacks(task, attack, names, slack):
+    images, _ = reference(task, names).run_standard_evaluation(task.images, task.labels)
+    assert ours(attack, task) <= left(task, images) + slack
+
+
+def test_targeted_dlr_equals_autoattacks(task):
+    theirs, logits = reference(task, []).apgd_targeted, network()(task.images)
+    theirs.y_target = (task.labels + 3) % 10
+    expected = theirs.dlr_loss_targeted(logits, task.labels)
+    torch.testing.assert_close(targeted_dlr(logits, task.labels, theirs.y_target), expected)
+
+
+def test_step_size_reviews_are_the_papers():
+    assert list(checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
+
+
+def test_min_norm_is_as_small_as_foolboxs_fmn(task):
+    theirs = (
+        foolbox.attacks.LInfFMNAttack()
+        if task.threat.norm == "linf"
+        else foolbox.attacks.L2FMNAttack()
+    )
+    images, _, _ = theirs(
+        foolbox.PyTorchModel(network(), (0, 1), device="cpu"),
+        task.images,
+        task.labels,
+        epsilons=None,
+    )
+    radius = next(MinNorm().sweep(task, [1])).radius
+    assert radius.median() <= 1.02 * task.threat.size(images - task.images).median()

@@ -1,0 +1,53 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import settings
+
+from harness.cli.main import main
+from harness.core.registry import ATTACKS, MODELS
+from tests.support import Outcome
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the tests run side by side
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders():
+    """No test reads the user's data or weights, and none downloads a data set."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HARNESS_DATA", f"{folder}/data")
+        patch.setenv("HARNESS_CACHE", f"{folder}/cache")
+        patch.setenv("HARNESS_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_registry_and_directory(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for registry in (MODELS, ATTACKS):
+        monkeypatch.setattr(registry, "entries", dict(registry.entries))
+    yield
+    for entry in (*MODELS.entries.values(), *ATTACKS.entries.values()):
+        entry.rivals.clear()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process."""
+
+    def run(line, *more):
+        status = main([*line.split(), *map(str, more)])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def without_figures(monkeypatch):
+    """For tests of other things: drawing takes most of a small run's time."""
+    monkeypatch.setattr("harness.reports.writing.run_document", lambda results: None)
+    monkeypatch.setattr("harness.reports.writing.write_document", lambda document, folder: None)

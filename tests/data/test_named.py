@@ -1,0 +1,70 @@
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torchvision
+
+from harness import InputError
+from harness.data.loading import Loader
+
+
+@pytest.fixture(autouse=True)
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HARNESS_DATA", str(tmp_path / "data"))
+    return tmp_path / "data"
+
+
+def write_idx(raw):
+    Path(raw).mkdir(parents=True)
+    for prefix in ("train", "t10k"):
+        Path(raw, f"{prefix}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 2, 28, 28) + b"\x33" * 1568
+        )
+        Path(raw, f"{prefix}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 2049, 2) + b"\x07\x01"
+        )
+
+
+def test_a_download_is_kept_where_torchvision_finds_it(monkeypatch):
+    monkeypatch.setattr(
+        torchvision.datasets.MNIST, "download", lambda self: write_idx(self.raw_folder)
+    )
+    Loader().load("FashionMNIST")
+    data = Loader(offline=True).load("fashion_mnist")
+    assert (data.info.name, data.test.labels.tolist()) == ("fashion-mnist", [7, 1])
+    assert data.test.read(np.arange(2)).unique().item() == pytest.approx(0.2)
+
+
+def test_a_half_finished_download_leaves_nothing_and_says_where_files_go(monkeypatch, folder):
+    def fail(self):
+        write_idx(self.raw_folder)
+        raise ConnectionError("reset")
+
+    monkeypatch.setattr(torchvision.datasets.MNIST, "download", fail)
+    with pytest.raises(InputError, match=r"mnist\.npz"):
+        Loader().load("mnist")
+    assert not list(folder.iterdir())
+
+
+def test_only_the_default_falls_back_to_digits():
+    data = Loader(offline=True).load(None)
+    assert data.info.name == "digits"
+    assert "MNIST could not be had" in data.notes[0]
+    with pytest.raises(InputError, match="cifar10 is not in"):
+        Loader(offline=True).load("CIFAR-10")
+
+
+def test_digits_have_the_stated_statistics():
+    data = Loader().load("digits")
+    images = data.train.read(np.arange(len(data.train)))
+    assert (images.mean(), images.std()) == pytest.approx(
+        (*data.info.mean, *data.info.std), abs=1e-4
+    )
+
+
+def test_svhns_raw_label_ten_is_refused(folder):
+    folder.mkdir()
+    np.savez(folder / "svhn.npz", x_test=np.zeros((2, 32, 32, 3), np.uint8), y_test=[10, 3])
+    with pytest.raises(InputError, match="10 is out of range"):
+        Loader().load("svhn")

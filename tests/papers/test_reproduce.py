@@ -1,0 +1,74 @@
+"""Both reproductions in a tiny form, with digits standing in for their data."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.support import all_records, digits, first, results_json
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    def write(name, training_images):
+        monkeypatch.setenv("HARNESS_DATA", str(Path.cwd()))
+        (x_train, y_train), (x_test, y_test) = (
+            first(digits(28)["train"], training_images),
+            first(digits(28)["test"], 40),
+        )
+        np.savez(f"{name}.npz", x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+
+    return write
+
+
+def accuracy(folder, model):
+    return (
+        all_records(folder)
+        .query(f"model == '{model}' and attack == 'clean'")
+        .eval("label == prediction")
+        .mean()
+    )
+
+
+def test_kcn(cli, stand_in):
+    stand_in("mnist", 1297)
+    outcome = cli("reproduce kcn --dataset mnist --seeds 2 --epochs 3 --out run")
+    assert outcome.status == 0, outcome.err
+    seeds = [100 * accuracy(f"run/mnist-seed{seed}", "kcn") for seed in (0, 1)]
+    row = pd.read_csv("run/tables/table1.csv", dtype=str).query("Model == 'kcn'").iloc[0]
+    assert row.tolist()[2:] == [
+        "accuracy",
+        f"{np.mean(seeds):.2f} ± {np.std(seeds, ddof=1):.2f}",
+        "99.4",
+        f"{np.mean(seeds) - 99.4:+.2f}",
+    ]
+    results = results_json("run")
+    short = [cell for cell in results["table2"] if np.mean(cell["ours"]) < cell["published"] - 0.05]
+    assert [reading["cell"] for reading in results["readings"]] == short != []
+    assert (len(results["table2"]), len(results["claims"])) == (8, 5)
+    assert len(list(Path("run/figures").glob("*.png"))) == 8
+    cli("reproduce fashion --dataset mnist").refused("does not use")
+
+
+def test_fashion(cli, stand_in):
+    stand_in("fashion-mnist", 450)
+    outcome = cli("reproduce fashion --epochs 3 --out run")
+    assert outcome.status == 0, outcome.err
+    for cell, published in zip(results_json("run")["table1"], (0.897, 0.927, 0.876), strict=True):
+        assert (cell["ours"], cell["published"]) == (
+            [accuracy("run/fashion-mnist-seed0", cell["model"])],
+            published,
+        )
+    assert {file.stem for file in Path("run/figures").iterdir()} == {
+        "dimensions",
+        "reconstructions",
+        "training",
+        "confusion",
+    }
+
+
+def test_a_missing_data_set_is_refused_before_any_training(cli, stand_in):
+    stand_in("mnist", 100)
+    cli("reproduce kcn").refused("svhn")
+    assert not Path("runs").exists()

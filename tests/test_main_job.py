@@ -1,0 +1,149 @@
+"""The main job, with no network and no data."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import binomtest
+from sklearn.metrics import roc_auc_score
+
+from harness.cli.main import main
+from tests.support import (
+    KNOWN_COUNTS,
+    KNOWN_EPS,
+    KNOWN_RUN,
+    ROOT,
+    all_records,
+    json_counts,
+    measure,
+    results_json,
+    write_known,
+)
+
+MODELS = ["kcn", "capsnet", "kcn-gp", "cnn"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("main") / "run"
+    assert main(["evaluate", "--models", *MODELS, "--out", str(folder)]) == 0
+    return folder
+
+
+def test_known_answers_through_the_command_line(cli):
+    write_known()
+    attacks = ["fgsm", "pgd", "apgd", "square", "min-norm", "finite-difference"]
+    outcome = cli(f"{KNOWN_RUN} --eps {KNOWN_EPS} --out run --attacks", *attacks)
+    assert outcome.status == 0
+    assert outcome.out.endswith(f"Report: {Path('run/report.html')}\n")
+    for attack in [*attacks, "worst-case"]:
+        assert json_counts("run", attack) == KNOWN_COUNTS
+    row = results_json("run")["robustness"][3]
+    assert (row["low"], row["high"]) == pytest.approx((0.168, 0.687), abs=1e-3)
+
+
+def test_every_model_learns_digits_and_the_report_says_why_digits(run):
+    assert [row["accuracy"] > 0.95 for row in results_json(run)["clean"]] == [True] * 4
+    for name in ("report.html", "report.md"):
+        assert (
+            "MNIST could not be had" in (run / name).read_text().partition("Worst-case accuracy")[0]
+        )
+
+
+def test_every_result_can_be_recomputed_from_the_records(run):
+    records, results = all_records(run), results_json(run)
+    records["ok"] = records["label"] == records["prediction"]
+    groups = dict(iter(records.groupby(["model", "attack"])))
+    for row in results["clean"]:
+        clean = groups[row["model"], "clean"]
+        assert (row["n"], row["correct"]) == (len(clean), clean["ok"].sum())
+        assert row["signals"] == pytest.approx(
+            {s: clean[f"signal_{s}"].mean() for s in row["signals"]}, rel=1e-5
+        )
+    for row in results["robustness"]:
+        if row["attack"] == "worst-case":
+            rows = pd.concat(groups[row["model"], a] for a in ("clean", "fgsm", "fgsm-transfer"))
+            ok = rows[rows["eps"] <= row["eps"]].groupby("index")["ok"].all()
+        else:
+            rows = groups[row["model"], row["attack"]]
+            ok = rows["ok"][rows["eps"] == row["eps"]]
+        assert (row["n"], row["correct"], row["accuracy"]) == (500, ok.sum(), ok.mean())
+    for row in results["detection"]:
+        if (
+            row["attack"] == "worst-case"
+            or row["signal"] == "combined"
+            or row["eps"] not in (None, 0.1, 0.3)
+        ):
+            continue
+        column, rows = f"signal_{row['signal']}", groups[row["model"], row["attack"]]
+        rows = rows[rows["eps"] == row["eps"]] if row["eps"] else rows[rows["eps"] > 0]
+        clean, held = (groups[row["model"], name] for name in ("clean", "calibration"))
+        successful = rows[~rows["ok"] & rows["index"].isin(clean["index"][clean["ok"]])]
+        for name, part in (("auc", rows), ("auc_successful", successful)):
+            truth = [0] * len(clean) + [1] * len(part)
+            expected = roc_auc_score(truth, [*clean[column], *part[column]]) if len(part) else None
+            assert row[name] == pytest.approx(expected)
+        assert set(held["split"]) == {"train"}
+        assert row["threshold"] == sorted(held[column])[123]  # the ⌈0.95 × 130⌉-th of 129
+        flagged = rows[column] > row["threshold"]
+        assert row["false_alarm_rate"] == (clean[column] > row["threshold"]).mean()
+        assert row["detection_rate"] == flagged.mean()
+        assert row["wrong_and_unflagged"] == (~flagged & ~rows["ok"]).mean()
+
+
+def test_tables_one_and_two_show_those_results(run):
+    records, markdown = all_records(run).query("model == 'kcn'"), (run / "report.md").read_text()
+    clean = records.query("attack == 'clean'")
+    test = binomtest(int((clean["label"] == clean["prediction"]).sum()), 500)
+    low, high = test.proportion_ci(method="wilson")
+    cells = [f"{test.statistic:.2%} ({100 * low:.2f}–{100 * high:.2f})"]
+    cells += [f"{clean[f'signal_{signal}'].mean():.3g}" for signal in ("entropy", "l2")]
+    assert pd.read_csv(run / "tables/table1-digits.csv", dtype=str).iloc[0, 1:4].tolist() == cells
+    row = pd.read_csv(run / "tables/table2-digits.csv").query("Model == 'kcn' and Signal == 'l2'")
+    for attack, side in (("fgsm", "White-box"), ("fgsm-transfer", "Black-box")):
+        attacked = records[(records["attack"] == attack) & (records["eps"] > 0)]["signal_l2"]
+        area = roc_auc_score([0] * 500 + [1] * len(attacked), [*clean["signal_l2"], *attacked])
+        assert row[side].item().startswith(f"{area:.3f} (")
+        assert row[side].item() in markdown
+    links = re.findall(r"\]\((figures/.*?)\)", markdown)
+    assert len(links) == 8
+    assert all(
+        (run / link).exists() and (run / link).with_suffix(".pdf").exists() for link in links
+    )
+
+
+@pytest.mark.usefixtures("run")
+def test_batch_sizes_1_10_and_256_agree():
+    options = {"samples": 21, "attacks": ["fgsm", "noise", "square:queries=50"], "eps": 0.1}
+    one, *others = (
+        all_records(measure(["kcn", "capsnet"], "digits", batch_size=size, **options).path)
+        for size in (1, 10, 256)
+    )
+    for other in others:
+        assert other["prediction"].tolist() == one["prediction"].tolist()
+        np.testing.assert_allclose(other["signal_l2"], one["signal_l2"], rtol=0.01)
+
+
+def test_report_rewrites_the_same_files_without_torch(run):
+    before = {
+        name: (run / name).read_bytes() for name in ("results.json", "report.md", "report.html")
+    }
+    for name in before:
+        (run / name).unlink()
+    code = f"import sys; from harness.cli.main import main; main(['report', {str(run)!r}]); assert 'torch' not in sys.modules"
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert before == {name: (run / name).read_bytes() for name in before}
+
+
+def test_list_and_help_load_no_heavy_library():
+    code = "import sys; from harness.cli.main import main; main(['list']); print(*sys.modules)"
+    words = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert {"kcn", "apgd", "cifar10"} <= set(words)
+    assert not {"torch", "numpy", "pandas", "rich"} & set(words)
