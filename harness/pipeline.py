@@ -30,7 +30,7 @@ def collect(setup: Setup) -> RunFolder:
     if setup.objects.modules or setup.objects.data is not None:
         manifest.command = ""  # no command can name objects that lived in a Python program
     folder = RunFolder(setup.settings.out) if setup.settings.out else None
-    if folder and (earlier := folder.earlier_manifest()):
+    if folder and (earlier := folder.earlier_manifest()) and folder.stems_by_key():
         require_same_run(earlier, manifest, folder.path)
     setup.build_models()
     check_plan(setup)
@@ -43,11 +43,14 @@ def collect(setup: Setup) -> RunFolder:
             folder.save_manifest(manifest)
             write_text(folder.path / "config.toml", as_config(manifest.settings))
 
-        if not folder.manifest_file.exists():  # a finished run stays readable during training
+        if not folder.stems_by_key():  # a finished run stays readable during training
             begin()
         setup.for_each_model(lambda subject, _: subject.train(setup.messenger))
         setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
         _require_a_model(setup)
+        for surrogate in (arena.surrogate for arena in setup.arenas if arena.surrogate):
+            if surrogate.diagnosis.hides_gradients:
+                setup.note(f"The surrogate {surrogate.name} hides its gradients: transfer is weak.")
         begin()
         Runner(setup, folder, manifest).run()
         if not manifest.entries:

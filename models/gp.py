@@ -1,11 +1,15 @@
 """A sparse variational Gaussian process that classifies capsules (Hensman et al., 2015)."""
 
 import math
+import warnings
 from typing import Any
 
-import gpytorch
 import torch
 from torch import Tensor, nn
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", FutureWarning)  # about torch.jit, which its dependency uses
+    import gpytorch
 
 INDUCING_POINTS = 70
 DRAWS = 256

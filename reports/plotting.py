@@ -18,7 +18,10 @@ from harness.reports.document import Figure
 Canvas = matplotlib.figure.Figure
 GREY = "#6b7480"
 # Okabe and Ito's colours, then Paul Tol's muted ones: both are safe for colour-blind readers.
-_COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #332288 #882255 #999933 #117733 #aa4499 #000000"
+_COLOURS = (
+    "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 "
+    "#332288 #882255 #999933 #117733 #aa4499 #000000"
+)
 _MARKERS = "os^DvP"
 _DPI = 130
 

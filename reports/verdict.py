@@ -27,7 +27,8 @@ def verdict(view: View) -> str:
 
     best, *others = sorted(view.models, key=lambda model: -survivors(model).mean())
     name, accuracy = best.entry.model, survivors(best).mean()
-    kept = f"{accuracy:.1%} of images correct ({view.row('clean', model=name)['accuracy']:.1%} unattacked)"
+    clean = view.row("clean", model=name)["accuracy"]
+    kept = f"{accuracy:.1%} of images correct ({clean:.1%} unattacked)"
     opening = f"On {view.name} at ε = {view.units.long(view.eps)},"
     if not others:
         ranking = f"{opening} {name} keeps {kept}."
@@ -35,7 +36,8 @@ def verdict(view: View) -> str:
         ranking = f"{opening} no model keeps a single image correct."
     else:
         gap, second = paired(survivors(best), survivors(others[0])), others[0].entry.model
-        lead = f"{100 * gap.difference:.1f} points ahead of {second} (95% interval {100 * gap.low:.1f} to {100 * gap.high:.1f})"
+        interval = f"95% interval {100 * gap.low:.1f} to {100 * gap.high:.1f}"
+        lead = f"{100 * gap.difference:.1f} points ahead of {second} ({interval})"
         if gap.p < 0.05:
             ranking = f"{opening} {name} holds up best, with {kept}. That is {lead}."
         else:
@@ -95,8 +97,8 @@ def threat_model(view: View) -> str:
         }
         knowledge += [f"{knows} ({', '.join(names)})"] if names else []
     return (
-        f"On {view.name} the attacker may change {reach} ({units.norm}), within the valid range, to "
-        f"cause any wrong answer. ε: {span}. In pixel units an image spans 0 to 1{sigma}. "
+        f"On {view.name} the attacker may change {reach} ({units.norm}), within the valid range, "
+        f"to cause any wrong answer. ε: {span}. In pixel units an image spans 0 to 1{sigma}. "
         + (f"The attacker {'; or '.join(knowledge)}." if knowledge else "No attack was run.")
     )
 
@@ -119,6 +121,7 @@ def findings(results: Results) -> list[Text]:
             if several and rows["dataset"].any()
             else ""
         )
-        lead = f"{str(severity).replace('info', 'note').capitalize()}, {some(rows['model'].unique(), 12)}{where}:"
+        kind = str(severity).replace("info", "note").capitalize()
+        lead = f"{kind}, {some(rows['model'].unique(), 12)}{where}:"
         texts.append(Text(str(message), str(severity), lead))
     return texts

@@ -20,9 +20,9 @@ def test_it_returns_tables_and_leaves_the_caller_as_it_found_them():
     def state():
         generators = (
             torch.get_rng_state().tolist(),
-            np.random.get_state()[1].tolist(),
+            np.random.get_state()[1].tolist(),  # noqa: NPY002
             random.getstate(),
-        )  # noqa: NPY002
+        )
         return (
             generators,
             list(logging.root.handlers),

@@ -135,7 +135,8 @@ def test_report_rewrites_the_same_files_without_torch(run):
     }
     for name in before:
         (run / name).unlink()
-    code = f"import sys; from harness.cli.main import main; main(['report', {str(run)!r}]); assert 'torch' not in sys.modules"
+    code = f"import sys; from harness.cli.main import main; main(['report', {str(run)!r}])\n"
+    code += "assert 'torch' not in sys.modules"
     subprocess.run(
         [sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
     )

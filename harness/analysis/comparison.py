@@ -91,7 +91,8 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
             ("the numbers of images", str(ours[key].evaluated), str(theirs[key].evaluated))
         )
         if ours[key].budgets != theirs[key].budgets:
-            yield f"the budgets differ ({budgets(ours[key].budgets)} against {budgets(theirs[key].budgets)})"
+            a, b = budgets(ours[key].budgets), budgets(theirs[key].budgets)
+            yield f"the budgets differ ({a} against {b})"
         if one.eps_units == "normalized":
             facts.append(("the deviations behind ε", str(ours[key].std), str(theirs[key].std)))
     yield from (f"{what} differ ({a} against {b})" for what, a, b in facts if a != b)

@@ -40,64 +40,84 @@ def from_diagnosis(seen: Diagnosis) -> Iterator[Finding]:
         "A run adds gradient-free attacks; trust only its worst case. " * seen.hides_gradients
     )
     if seen.zero_gradients > 0.05 * seen.probed:
-        yield Finding("zero-gradient", "warning", (
+        yield Finding(
+            "zero-gradient",
+            "warning",
             f"The gradient is zero or missing on {seen.zero_gradients} {of_probed}, so gradient "
-            f"attacks do nothing there. That is not robustness. {fallback}Look for no_grad, detach, "
-            "rounding or a saturated softmax in forward."
-        ))  # fmt: skip
+            f"attacks do nothing there. That is not robustness. {fallback}Look for no_grad, "
+            "detach, rounding or a saturated softmax in forward.",
+        )
     if seen.nan_gradients:
-        yield Finding("nan-gradient", "warning", (
+        yield Finding(
+            "nan-gradient",
+            "warning",
             f"The gradient holds NaN on {seen.nan_gradients} {of_probed}, and attacks read that as "
-            f"zero. {fallback}Look for a root, logarithm or division at zero."
-        ))  # fmt: skip
+            f"zero. {fallback}Look for a root, logarithm or division at zero.",
+        )
     if seen.masks_gradients and not seen.hides_gradients:
-        yield Finding("unbounded-survivors", "warning", (
-            f"With a budget that allows any image at all, PGD still left {seen.unbounded_survivors} "
-            f"{of_probed} correct, so the gradients mislead. Trust only a worst case that "
-            "includes square."
-        ))  # fmt: skip
+        yield Finding(
+            "unbounded-survivors",
+            "warning",
+            f"With a budget that allows any image at all, PGD still left "
+            f"{seen.unbounded_survivors} {of_probed} correct, so the gradients mislead. Trust "
+            "only a worst case that includes square.",
+        )
     if seen.output != "logits":
-        yield Finding(seen.output, "warning" if seen.output == "probabilities" else "info", (
+        yield Finding(
+            seen.output,
+            "warning" if seen.output == "probabilities" else "info",
             f"The model returns {seen.output}, not logits, so it was attacked through the "
-            "log-probabilities. Return the scores before the softmax, which cannot saturate."
-        ))  # fmt: skip
+            "log-probabilities. Return the scores before the softmax, which cannot saturate.",
+        )
     elif seen.logit_spread > _LARGE_SPREAD:
-        yield Finding("large-logits", "info", (
+        yield Finding(
+            "large-logits",
+            "info",
             f"The logits are very large (they span about {seen.logit_spread:,.0f}), which makes "
             "plain cross-entropy flat. The losses used here are not affected; distrust other "
-            "tools' figures, and check for a temperature."
-        ))  # fmt: skip
+            "tools' figures, and check for a temperature.",
+        )
     if seen.random:
-        yield Finding("random-output", "warning", (
+        yield Finding(
+            "random-output",
+            "warning",
             "The same image gives different outputs, so gradients and verdicts are averaged over "
-            "several passes. If that is not intended, look for dropout or noise in eval mode."
-        ))  # fmt: skip
+            "several passes. If that is not intended, look for dropout or noise in eval mode.",
+        )
     if seen.batch_dependent:
-        yield Finding("batch-dependent", "warning", (
+        yield Finding(
+            "batch-dependent",
+            "warning",
             "An image's output depends on the rest of its batch, so these results depend on "
-            "--batch-size. Look for batch statistics or a reduction over the first axis."
-        ))  # fmt: skip
+            "--batch-size. Look for batch statistics or a reduction over the first axis.",
+        )
     if seen.predict_differs:
-        yield Finding("predict-differs", "warning", (
+        yield Finding(
+            "predict-differs",
+            "warning",
             "predict and forward give different logits, so attacks aim at one classifier and are "
-            "judged on another. Make them agree."
-        ))  # fmt: skip
+            "judged on another. Make them agree.",
+        )
 
 
 def from_one_attack(outcomes: Outcomes, attack: str, units: Units) -> Iterator[Finding]:
     records = outcomes.records(attack)
     if repaired := int(records["repaired"].sum()):
-        yield Finding("over-budget", "warning", (
+        yield Finding(
+            "over-budget",
+            "warning",
             f"{attack} proposed {repaired:,} images that were NaN, out of range or over budget. "
-            "They were projected back before being judged. Fix the attack."
-        ))  # fmt: skip
+            "They were projected back before being judged. Fix the attack.",
+        )
     late = outcomes.grid(records["late"].to_numpy()).sum(1)
     if late.max() > max(_LATE_SHARE * len(outcomes.clean), 2):
-        yield Finding("not-converged", "warning", (
-            f"At ε = {units.short(outcomes.budgets[late.argmax()])}, {late.max():,} images fell only "
-            f"in the last fifth of a run of {attack}, so a longer one would break more. Raise its "
-            "steps or queries, as in pgd:steps=200."
-        ))  # fmt: skip
+        yield Finding(
+            "not-converged",
+            "warning",
+            f"At ε = {units.short(outcomes.budgets[late.argmax()])}, {late.max():,} images fell "
+            f"only in the last fifth of a run of {attack}, so a longer one would break more. "
+            "Raise its steps or queries, as in pgd:steps=200.",
+        )
     yield from nan_outputs(outcomes, records, f"under {attack}")
     if outcomes.entry.attacks[attack].family in _WHITE_BOX:
         yield from _rise(outcomes, attack, units)
@@ -106,16 +126,20 @@ def from_one_attack(outcomes: Outcomes, attack: str, units: Units) -> Iterator[F
 def nan_outputs(outcomes: Outcomes, records: pd.DataFrame, where: str) -> Iterator[Finding]:
     broken = records["prediction"] < 0
     if broken.any():
-        yield Finding("nan-output", "warning", (
+        yield Finding(
+            "nan-output",
+            "warning",
             f"The model returned NaN for {broken.sum():,} images {where}. They count as wrong. "
-            "Look for a division by zero or an overflow."
-        ))  # fmt: skip
+            "Look for a division by zero or an overflow.",
+        )
     for signal in outcomes.entry.signals:
         if count := int((records[signal_column(signal)].isna() & ~broken).sum()):
-            yield Finding("nan-signal", "warning", (
+            yield Finding(
+                "nan-signal",
+                "warning",
                 f"The signal {signal} is NaN for {count:,} images {where}. They count as flagged. "
-                "Make it finite."
-            ))  # fmt: skip
+                "Make it finite.",
+            )
 
 
 def _rise(outcomes: Outcomes, attack: str, units: Units) -> Iterator[Finding]:
@@ -126,12 +150,14 @@ def _rise(outcomes: Outcomes, attack: str, units: Units) -> Iterator[Finding]:
     high = int(rise.argmax())
     low = int(accuracy[: high + 1].argmin())
     if _clearly_above(correct[high], correct[low]):
-        yield Finding("accuracy-rises", "warning", (
+        yield Finding(
+            "accuracy-rises",
+            "warning",
             f"Under {attack}, accuracy rises from {accuracy[low]:.1%} at ε = "
             f"{units.short(outcomes.budgets[low])} to {accuracy[high]:.1%} at "
-            f"{units.short(outcomes.budgets[high])}. More budget cannot help a model, so the attack "
-            "is failing there. Read the worst case, with --preset standard."
-        ))  # fmt: skip
+            f"{units.short(outcomes.budgets[high])}. More budget cannot help a model, so the "
+            "attack is failing there. Read the worst case, with --preset standard.",
+        )
 
 
 def near_chance(clean: Array, classes: int) -> Iterator[Finding]:
@@ -140,11 +166,13 @@ def near_chance(clean: Array, classes: int) -> Iterator[Finding]:
         clean.mean() < chance + 0.15 * (1 - chance)
         and wilson(int(clean.sum()), len(clean))[1] < 0.9
     ):
-        yield Finding("near-chance", "warning", (
+        yield Finding(
+            "near-chance",
+            "warning",
             f"Clean accuracy is {clean.mean():.1%}, near the {chance:.1%} of guessing, so its "
             "robustness means little. Likely causes: the model lacks its own normalisation (images "
-            "arrive in [0, 1]), its class order differs from the data's, or no weights were loaded."
-        ))  # fmt: skip
+            "arrive in [0, 1]), its class order differs from the data's, or no weights were loaded.",
+        )
 
 
 def from_accuracy(outcomes: Outcomes, units: Units) -> Iterator[Finding]:
@@ -161,17 +189,21 @@ def from_accuracy(outcomes: Outcomes, units: Units) -> Iterator[Finding]:
         at = int((strong.mean(1) - weak.mean(1)).argmax())
         if _clearly_above(strong[at], weak[at]):
             code = "one-step-beats-many" if family == "one-step" else "black-box-beats-white-box"
-            yield Finding(code, "warning", (
-                f"At ε = {units.short(outcomes.budgets[at])}, {attack} leaves {weak[at].mean():.1%} "
-                f"correct, but the better informed {' + '.join(rivals)} leaves "
-                f"{strong[at].mean():.1%}. The model's gradients mislead. Read the worst case, "
-                "with --preset standard."
-            ))  # fmt: skip
+            yield Finding(
+                code,
+                "warning",
+                f"At ε = {units.short(outcomes.budgets[at])}, {attack} leaves "
+                f"{weak[at].mean():.1%} correct, but the better informed {' + '.join(rivals)} "
+                f"leaves {strong[at].mean():.1%}. The model's gradients mislead. Read the "
+                "worst case, with --preset standard.",
+            )
     if not iterative:
-        yield Finding("upper-bound", "info", (
+        yield Finding(
+            "upper-bound",
+            "info",
             "No built-in iterative white-box attack was run, so the accuracy under attack is only "
-            "an upper bound, and often a loose one. --preset standard gives a figure to rely on."
-        ))  # fmt: skip
+            "an upper bound, and often a loose one. --preset standard gives a figure to rely on.",
+        )
 
 
 def from_detection(outcomes: Outcomes, rows: pd.DataFrame, units: Units) -> Iterator[Finding]:
@@ -187,30 +219,38 @@ def from_detection(outcomes: Outcomes, rows: pd.DataFrame, units: Units) -> Iter
             len(means)
             and means[signal] <= means[best := max(BASELINES, key=lambda b: means[b])] + 0.005
         ):
-            yield Finding("weak-detector", "info", (
-                f"The signal {signal} (mean AUC {means[signal]:.3f} over the attacks) does no better "
-                f"than the baseline {best} ({means[best]:.3f}), which any classifier has for free. "
-                "Do not count it as a defence on this evidence."
-            ))  # fmt: skip
+            yield Finding(
+                "weak-detector",
+                "info",
+                f"The signal {signal} (mean AUC {means[signal]:.3f} over the attacks) does no "
+                f"better than the baseline {best} ({means[best]:.3f}), which any classifier has "
+                "for free. Do not count it as a defence on this evidence.",
+            )
         if adaptive and signal in outcomes.entry.diagnosis.flat_signals:
-            yield Finding("flat-signal", "warning", (
+            yield Finding(
+                "flat-signal",
+                "warning",
                 f"The signal {signal} has no gradient, so the adaptive attack could not aim at it "
-                "and its figures flatter it. Compute it with differentiable operations."
-            ))  # fmt: skip
+                "and its figures flatter it. Compute it with differentiable operations.",
+            )
         worst = rows[(rows["attack"] == WORST_CASE) & (rows["signal"] == signal)]
         beaten = worst[worst["wrong_and_unflagged"].astype(float) > 0.5]
         if adaptive and len(beaten):
             first = beaten.iloc[0]
-            yield Finding("detector-evaded", "info", (
-                f"At ε = {units.short(first['eps'])}, an attacker who knows the signal {signal} gets "
-                f"{first['wrong_and_unflagged']:.1%} of images wrong and unflagged. Do not rely on "
-                "it at that budget."
-            ))  # fmt: skip
+            yield Finding(
+                "detector-evaded",
+                "info",
+                f"At ε = {units.short(first['eps'])}, an attacker who knows the signal {signal} "
+                f"gets {first['wrong_and_unflagged']:.1%} of images wrong and unflagged. Do not "
+                "rely on it at that budget.",
+            )
     if not adaptive:
-        yield Finding("detector-unchallenged", "info", (
+        yield Finding(
+            "detector-unchallenged",
+            "info",
             "No attack aimed at the detector, so its figures hold only for an attacker who ignores "
-            "it. --preset standard adds the adaptive attack."
-        ))  # fmt: skip
+            "it. --preset standard adds the adaptive attack.",
+        )
 
 
 def _clearly_above(first: Array, second: Array) -> bool:

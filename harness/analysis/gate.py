@@ -120,7 +120,9 @@ class Gate:
                     if row["attack"] == CLEAN
                     else f"{row['attack']} at ε = {units.short(row['eps'])}"
                 )
-                detail = f"{row['second_accuracy']:.2%} against {row['first_accuracy']:.2%}, p = {row['p']:.2g}"
+                detail = "{second_accuracy:.2%} against {first_accuracy:.2%}, p = {p:.2g}".format(
+                    **row
+                )
                 yield Check(subject, f"no drop: {where}", not dropped, detail)
         for new in results.outcomes:
             if new.names not in matched and self._covers(new.entry.model):

@@ -38,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{row['attack']}, ε = {units.short(row['eps'])}" if row["eps"] else row["attack"],
                 f"{row['first_accuracy']:.1%}",
                 f"{row['second_accuracy']:.1%}",
-                f"{100 * row['difference']:+.1f} ({100 * row['low']:+.1f} to {100 * row['high']:+.1f})",
+                "{:+.1f} ({:+.1f} to {:+.1f})".format(
+                    *(100 * row[key] for key in ("difference", "low", "high"))
+                ),
                 f"{row['only_first']} / {row['only_second']}",
                 f"{row['p']:.3g}",
             ]

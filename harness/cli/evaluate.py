@@ -43,5 +43,5 @@ def _print_plan(setup: "Setup") -> None:
     print_table(["Data", "Model", "Work", "Time"], rows, labels=3)
     print(
         f"Estimate: about {duration(sum(step.seconds for step in steps))} on {setup.device}, from "
-        "a few timed passes. Attacks on a fragile model end much sooner, and stored work is skipped."
+        "a few timed passes. Attacks on a fragile model end sooner, and stored work is skipped."
     )

@@ -21,6 +21,7 @@ _COMMANDS = (
     "gate",
     "verify",
 )
+_RESUME = "Finished epochs and records are kept; the same command with the run's --out resumes."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
         return int(parsed.run(parsed))
     except KeyboardInterrupt:
         message, status = (
-            "Interrupted. Finished epochs and records are kept; the same command with this run's --out resumes.",
+            f"Interrupted. {_RESUME}",
             130,
         )
     except Exception as error:
@@ -68,7 +69,7 @@ def main(arguments: Sequence[str]) -> int:
             raise
         message, status = f"error: {describe(error)}", 1 if isinstance(error, ModelError) else 2
         if isinstance(error, OSError):
-            message += ". Free some space or fix the path. Finished work is kept, and the same command resumes."
+            message += f". Free some space, or fix the path. {_RESUME}"
         elif not isinstance(error, InputError | ModelError):
             message += ". This was not foreseen; --debug shows the traceback."
     print(message, file=sys.stderr)
@@ -77,13 +78,13 @@ def main(arguments: Sequence[str]) -> int:
 
 def run() -> None:
     """The entry point of `python -m harness` and `advharness`."""
-    _keep_freed_memory()
+    keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):  # a Windows pipe cannot encode ε
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(main(sys.argv[1:]))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and pays page faults for the next one."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         trim_threshold, mmap_threshold = -1, -3

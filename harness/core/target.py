@@ -100,7 +100,9 @@ class Target:
         if not isinstance(prediction, Prediction):
             raise ModelError("predict must return a harness.Prediction(logits=..., signals=...).")
         signals = {
-            str(name): _one_each(torch.as_tensor(values), batch, f"the signal '{name}'")
+            str(name): _one_each(
+                torch.as_tensor(values, device=batch.device), batch, f"the signal '{name}'"
+            )
             for name, values in prediction.signals.items()
         }
         return Prediction(as_logits(prediction.logits, len(batch), self.output), signals)
@@ -126,7 +128,7 @@ class Target:
             try:
                 parts.append(one_pass(*batch))
             except (RuntimeError, MemoryError) as error:
-                if not _out_of_memory(error) or len(batch[0]) == 1:
+                if not out_of_memory(error) or len(batch[0]) == 1:
                     raise
                 self.batch_size = len(batch[0]) // 2
                 continue
@@ -143,7 +145,7 @@ def _one_each(values: Tensor, batch: Tensor, what: str) -> Tensor:
             "Return one number for each image."
         )
     dtype = torch.promote_types(values.dtype, torch.float32)
-    return values.reshape(-1).to(batch.device, dtype)
+    return values.reshape(-1).to(dtype)
 
 
 def _gradient(values: Tensor, batch: Tensor, keep_graph: bool = False) -> Tensor:
@@ -159,7 +161,7 @@ def _finite(gradient: Tensor) -> Tensor:
     return gradient.nan_to_num(0.0, posinf=1e30, neginf=-1e30)
 
 
-def _out_of_memory(error: BaseException) -> bool:
+def out_of_memory(error: BaseException) -> bool:
     words = ("out of memory", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         word in str(error) for word in words

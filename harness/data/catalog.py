@@ -6,22 +6,29 @@ from harness.core.info import DatasetInfo
 from harness.core.registry import plain
 
 _DIGITS = tuple("0123456789")
-_OBJECTS = tuple(
-    ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+_OBJECTS = (
+    "airplane",
+    "automobile",
+    "bird",
+    "cat",
+    "deer",
+    "dog",
+    "frog",
+    "horse",
+    "ship",
+    "truck",
 )
-_CLOTHES = tuple(
-    [
-        "T-shirt/top",
-        "Trouser",
-        "Pullover",
-        "Dress",
-        "Coat",
-        "Sandal",
-        "Shirt",
-        "Sneaker",
-        "Bag",
-        "Ankle boot",
-    ]
+_CLOTHES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
 )
 _GREY, _COLOUR = (1, 28, 28), (3, 32, 32)
 
@@ -58,7 +65,7 @@ CATALOG = [
         "CIFAR10",
     ),
     Named(
-        DatasetInfo("digits", _GREY, 10, (0.3053,), (0.3109,), _DIGITS),
+        DatasetInfo("digits", _GREY, 10, (0.3055,), (0.3253,), _DIGITS),
         "scikit-learn's bundled digits, enlarged to 28×28; needs no download",
     ),
 ]

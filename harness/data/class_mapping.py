@@ -29,12 +29,16 @@ def map_classes(
     names = tuple(map(str, own_names)) if own_names is not None else None
     if names is not None and len(names) != outputs:
         raise InputError(f"{model} has {outputs} outputs but {len(names)} class names. Match them.")
-    if data.labels_are_names:
-        if names is None and outputs == _IMAGENET_CLASSES:
-            names = _imagenet_names() if outputs != info.classes else None
-        if names is not None:
+    worded = not all(name.isdecimal() for name in info.class_names)
+    if worded and names is None and outputs == _IMAGENET_CLASSES != info.classes:
+        names = _imagenet_names()
+    if worded and names is not None:
+        try:
             return ClassMap(_by_name(info.class_names, names, model), names)
-    if (data.labels_are_names or data.classes_are_complete) and outputs != info.classes:
+        except InputError:
+            if data.labels_are_names:  # otherwise they are numbers, and the names only captions
+                raise
+    if (worded or data.classes_are_complete) and outputs != info.classes:
         raise InputError(
             f"{model} has {outputs} outputs, but {info.name} has {info.classes} classes. Use a "
             "model made for this data, give its adapter class_names, or label the images with "

@@ -96,7 +96,7 @@ def as_seen(image: Image.Image, channels: int) -> Image.Image:
 
 
 def frame(image: Image.Image, framing: Framing) -> Image.Image:
-    """The rounding follows torchvision's Resize and CenterCrop, which hub models are tested with."""
+    """Rounds as torchvision's Resize and CenterCrop do, which hub models are tested with."""
     if isinstance(framing.resize, int):
         shorter = min(image.size)
         width, height = (int(framing.resize * side / shorter) for side in image.size)

@@ -103,7 +103,7 @@ def _readings_table(readings: Sequence[Readings]) -> Iterator[Table]:
         rows.append([*words, *map(decimal, (cell.published, fmean(cell.ours), *each.auc.values()))])
     if rows:
         caption = (
-            f"Each AUC that is more than {LARGEST_GAP} below the published one, under other readings "
+            f"Each AUC more than {LARGEST_GAP} below the published one, under other readings "
             "of the paper, with the first seed. 'Other signal' is the entropy of ten drawn labels, "
             "or the l2 of a decoder that always draws the mean image. The last three columns are "
             "further runs on a sample of the test images."

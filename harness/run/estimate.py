@@ -41,10 +41,11 @@ def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[tuple[str, 
         else:
             model = copy.deepcopy(target.adapter).requires_grad_()
             labels = subject.labels(view, indices).to(setup.device)
-            update = _seconds(lambda: model.training_loss(images, labels).backward()) / len(images)  # type: ignore[no-untyped-call]
+            update = _seconds(lambda: model.training_loss(images, labels).backward()) / len(images)
             update += 2 * PGD_STEPS * forward * bool(job.recipe.adversarial_eps)
             yield f"train {job.epochs} epochs", update * job.epochs * len(job.fit)
     if subject in arena.subjects:
+        subject.examine(arena.protocol.threat)
         count, budgets = len(arena.protocol.indices), len(arena.protocol.budgets)
         for name, attack in attacks_on(setup, arena, subject).items():
             each = verdict + attack.passes * forward

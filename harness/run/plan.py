@@ -145,7 +145,7 @@ def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack
         chosen[name] = attack
         if attack.family == "adaptive" and getattr(attack, "signal", "") is None:
             chosen |= _one_for_each_signal(name, subject.signals)
-    if hasattr(subject, "diagnosis") and subject.diagnosis.hides_gradients:
+    if subject.diagnosis.hides_gradients:
         chosen = dict(map(make_attack, _GRADIENT_FREE)) | chosen
     return chosen
 

@@ -66,7 +66,7 @@ class Runner:
         pending = [(item, missing) for item in items if (missing := self._reuse(item))]
         if len(pending) < len(items):
             self.setup.messenger.say(
-                f"{title}: {len(items) - len(pending)} of {len(items)} work items are stored already"
+                f"{title}: {len(items) - len(pending)} of {len(items)} work items are stored"
             )
         if pending:
             with self.setup.messenger.progress(title, sum(map(_cost, pending))) as update:

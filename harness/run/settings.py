@@ -85,17 +85,21 @@ class Settings:
         "a name, .npz file, image folder or CSV list (default: mnist)",
     )
     preset: str = _option(
-        "paper", _one_of("paper", "standard"), "paper|standard",
+        "paper",
+        _one_of("paper", "standard"),
+        "paper|standard",
         "the KCN paper's FGSM sweep (default), or strong attacks at pixel budgets",
-    )  # fmt: skip
+    )
     attacks: tuple[str, ...] = _option((), _names, "NAME...", "in place of the preset's attacks")
     eps: tuple[float, ...] = _option(
         (), _budgets, "E...", "in place of the preset's budgets, such as 0.1 or 8/255"
     )
     eps_units: str | None = _option(
-        None, _one_of("pixel", "normalized"), "pixel|normalized",
+        None,
+        _one_of("pixel", "normalized"),
+        "pixel|normalized",
         "--eps is in pixel units (default), or in standard deviations of the data",
-    )  # fmt: skip
+    )
     norm: str = _option("linf", _one_of("linf", "l2"), "linf|l2", "the norm (default: linf)")
     samples: int | None = _option(None, _whole(1), "N", "a seeded random N test images")
     surrogate: str | None = _option(

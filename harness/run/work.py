@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from harness.core.adapter import Normalize, Prediction
+from harness.core.adapter import Prediction
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.errors import ModelError
 from harness.core.info import DatasetInfo
@@ -171,10 +171,11 @@ def _signals(prediction: Prediction, images: Tensor, dataset: DatasetInfo) -> Co
     # One minus the top probability, summed from the others so that it does not round to zero.
     logits = prediction.logits.cpu().double()
     doubt = (rivals(logits, logits.argmax(1)).logsumexp(1) - logits.logsumexp(1)).exp()
-    size = (images.shape[2], images.shape[3])
-    normalized = Normalize(dataset.mean, dataset.std, size).to(images.device)(images)
+    mean, std = images.new_tensor(dataset.mean), images.new_tensor(dataset.std)
+    lengths = torch.linalg.vector_norm(images.flatten(2) - mean.unsqueeze(1), dim=2) / std
+    energy = lengths.square().sum(1) / images[0].numel()
     signals = {name: values.float() for name, values in prediction.signals.items()}
-    signals |= {MAX_SOFTMAX: doubt, INPUT_ENERGY: normalized.square_().mean((1, 2, 3))}
+    signals |= {MAX_SOFTMAX: doubt, INPUT_ENERGY: energy}
     return {signal_column(name): values for name, values in signals.items()}
 
 

@@ -20,7 +20,7 @@ def load_weights(model: nn.Module, path: Path, name: str) -> None:
     state = _unwrapped(_read(path))
     # Lightning saves its network under "model.".
     states = [state, {key.removeprefix("model."): value for key, value in state.items()}]
-    holders = [model, *(child for child in model.children() if _holds_all_parameters(child, model))]
+    holders = [*(child for child in model.children() if _holds_all_parameters(child, model)), model]
     attempts = [(holder, tensors) for holder in holders for tensors in states]
     holder, state = min(attempts, key=lambda pair: len(_keys(pair[0]).keys() ^ pair[1].keys()))
     keys, own = _keys(holder), holder.state_dict()

@@ -54,7 +54,8 @@ def first_contact(adapter: ModelAdapter, images: Tensor, batch_size: int | None)
         ) from error
     few = images[: target.batch_size]
     scores = raw_scores(adapter(few.to(target.dtype, copy=True)), len(few))
-    if scores.shape[1] == 1:  # a lone logit may lie in [0, 1] on a few images; try the extremes
+    # A lone logit may lie in [0, 1] on a few images, but not on extreme ones.
+    if scores.shape[1] == 1 and output_kind(scores) == "probabilities":
         extremes = [few[:1] * 0, few[:1] * 0 + 1, few[:1] * 0 - 9, few[:1] * 0 + 9]
         scores = torch.cat(
             [scores, *(raw_scores(adapter(x.to(target.dtype)), 1) for x in extremes)]

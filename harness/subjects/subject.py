@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from harness.core.errors import InputError
 from harness.core.sources import BUILT_IN
 from harness.core.storage import digest
 from harness.core.target import Target
@@ -48,6 +49,11 @@ class Subject:
         self.target = contact.target
         self.signals = () if self.settings.no_detection else contact.signals
         self.classes = map_classes(self.data, self.name, contact.outputs, adapter.class_names)
+        if built.job and self.classes.outputs.tolist() != [*range(self.data.info.classes)]:
+            raise InputError(
+                f"{self.name} would be trained on the data's class order, but its class_names "
+                "give another. Remove them, or set them to dataset.class_names."
+            )
 
     @property
     def name(self) -> str:

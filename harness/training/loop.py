@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import ModelError
 from harness.core.info import Recipe
-from harness.core.outputs import as_logits
+from harness.core.losses import predicted
+from harness.core.target import Target, out_of_memory
 from harness.data.splits import Indices, Split, hold_out, shuffled
 from harness.training.augment import augment, perturb
 from harness.training.checkpoints import load_checkpoint, save_checkpoint
@@ -56,7 +58,7 @@ def train(
     model.to(device).start_training(len(fit))
     optimizer = _optimizer(model, recipe)
     history: History = load_checkpoint(checkpoint, model, optimizer)
-    autocast = recipe.bfloat16 and _has_bfloat16(device)
+    backward = _Backward(model, recipe.bfloat16 and _has_bfloat16(device))
     for epoch in range(len(history), job.epochs):
         started = time.perf_counter()
         epoch_seed = (job.seed * 100_003 + epoch) % 2**32
@@ -72,16 +74,12 @@ def train(
             if epoch < job.epochs - recipe.plain_epochs:
                 images = augment(images, recipe)
             labels = torch.from_numpy(job.split.labels[indices]).to(device)
-            with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-                if recipe.adversarial_eps:
-                    # The full budget from the first step makes small networks predict one class.
-                    eps = recipe.adversarial_eps * min(1, 3 * done)
-                    images = perturb(model, images, labels, eps)
-                loss = model.training_loss(images, labels)
-            optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
+            # The full budget from the first step makes small networks predict one class.
+            loss = backward(images, labels, recipe.adversarial_eps * min(1, 3 * done))
             optimizer.step()
-            summed += loss.detach()
+            # Inside an outer autocast block, torch would keep using its copies of the old weights.
+            torch.clear_autocast_cache()
+            summed += loss
             report(step + 1, history)
         if not summed.isfinite():
             checkpoint.unlink(missing_ok=True)
@@ -100,6 +98,34 @@ def train(
         save_checkpoint(checkpoint, model, optimizer, history)
     model.zero_grad()
     return history
+
+
+@dataclass
+class _Backward:
+    """Fills the gradients for one batch, in smaller pieces from when memory first runs out."""
+
+    model: ModelAdapter
+    bfloat16: bool
+    pieces: int = 1
+
+    def __call__(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+        while True:
+            self.model.zero_grad()
+            parts = zip(images.chunk(self.pieces), labels.chunk(self.pieces), strict=True)
+            try:
+                return torch.stack([self._piece(*part, eps, len(images)) for part in parts]).sum()
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error) or self.pieces >= len(images):
+                    raise
+                self.pieces *= 2
+
+    def _piece(self, images: Tensor, labels: Tensor, eps: float, whole: int) -> Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+            if eps:
+                images = perturb(self.model, images, labels, eps)
+            loss = self.model.training_loss(images, labels) * (len(images) / whole)
+        loss.backward()
+        return loss.detach()
 
 
 def _one_cycle(done: float) -> float:
@@ -126,12 +152,10 @@ def _has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-@torch.no_grad()
 def _validation_accuracy(model: ModelAdapter, job: Job, device: torch.device) -> float:
-    model.eval()
-    held = hold_out(job.split)[1]
+    target, held = Target(model.eval(), job.recipe.batch_size), hold_out(job.split)[1]
     predictions = [
-        as_logits(model(job.split.read(part).to(device)), len(part)).argmax(1).cpu().numpy()
+        predicted(target.logits(job.split.read(part).to(device))).cpu().numpy()
         for part in np.array_split(held, math.ceil(len(held) / job.recipe.batch_size))
     ]
     return float(np.mean(np.concatenate(predictions) == job.split.labels[held]))

@@ -14,14 +14,14 @@ from harness.attacks.pgd import PGD
 from harness.attacks.square import Square
 from tests.support import digits, first, task_for
 
-EPS = {"linf": 0.08, "l2": 0.65}
+EPS = {"linf": 0.06, "l2": 0.75}
 
 
 @functools.cache
 def network():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(144, 48), nn.ReLU(), nn.Linear(48, 10))
-    images, labels = map(torch.as_tensor, digits()["train"])
+    model = nn.Sequential(nn.Flatten(), nn.Linear(256, 48), nn.ReLU(), nn.Linear(48, 10))
+    images, labels = map(torch.as_tensor, digits(16)["train"])
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(150):
         optimizer.zero_grad()
@@ -32,7 +32,7 @@ def network():
 
 @pytest.fixture(params=["linf", "l2"])
 def task(request):
-    return task_for(network(), first(digits()["test"], 150), request.param)
+    return task_for(network(), first(digits(16)["test"], 150), request.param)
 
 
 def left(task, images):

@@ -1,5 +1,6 @@
 import struct
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,15 @@ def test_some_imagenet_classes_map_to_the_models_own_outputs(folders):
     save(*(f"data/{folder}/a.png" for folder in folders))
     data = Loader().load("data")
     assert map_classes(data, "m", 1000, None).outputs[data.test.labels].tolist() == [1, 207]
+
+
+def test_a_named_data_set_follows_a_models_own_class_order():
+    data = Loader().load("digits")
+    data = replace(data, info=replace(data.info, class_names=tuple("abcdefghij")))
+    assert map_classes(data, "m", 10, "jihgfedcba").outputs.tolist() == [*range(9, -1, -1)]
+    assert map_classes(data, "m", 10, "klmnopqrst").outputs.tolist() == [*range(10)]
+    with pytest.raises(InputError, match="1000 outputs"):
+        map_classes(data, "m", 1000, None)
 
 
 def test_classes_that_the_model_lacks_are_refused():

@@ -16,7 +16,7 @@ def folder(monkeypatch, tmp_path):
 
 
 def write_idx(raw):
-    Path(raw).mkdir(parents=True)
+    Path(raw).mkdir(parents=True, exist_ok=True)
     for prefix in ("train", "t10k"):
         Path(raw, f"{prefix}-images-idx3-ubyte").write_bytes(
             struct.pack(">4I", 2051, 2, 28, 28) + b"\x33" * 1568

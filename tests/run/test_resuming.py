@@ -59,7 +59,8 @@ def test_a_killed_run_repeats_only_unfinished_work(cli, undisturbed, number, sta
     )
     assert "Traceback" not in process.communicate()[1]
     assert process.returncode == status
-    assert len(kept := record_files("run")) == 3
+    kept = record_files("run")
+    assert len(kept) == 3
     cli("report run").refused("has not finished")
     cli("gate run --min-clean 0").refused("has not finished")
     assert_resumes(cli, undisturbed, kept)

@@ -72,6 +72,26 @@ def test_a_model_that_failed_to_learn_is_reported_and_not_cached(cli, epochs):
     assert not [file for file in Path("cache").iterdir() if file.suffix != ".lock"]
 
 
+def test_training_in_pieces_when_memory_runs_out_gives_the_same_losses():
+    class Tight(harness.ModelAdapter):
+        def __init__(self, dataset, room):
+            super().__init__(dataset)
+            self.room, self.layer = room, torch.nn.Linear(144, 10)
+
+        def forward(self, images):
+            if len(images) > self.room:
+                raise torch.OutOfMemoryError
+            return self.layer(images.flatten(1))
+
+        def recipe(self):
+            return harness.Recipe(epochs=2, learning_rate=0.05)
+
+    harness.register_model("net", Tight)
+    results = measure(["net:room=999", "net:room=40"], digits(), attacks="noise", eps=0)
+    roomy, tight = ([epoch["loss"] for epoch in e.history] for e in results.manifest.entries)
+    assert tight == pytest.approx(roomy, rel=1e-4)
+
+
 def test_validation_images_are_never_trained_on():
     fit, held = hold_out(Loader().load("digits").train)
     assert sorted([*fit, *held]) == list(range(1297))
@@ -112,3 +132,22 @@ def test_adversarial_training_buys_robustness():
     harness.register_model("net", Hardened)
     plain, hardened = counts(measure(["net", "net:eps=0.1"], digits(), attacks="pgd", eps=0.1))
     assert hardened > plain + 25
+
+
+def test_bfloat16_training_sees_its_own_updates(monkeypatch):
+    monkeypatch.setattr(loop, "_has_bfloat16", lambda device: True)
+
+    class Linear(harness.ModelAdapter):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self.layer = torch.nn.Linear(144, 10)
+
+        def forward(self, images):
+            return self.layer(images.flatten(1))
+
+        def recipe(self):
+            return harness.Recipe(learning_rate=0.05, bfloat16=True)
+
+    harness.register_model("net", Linear)
+    history = measure("net", digits(), attacks="noise", eps=0).manifest.entries[0].history
+    assert history[-1]["loss"] < history[0]["loss"] / 4

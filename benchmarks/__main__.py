@@ -1,0 +1,105 @@
+"""Runs the harness and its peers in turn, on the same model, images and threads."""
+
+import argparse
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import astuple
+from statistics import median
+
+import torch
+from tabulate import tabulate
+from torch import nn
+
+from benchmarks import commands, routing
+from benchmarks.contestants import contest
+from benchmarks.meter import Reading, measure
+from harness.cli.main import keep_freed_memory
+from harness.run.environment import choose_device, describe_device, isolated
+from harness.run.protocol import PAPER_SWEEP
+
+WORKS = ("fgsm", "pgd", "standard", "routing", "startup", "scale")
+# The largest budget of the PGD curve, and a budget at which the model is partly robust.
+BUDGETS = {
+    "cnn-adv": (0.4, 0.3),
+    "kcn": (0.16, 0.075),
+    "capsnet": (0.16, 0.075),
+    "resnet18": (2 / 255, 0.25 / 255),
+}
+IMAGES = {"fgsm": 2000, "pgd": 100, "standard": 50}
+RESNET_IMAGES = {"fgsm": 40, "pgd": 8, "standard": 8}
+HEADER = [
+    "Work",
+    "Model",
+    "Tool",
+    "Seconds",
+    "Times ours",
+    "Forward",
+    "Backward",
+    "Peak MiB",
+    "Accuracy",
+]
+
+
+def race(
+    contestants: Mapping[str, Callable[[], float]], model: nn.Module, count: int, repeats: int
+) -> Iterator[list[str]]:
+    """Medians, with passes for each image. Taking turns spreads the machine's noise evenly."""
+    readings: dict[str, list[Reading]] = {tool: [] for tool in contestants}
+    for repeat in range(repeats):
+        for tool, call in contestants.items():
+            torch.manual_seed(repeat)
+            readings[tool].append(measure(call, model, choose_device(None)))
+    medians = {
+        tool: Reading(*map(median, zip(*map(astuple, runs), strict=True)))
+        for tool, runs in readings.items()
+    }
+    for tool, seen in medians.items():
+        ratio = seen.seconds / medians["advharness"].seconds
+        passes = [f"{total / count:,.0f}" for total in (seen.forward, seen.backward)]
+        found = ["", "", f"{seen.megabytes:.0f}", ""]
+        if not math.isnan(seen.accuracy):
+            found = [*passes, found[2], f"{seen.accuracy:.2%}"]
+        yield [tool, f"{seen.seconds:.2f}", f"{ratio:.2f}", *found]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument(
+        "--models", nargs="+", choices=BUDGETS, default=["cnn-adv", "kcn", "resnet18"]
+    )
+    parser.add_argument("--images", type=int, help="in place of each work's own number")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    keep_freed_memory()
+    device = choose_device(None)
+    print(f"{describe_device(device)}; medians of {options.repeats}")
+
+    rows = []
+    for work in (work for work in options.work if work in IMAGES):
+        for model in options.models:
+            largest, telling = BUDGETS[model]
+            budgets = {
+                "fgsm": [eps * 0.3081 for eps in PAPER_SWEEP[1:]],
+                "pgd": [largest * step / 8 for step in range(1, 9)],
+                "standard": [telling],
+            }[work]
+            count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES)[work]
+            entry = contest(model, work, budgets, count)
+            for row in race(entry.contestants(work), entry.model, count, options.repeats):
+                rows.append([work, f"{model}, {count:,} images", *row])
+                print(*rows[-1], sep="  ", flush=True)
+    if "routing" in options.work:
+        raced = race(routing.contestants(device), nn.Identity(), routing.IMAGES, options.repeats)
+        rows += [["routing", f"{routing.IMAGES} images", *row] for row in raced]
+    print(tabulate(rows, HEADER, "github", disable_numparse=True), end="\n\n")
+    whole = {"startup": commands.startup, "scale": commands.scale}
+    rows = [row for work in options.work if work in whole for row in whole[work](options.repeats)]
+    print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    with isolated():
+        main()

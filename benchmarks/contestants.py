@@ -1,0 +1,158 @@
+"""The same work, done by the harness and by each peer as its documentation advises.
+
+Each returns the robust accuracy, averaged over the budgets.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import foolbox
+import numpy as np
+import pandas as pd
+import torch
+from pyautoattack import AutoAttack
+from sklearn.datasets import load_sample_images
+from torch import Tensor, nn
+
+from harness.core.adapter import Normalize, resize
+from harness.core.extras import import_extra
+from harness.run.plan import attack_items, attacks_on
+from harness.run.progress import Messenger
+from harness.run.settings import Settings
+from harness.run.setup import Objects, Setup
+from harness.run.work import Cast, perform
+
+PGD_STEPS = 40
+_RESNET_SIDE = 64
+
+
+@dataclass
+class Contest:
+    """One model, its images and the budgets. All contestants get the same frozen module."""
+
+    setup: Setup
+
+    def __post_init__(self) -> None:
+        self.setup.build_models()
+        self.setup.for_each_model(lambda subject, _: subject.train(self.setup.messenger))
+        self.setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
+        self.arena = self.setup.arenas[0]
+        self.subject, split = self.arena.subjects[0], self.arena.data.test
+        self.model, self.batch_size = self.subject.built.adapter, self.subject.target.batch_size
+        self.device, self.budgets = self.setup.device, list(self.arena.protocol.budgets)
+        self.images = split.read(self.arena.protocol.indices).to(self.device)
+        self.labels = self.subject.labels(split, self.arena.protocol.indices).to(self.device)
+
+    def ours(self) -> float:
+        """The run's own work items, with their budget checks and their records."""
+        attacks = attacks_on(self.setup, self.arena, self.subject)
+        name = self.arena.data.info.name
+        cast = Cast(
+            {(name, subject.name): subject.target for subject in self.arena.everyone}, attacks
+        )
+        files = [
+            perform(
+                item.work(item.budgets, item.source.read(item.indices)), cast, self.device
+            ).records
+            for item in attack_items(self.arena, self.subject, attacks, {})
+        ]
+        columns = ["eps", "index", "label", "prediction"]
+        records = pd.concat(pd.read_parquet(io.BytesIO(file), columns=columns) for file in files)
+        correct = records["label"] == records["prediction"]
+        return float(correct.groupby([records["eps"], records["index"]]).all().mean())
+
+    def floor(self) -> float:
+        """One gradient, and one forward pass for each budget."""
+        correct = []
+        for images, labels in self._batches():
+            loss = nn.functional.cross_entropy(self.model(images.requires_grad_()), labels)
+            step = torch.autograd.grad(loss, images)[0].sign()
+            with torch.no_grad():
+                attacked = (images.add(step, alpha=eps).clamp_(0, 1) for eps in self.budgets)
+                correct += [self.model(batch).argmax(1) == labels for batch in attacked]
+        return torch.cat(correct).float().mean().item()
+
+    def foolbox(self, attack: Any) -> float:
+        model = foolbox.PyTorchModel(self.model, (0, 1), device=self.device)
+        broken = [attack(model, *batch, epsilons=self.budgets)[2] for batch in self._batches()]
+        return 1 - torch.cat(broken, 1).float().mean().item()
+
+    def art(self, make: Callable[[Any, float], Any]) -> float:
+        classifier = import_extra("art.estimators.classification", "dev").PyTorchClassifier(
+            self.model,
+            nn.CrossEntropyLoss(),
+            self.images.shape[1:],
+            len(self.subject.classes.names),
+            clip_values=(0, 1),
+            device_type="gpu" if self.device.type == "cuda" else "cpu",
+        )
+        images, labels = self.images.cpu().numpy(), self.labels.cpu().numpy()
+        attacked = (make(classifier, eps).generate(images, labels) for eps in self.budgets)
+        return float(
+            np.mean([classifier.predict(x, self.batch_size).argmax(1) == labels for x in attacked])
+        )
+
+    def autoattack(self) -> float:
+        attack = AutoAttack(self.model, eps=self.budgets[0], seed=0, device=self.device)
+        _, predictions = attack.run_standard_evaluation(
+            self.images, self.labels, batch_size=self.batch_size
+        )
+        return float((predictions == self.labels).float().mean())
+
+    def contestants(self, work: str) -> dict[str, Callable[[], float]]:
+        art, size = import_extra("art.attacks.evasion", "dev"), self.batch_size
+
+        def art_pgd(classifier: Any, eps: float) -> Any:
+            steps = {"eps_step": 2.5 * eps / PGD_STEPS, "max_iter": PGD_STEPS, "num_random_init": 1}
+            return art.ProjectedGradientDescent(
+                classifier, eps=eps, batch_size=size, verbose=False, **steps
+            )
+
+        peers: dict[str, dict[str, Callable[[], float]]] = {
+            "fgsm": {
+                "bare floor": self.floor,
+                "foolbox": lambda: self.foolbox(foolbox.attacks.FGSM()),
+                "ART": lambda: self.art(
+                    lambda c, eps: art.FastGradientMethod(c, eps=eps, batch_size=size)
+                ),
+            },
+            "pgd": {
+                "foolbox": lambda: self.foolbox(foolbox.attacks.LinfPGD(steps=PGD_STEPS)),
+                "ART": lambda: self.art(art_pgd),
+            },
+            "standard": {"pyautoattack": self.autoattack},
+        }
+        return {"advharness": self.ours, **peers[work]}
+
+    def _batches(self) -> list[tuple[Tensor, Tensor]]:
+        parts = (tensor.clone().split(self.batch_size) for tensor in (self.images, self.labels))
+        return [(images.detach(), labels) for images, labels in zip(*parts, strict=True)]
+
+
+def contest(model: str, work: str, budgets: Sequence[float], count: int) -> Contest:
+    # The peers score no detector, so neither do we.
+    options: dict[str, Any] = {
+        "models": model,
+        "eps": list(budgets),
+        "samples": count,
+        "no_detection": True,
+    }
+    options |= {"preset": "standard"} if work == "standard" else {"attacks": work}
+    objects = _resnet(count) if model == "resnet18" else None
+    options["dataset"] = None if objects else "mnist"
+    return Contest(Setup(Settings.read(options), Messenger(), objects, debug=True))
+
+
+@torch.no_grad()
+def _resnet(count: int) -> Objects:
+    """ImageNet weights on crops of two photographs, labelled by the model itself."""
+    network = import_extra("timm", "timm").create_model("resnet18.a1_in1k", pretrained=True)
+    config, size = network.pretrained_cfg, (_RESNET_SIDE, _RESNET_SIDE)
+    model = nn.Sequential(Normalize(config["mean"], config["std"], size), network).eval()
+    photographs = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
+    corners = np.random.default_rng(0).integers(0, (170, 380), (count, 2))
+    crops = [photographs[at % 2, :, y : y + 256, x : x + 256] for at, (y, x) in enumerate(corners)]
+    images = resize(torch.stack(crops), size).clamp(0, 1)
+    return Objects({"resnet18": model}, (images, model(images).argmax(1)))

@@ -1,0 +1,48 @@
+"""Copies tables, figures and results.json from real runs into docs/results.md.
+
+The page marks each place as <!-- RUN/tables/NAME.csv --> … <!-- end -->, and links figures as
+results/RUN/NAME.png. RUN is a folder under runs/. Runs that are absent are left as they are.
+"""
+
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+from harness.reports.document import Table
+from harness.reports.formatting import markdown_table
+
+PAGE = Path("docs/results.md")
+RUNS = Path("runs")
+
+
+def fill(match: re.Match[str]) -> str:
+    source = RUNS / match[1]
+    if not source.exists():
+        return match[0]
+    header, *rows = csv.reader(source.read_text().splitlines())
+    rows = [[cell.removeprefix("'") for cell in row] for row in rows]
+    labels = next(
+        at for at in range(len(header)) if all(re.match(r"[-+–\d]", row[at]) for row in rows)
+    )
+    return (
+        f"<!-- {match[1]} -->\n{markdown_table(Table('', '', header, rows, labels))}\n<!-- end -->"
+    )
+
+
+def main() -> None:
+    text = re.sub(r"<!-- (\S+\.csv) -->.*?<!-- end -->", fill, PAGE.read_text(), flags=re.DOTALL)
+    PAGE.write_text(text)
+    for run, name in re.findall(r"\]\(results/([^/]+)/([^)]+)\)", text):
+        copy = PAGE.parent / "results" / run / name
+        if (RUNS / run).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if name.endswith(".png"):
+                shutil.copy(RUNS / run / "figures" / name, copy)
+            else:  # on one line, or these files would swamp every diff
+                copy.write_text(json.dumps(json.loads((RUNS / run / name).read_bytes())) + "\n")
+
+
+if __name__ == "__main__":
+    main()

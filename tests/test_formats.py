@@ -1,0 +1,60 @@
+"""What format 1 stored must open, whole, in every later release. Never regenerate tests/formats."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import harness
+from harness.data.splits import ArraySplit
+from harness.run.config import read_config
+from harness.training import cache
+from harness.training.loop import Job
+from tests.support import KNOWN_COUNTS, ROOT, json_counts, results_json
+
+FORMATS = ROOT / "tests/formats"
+
+
+@pytest.fixture
+def run():
+    return shutil.copytree(FORMATS / "run-1", Path("run"))
+
+
+def test_a_format_1_run_gives_every_value_that_it_gave(cli, run):
+    stored = results_json(run)
+    assert cli("report run").status == 0
+    assert json_counts(run) == KNOWN_COUNTS
+    fresh = results_json(run)
+    for table in ("clean", "robustness", "detection", "radii", "classes"):
+        for old, new in zip(stored[table], fresh[table], strict=True):
+            assert old.pop("signals", {}) == pytest.approx(new.get("signals", {}))
+            assert old == pytest.approx({key: new[key] for key in old})
+    assert "gallery" in (run / "report.md").read_text()
+    assert cli("gate run --baseline run").status == 0
+    assert cli("verify run --plugin", FORMATS / "known.py").status == 0
+    assert read_config(run / "config.toml")["eps"][1] == 8 / 255
+
+
+def test_a_later_format_is_refused(cli, run):
+    manifest = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(manifest | {"format": 2}))
+    cli("report run").refused("Upgrade")
+
+
+def test_format_1_weights_are_found_under_the_same_name_and_load(monkeypatch):
+    """The file is built here from the format's description, so no weights are committed."""
+    import safetensors.torch
+
+    monkeypatch.setenv("HARNESS_CACHE", ".")
+    model = harness.ModelAdapter(harness.DatasetInfo("tiny", (1, 1, 1), 2, (0.5,), (0.5,)))
+    model.layer = torch.nn.Linear(1, 2, bias=False)
+    split = ArraySplit(np.zeros((2, 1, 1, 1), np.uint8), np.array([0, 1]), 255)
+    path = cache.weights_path("net", "built-in", model, Job(harness.Recipe(epochs=3), split, 0))
+    assert path.name == "net-tiny-KEY.safetensors"
+    metadata = {"format": "1", "history": '[{"epoch": 1}]', "checksum": "CHECKSUM"}
+    safetensors.torch.save_file({"layer.weight": torch.tensor([[1.0], [2.0]])}, path, metadata)
+    assert cache.load(model, path) == [{"epoch": 1}]
+    assert model.layer.weight.tolist() == [[1], [2]]

@@ -1,0 +1,78 @@
+"""The package as users get it: from a wheel or a git URL, far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, results_json
+
+
+def shell(*words, **options):
+    done = subprocess.run([*map(str, words)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def pip(*words):
+    shell(sys.executable, "-m", "pip", *words, "--no-deps", "--quiet")
+
+
+@pytest.fixture
+def clone():
+    """A repository of the files as they are now, so that no build litters the checkout."""
+    for name in shell(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
+    ).splitlines():
+        if os.path.lexists(ROOT / name):
+            Path("clone", name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, Path("clone", name), follow_symlinks=False)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        shell("git", *command, cwd="clone")
+    return Path("clone").absolute()
+
+
+def contents(site):
+    files = (file for file in Path(site, "harness").rglob("*.*") if file.suffix != ".pyc")
+    return {file.relative_to(site): file.read_bytes() for file in files}
+
+
+def test_a_wheel_and_a_git_url_install_alike_and_run_the_main_job(clone):
+    shell(sys.executable, "-m", "build", "--outdir", "dist", clone)
+    pip("install", "--target", "site", *Path("dist").glob("*.whl"))
+    pip("install", "--target", "from-git", f"git+{clone.as_uri()}")
+    assert contents("site") == contents("from-git")
+    assert {path.name for path in Path("site").iterdir() if "dist-info" not in path.name} == {
+        "harness",
+        "bin",
+    }
+
+    Path("project").mkdir()
+    for name in ("models", "attacks", "reports"):
+        Path("project", f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    site = Path("site").absolute()
+    options = {"cwd": "project", "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in shell(
+        sys.executable, "-c", "import harness.reports as r; print(r)", **options
+    )
+    assert "kcn-gp" in shell(site / "bin/advharness", "list", **options)
+    command = "-m harness evaluate --models kcn capsnet --quick --out run"
+    shell(sys.executable, *command.split(), **options)
+    assert all(row["accuracy"] > 0.9 for row in results_json("project/run")["clean"])
+    page = Path("project/run/report.html").read_text()
+    assert page.count("data:image/png") == 6
+    assert "function sortBy" in page
+
+
+def test_an_installed_plugin_registers_through_entry_points():
+    shutil.copytree(ROOT / "examples/plugin_package", "package")
+    pip("install", "--target", "site", "./package")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(["site", str(ROOT)])}
+    command = "-m harness evaluate --models mlp --attacks brighten --eps 0.9 --out run"
+    shell(sys.executable, *command.split(), env=environment)
+    results = results_json("run")
+    assert results["clean"][0]["accuracy"] > 0.85 > results["robustness"][0]["accuracy"]
