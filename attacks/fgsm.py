@@ -1,18 +1,19 @@
 """The fast gradient sign method (Goodfellow, Shlens and Szegedy, 2015), through ART."""
 
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from harness.attacks.art_bridge import fgsm_step
-from harness.core.attack import Attack, AttackTask, Proposal
+from harness.core.attack import Attack, AttackTask, Family, Proposal
 
 
 class FGSM(Attack):
     """The step does not depend on ε, so one gradient serves the whole sweep."""
 
-    family = "one-step"
+    family: ClassVar[Family] = "one-step"
     passes = 0.1
 
     def step(self, task: AttackTask) -> Tensor:

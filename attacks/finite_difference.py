@@ -48,7 +48,7 @@ class _Estimates(Walk):
             nudge = torch.where(bright, -_NUDGE, _NUDGE)
             nudged = (self.current + nudge.view(-1, 1, 1, 1) * marker).clamp_(0, 1)
             slopes.append((leads(self.task.model.logits(nudged)) - before) / nudge)
-        return torch.stack(slopes, 2).unflatten(2, grid).nan_to_num(0, 0, 0)
+        return torch.stack(slopes, 2).view(*before.shape, *grid).nan_to_num(0, 0, 0)
 
     def _follow(self, images: Tensor, slopes: Tensor, distance: float) -> Tensor:
         """Walk up fixed slopes in parts, so that an ℓ2 step regains what clipping takes."""

@@ -22,7 +22,8 @@ _FIRST_AREA = 0.8
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 # Runs of growing length: the share of `queries`, and the share of its gap that an image must
 # have closed in the run before.
-_LADDER = ((0.04, 0.0), (0.2, 0.4), (1.0, 0.75))
+_LADDER = ((0.04, 0.0), (0.2, 0.25), (1.0, 0.55))
+_SHORTEST_RUN = 200
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Square(SearchAttack):
     """Three runs of growing length, the last of `queries`, each on the images that earned it."""
 
     family = "query"
-    passes = 800
+    passes = 1500
 
     def __init__(self, queries: int = 5000, exhaustive: bool = False) -> None:
         super().__init__(exhaustive)
@@ -133,7 +134,8 @@ class Square(SearchAttack):
         for rung, (share, closed) in enumerate(_LADDER):
             best.late.zero_()
             rows = best.standing(self.needed(task, closed))
-            steps = math.ceil(share * self.queries / task.model.draws)
+            queries = min(max(share * self.queries, _SHORTEST_RUN), self.queries)
+            steps = math.ceil(queries / task.model.draws)
             clean, random = task.images[rows], np.random.default_rng([task.seed, rung])
             walk = kind(task, eps, steps, clean, task.labels[rows], clean, random)
             best.pursue(walk, rows, stop_early=True)

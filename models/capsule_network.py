@@ -47,7 +47,7 @@ class CapsuleNetwork(ModelAdapter):
     ) -> None:
         super().__init__(dataset)
         self.normalize = Normalize(dataset.mean, dataset.std, (trunk.side, trunk.side))
-        self.trunk = trunk.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.trunk = trunk.layers.to(memory_format=torch.channels_last)
         self.routing = RoutedCapsules(
             trunk.count, trunk.size, dataset.classes, CAPSULE_SIZE, routing
         )

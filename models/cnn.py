@@ -29,7 +29,7 @@ class CNN(ModelAdapter):
             nn.Linear(32 * pooled**2, 256),
             nn.ReLU(),
             nn.Linear(256, dataset.classes),
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        ).to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         normalized = self.normalize(images).contiguous(memory_format=torch.channels_last)

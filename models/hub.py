@@ -79,13 +79,12 @@ def _hf_framing(config: dict[str, Any]) -> Framing:
     size, method = config["size"], Image.Resampling(int(config.get("resample", 2))).name.lower()
     edge = size.get("shortest_edge")
     resize = edge or (size["height"], size["width"])
+    crop = (edge, edge) if edge else resize
     if config.get("do_center_crop"):
-        return Framing(
-            (config["crop_size"]["height"], config["crop_size"]["width"]), resize, method
-        )
-    if edge and config.get("crop_pct"):  # ConvNeXt's processor, which the ResNets use too
-        resize = int(edge / config["crop_pct"]) if edge < 384 else (edge, edge)
-    return Framing((edge, edge) if edge else resize, resize, method)
+        crop = (config["crop_size"]["height"], config["crop_size"]["width"])
+    elif edge and config.get("crop_pct"):  # ConvNeXt's processor, which the ResNets use too
+        resize = int(edge / config["crop_pct"]) if edge < 384 else crop
+    return Framing(crop, resize, method, round_down=True)
 
 
 def from_torchvision(identifier: str, dataset: DatasetInfo, offline: bool) -> Pretrained:
@@ -123,7 +122,7 @@ def load_pretrained(name: str, dataset: DatasetInfo, offline: bool) -> Pretraine
             f"Cannot load {name} ({describe(error)[:300]}). Check the spelling, and that the hub "
             "can be reached or the model is in its cache."
         ) from error
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The report's tables. Each cell is a value from the results, as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from harness.records.schema import BASELINES, WORST_CASE
 from harness.reports.document import ABSENT, Table
@@ -110,7 +111,9 @@ def at_threshold(view: View) -> Iterator[Table]:
             percent(row["false_alarm_rate"]),
             percent(row["detection_rate"]),
             percent_interval(
-                *(row.get(f"wrong_and_unflagged{end}") for end in ("", "_low", "_high"))
+                row["wrong_and_unflagged"],
+                row.get("wrong_and_unflagged_low"),
+                row.get("wrong_and_unflagged_high"),
             ),
         ]
         for row in records
@@ -143,7 +146,7 @@ def other_data(view: View) -> Iterator[Table]:
         )
 
 
-def _accuracy(row: dict) -> str:  # type: ignore[type-arg]
+def _accuracy(row: Mapping[Any, Any]) -> str:
     return percent_interval(row["accuracy"], row["low"], row["high"])
 
 

@@ -53,8 +53,8 @@ def test_format_1_weights_are_found_under_the_same_name_and_load(monkeypatch):
     model.layer = torch.nn.Linear(1, 2, bias=False)
     split = ArraySplit(np.zeros((2, 1, 1, 1), np.uint8), np.array([0, 1]), 255)
     path = cache.weights_path("net", "built-in", model, Job(harness.Recipe(epochs=3), split, 0))
-    assert path.name == "net-tiny-KEY.safetensors"
-    metadata = {"format": "1", "history": '[{"epoch": 1}]', "checksum": "CHECKSUM"}
+    assert path.name == "net-tiny-6ffa0c1e4190a0aa.safetensors"
+    metadata = {"format": "1", "history": '[{"epoch": 1}]', "checksum": "91b5bb618ca34faa"}
     safetensors.torch.save_file({"layer.weight": torch.tensor([[1.0], [2.0]])}, path, metadata)
     assert cache.load(model, path) == [{"epoch": 1}]
     assert model.layer.weight.tolist() == [[1], [2]]

@@ -18,15 +18,16 @@ from harness.records.schema import CLEAN, WORST_CASE
 
 def compare(folders: Sequence[RunFolder]) -> pd.DataFrame:
     """One run: each pair of its models. Several: each later run against the first."""
-    first, rows = list(each_model(folders[0])), []
+    first = list(each_model(folders[0]))
+    rows: list[Row] = []
     pairs = list(combinations(first, 2)) if len(folders) == 1 else []
     for folder in folders[1:]:
         require_comparable(folders[0], folder)
         crossed = [(old, new) for old in first for new in each_model(folder)]
         pairs += [pair for pair in crossed if pair[0].names == pair[1].names] or crossed
     for old, new in pairs:
-        if old.dataset.name == new.dataset.name or len({o.dataset.name for o in first}) == 1:
-            rows += differences(old, new) if old.dataset.hash == new.dataset.hash else []
+        if old.dataset.hash == new.dataset.hash:
+            rows += differences(old, new)
     if not rows:
         raise InputError("There is nothing to compare. Give two runs, or one with two models.")
     return pd.DataFrame(rows)

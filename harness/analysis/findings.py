@@ -171,7 +171,7 @@ def near_chance(clean: Array, classes: int) -> Iterator[Finding]:
             "warning",
             f"Clean accuracy is {clean.mean():.1%}, near the {chance:.1%} of guessing, so its "
             "robustness means little. Likely causes: the model lacks its own normalisation (images "
-            "arrive in [0, 1]), its class order differs from the data's, or no weights were loaded.",
+            "arrive in [0, 1]), its class order differs from the data's, or it has no weights.",
         )
 
 

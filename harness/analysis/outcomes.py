@@ -77,8 +77,9 @@ class Outcomes:
     def scored(self) -> Array:
         """Which images may be scored against the thresholds: those that did not set them."""
         used = self.calibration
-        indices = [] if used is None else used["index"][used["split"] == "test"]
-        return ~np.isin(self.clean["index"], indices)
+        if used is None:
+            return np.ones(len(self.clean), bool)
+        return ~np.isin(self.clean["index"], used["index"][used["split"] == "test"])
 
     def correct(self, attack: str) -> Array:
         if attack not in self._correct:

@@ -25,6 +25,8 @@ class Framing:
     size: tuple[int, int]
     resize: int | tuple[int, int]
     interpolation: str = "bilinear"
+    round_down: bool = False
+    """Round an odd margin down, as Hugging Face does, and not to even, as torchvision does."""
 
 
 @dataclass(frozen=True, kw_only=True)

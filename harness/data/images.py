@@ -16,7 +16,7 @@ from torch import Tensor
 
 from harness.core.errors import InputError
 from harness.core.info import Framing
-from harness.core.storage import file_digest
+from harness.core.storage import digest, file_digest
 from harness.data.labels import read_labels
 from harness.data.limits import MAX_IMAGE_PIXELS
 from harness.data.splits import Dataset, Indices, Split, assemble
@@ -43,7 +43,10 @@ class FileSplit(Split):
             self.read(indices[start : start + 64])
 
     def content_hash(self) -> str:
-        hashed = hashlib.sha256(repr(self.framing).encode())
+        framing = self.framing
+        hashed = hashlib.sha256(
+            digest(framing.resize, framing.interpolation, framing.round_down).encode()
+        )
         for path in self.paths:
             hashed.update(file_digest(path).encode())
         return hashed.hexdigest()
@@ -96,14 +99,14 @@ def as_seen(image: Image.Image, channels: int) -> Image.Image:
 
 
 def frame(image: Image.Image, framing: Framing) -> Image.Image:
-    """Rounds as torchvision's Resize and CenterCrop do, which hub models are tested with."""
     if isinstance(framing.resize, int):
         shorter = min(image.size)
         width, height = (int(framing.resize * side / shorter) for side in image.size)
     else:
         height, width = framing.resize
     method = Image.Resampling[framing.interpolation.upper()]
-    top, left = round((height - framing.size[0]) / 2), round((width - framing.size[1]) / 2)
+    whole = int if framing.round_down else round
+    top, left = whole((height - framing.size[0]) / 2), whole((width - framing.size[1]) / 2)
     box = (left, top, left + framing.size[1], top + framing.size[0])
     return image.resize((width, height), method).crop(box)
 

@@ -107,7 +107,7 @@ def assemble(
 def array_hash(array: NDArray[Any]) -> str:
     hashed = hashlib.sha256()
     for start in range(0, len(array), 1024):
-        hashed.update(np.ascontiguousarray(array[start : start + 1024]))
+        hashed.update(np.ascontiguousarray(array[start : start + 1024]).data)
     return hashed.hexdigest()[:16]
 
 

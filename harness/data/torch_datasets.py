@@ -35,7 +35,7 @@ class TorchSplit(Split):
                 raise InputError(f"{name}: image {index} differs in size. Add a Resize transform.")
             self.raw_labels.append(as_array(label))
             extremes.append((image.min(), image.max()))
-            hashed.update(np.ascontiguousarray(image))
+            hashed.update(np.ascontiguousarray(image).data)
         self.white, self._hash = white_level(np.array(extremes), name), hashed.hexdigest()
 
     def read(self, indices: Indices) -> Tensor:

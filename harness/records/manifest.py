@@ -92,14 +92,13 @@ class Manifest:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Manifest":
-        def entry(item: dict[str, Any]) -> ModelEntry:
-            attacks = {name: AttackEntry(**attack) for name, attack in item["attacks"].items()}
-            return ModelEntry(
-                **item | {"diagnosis": Diagnosis(**item["diagnosis"]), "attacks": attacks}
-            )
-
-        datasets = [DatasetEntry(**item) for item in values["datasets"]]
-        return cls(**values | {"datasets": datasets, "entries": [*map(entry, values["entries"])]})
+        manifest = cls(**values)
+        manifest.datasets = [DatasetEntry(**item) for item in values["datasets"]]
+        manifest.entries = [ModelEntry(**item) for item in values["entries"]]
+        for entry, item in zip(manifest.entries, values["entries"], strict=True):
+            entry.diagnosis = Diagnosis(**item["diagnosis"])
+            entry.attacks = {name: AttackEntry(**each) for name, each in item["attacks"].items()}
+        return manifest
 
     def dataset(self, name: str) -> DatasetEntry:
         return next(dataset for dataset in self.datasets if dataset.name == name)

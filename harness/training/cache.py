@@ -85,7 +85,7 @@ def state_hash(state: Mapping[str, object]) -> str:
     hashed = hashlib.sha256()
     for key, value in sorted(_tensors(state).items()):
         hashed.update(f"{key} {value.dtype} {tuple(value.shape)}".encode())
-        hashed.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        hashed.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:16]
 
 

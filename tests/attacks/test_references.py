@@ -49,7 +49,7 @@ def ours(attack, task):
 def reference(task, attacks):
     norm = task.threat.norm
     attack = AutoAttack(network(), norm=norm.capitalize(), eps=EPS[norm], seed=0, device="cpu")
-    attack.attacks_to_run, attack.square.n_queries = attacks, 1000
+    attack.attacks_to_run = attacks
     return attack
 
 
@@ -62,7 +62,7 @@ def test_pgd_is_as_strong_as_foolboxs(task):
 
 @pytest.mark.parametrize(
     ("attack", "names", "slack"),
-    [(APGD(), ["apgd-ce", "apgd-t"], 0), (Square(queries=1000), ["square"], 5)],
+    [(APGD(), ["apgd-ce", "apgd-t"], 0), (Square(), ["square"], 3)],
 )
 def test_apgd_and_square_are_as_strong_as_autoattacks(task, attack, names, slack):
     images, _ = reference(task, names).run_standard_evaluation(task.images, task.labels)
