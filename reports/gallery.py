@@ -7,7 +7,7 @@ import numpy as np
 from harness.analysis.examples import Examples, examples_of
 from harness.analysis.outcomes import Outcomes
 from harness.analysis.statistics import Array
-from harness.records.schema import CLEAN, signal_column
+from harness.records.schema import CLEAN, MAX_SOFTMAX, signal_column
 from harness.reports.document import Figure, slug
 from harness.reports.plotting import Canvas, finish, shorten
 from harness.reports.view import View, most_telling, shown_signals
@@ -95,6 +95,7 @@ def _verdicts(model: Outcomes, examples: Examples, *, with_label: bool) -> list[
         for signal in shown_signals(model)[:3]:
             value = row[signal_column(signal)]
             flagged = value > model.detectors.thresholds.get(signal, np.inf)
-            lines.append(f"{shorten(signal, 12)} {value:.2g}" + " ⚑" * bool(flagged))
+            name = "1 − top p" if signal == MAX_SOFTMAX else shorten(signal, 12)
+            lines.append(f"{name} {value:.2g}" + " ⚑" * bool(flagged))
         texts.append(("\n".join(lines), _WRONG if wrong else "black"))
     return texts

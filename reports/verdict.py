@@ -53,7 +53,7 @@ def _detection(view: View) -> Iterator[str]:
         model = next(model for model in view.models if model.entry.model == best["model"])
         attacker = "aims at" if model.of_family("adaptive") else "ignores"
         yield (
-            f"The best guard is {best['model']} with its signal {best['signal']}: an attacker who "
+            f"The best detector is the {best['signal']} signal of {best['model']}: an attacker who "
             f"{attacker} it gets {best['wrong_and_unflagged']:.1%} of images wrong and unflagged."
         )
 
@@ -68,7 +68,9 @@ def _trust(view: View) -> str:
             f"Gradients mislead on {some(masked, 3)}, so the true accuracy may be lower."
         )
     if (findings["code"] == "upper-bound").any():
-        sentences.append("The attacks were weak: read these accuracies as upper bounds.")
+        sentences.append(
+            f"Only {some(view.attacks) or 'no attack'} ran, so these are upper bounds."
+        )
     if not sentences and (findings["severity"] == "warning").any():
         sentences.append("Read the warnings before relying on this.")
     return (

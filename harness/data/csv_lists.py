@@ -28,18 +28,20 @@ def list_csv(path: Path) -> dict[str, Listing]:
     image = _image_column(rows[first][1])
     header, label, split = _columns(rows[:first], rows[first][1], image, path)
     groups: dict[str, list[tuple[Path, str]]] = {}
+    spellings: dict[str, str] = {}
     for line, cells in rows[first:]:
         if _image_column(cells) < 0 and _is_remark(cells, header):
             continue
         cells = cells + [""] * (max(image, label, split or 0) + 1 - len(cells))
         if cells[label].lower() in _NO_LABEL:
             raise InputError(f"{path}, line {line}: there is no label. Add it, or remove the row.")
-        group = "test" if split is None else cells[split].lower()
+        group = "test" if split is None else _spelling(cells[split]).lower()
         if not any(group in names for names in SPLIT_NAMES.values()):
             raise InputError(
                 f"{path}, line {line}: the split '{group}' must be train, val or test."
             )
-        groups.setdefault(group, []).append((_locate(cells[image], path, line), cells[label]))
+        name = spellings.setdefault(_spelling(cells[label]), cells[label])
+        groups.setdefault(group, []).append((_locate(cells[image], path, line), name))
     listings: dict[str, Listing] = {
         key: found[0]
         for key, names in SPLIT_NAMES.items()
@@ -59,7 +61,7 @@ def _rows(text: str, path: Path) -> list[Row]:
             rows = [(reader.line_num, [_clean(cell) for cell in cells]) for cells in reader]
         except csv.Error:
             return []
-        return [row for row in rows if any(row[1]) and not row[1][0].startswith("# ")]
+        return [row for row in rows if any(row[1]) and not row[1][0].startswith(("# ", "```"))]
 
     def fit(rows: list[Row]) -> int:
         return sum(len(cells) > 1 and _image_column(cells) >= 0 for _, cells in rows)
@@ -71,10 +73,16 @@ def _rows(text: str, path: Path) -> list[Row]:
 
 
 def _clean(cell: str) -> str:
-    cell = cell.strip().strip("\u200b\ufeff")
+    cell = cell.strip().strip("\u200b\ufeff\0")
     if cell.startswith('="') and cell.endswith('"'):  # a spreadsheet's way to keep text as it is
         return cell[2:-1]
     return cell[1:-1] if len(cell) > 1 and cell[0] + cell[-1] in ("''", "“”") else cell
+
+
+def _spelling(cell: str) -> str:
+    """Typed by hand, "Cat" and "cat." are one class. Single letters keep their case."""
+    word = unicodedata.normalize("NFKC", cell)
+    return word.casefold().rstrip(".") if len(word) > 1 else word
 
 
 def _image_column(cells: list[str]) -> int:

@@ -13,7 +13,7 @@ from harness.core.errors import InputError, some
 from harness.data.limits import MAX_CLASSES
 from harness.data.splits import Indices
 
-_WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2})?")
+_WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2}|([.,]\d+)?[eE][-+]\d+|\.0+)?")
 
 
 @dataclass(frozen=True)

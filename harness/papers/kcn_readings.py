@@ -19,7 +19,7 @@ from harness.run.protocol import PAPER_SWEEP
 from harness.run.setup import Objects
 
 LARGEST_GAP = 0.05
-_SAMPLES = 1000
+_SAMPLES = 500
 _LABEL_DRAWS = 10
 _SHORT_EPOCHS = 1
 

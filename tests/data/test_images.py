@@ -153,6 +153,16 @@ def test_a_csv_reads_the_same_however_it_was_saved(
     assert list_csv(Path("list.csv")) == {"test": expected}
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [("cat Cat cat. dog", [0, 0, 0, 1]), ("a A", [1, 0]), ("1.20E+01 2.0 ３", [12, 2, 3])],
+)
+def test_csv_labels_as_people_and_spreadsheets_spell_them(labels, classes):
+    save("a.png")
+    Path("list.csv").write_text("".join(f"a.png,{label}\n" for label in labels.split()))
+    assert Loader().load("list.csv").test.labels.tolist() == classes
+
+
 def test_a_csv_may_name_splits_and_carry_other_columns():
     save("a.png", "b.png")
     Path("list.csv").write_text("id,path,split,label\n7,a.png,train,1.0\n8,b.png,Test,0\n")
