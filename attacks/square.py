@@ -24,6 +24,8 @@ _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 # have closed in the run before.
 _LADDER = ((0.04, 0.0), (0.2, 0.25), (1.0, 0.55))
 _SHORTEST_RUN = 200
+_QUERIES = 2000
+_QUERIES_IF_MASKED = 5000
 
 
 @dataclass
@@ -122,19 +124,21 @@ class Square(SearchAttack):
     """Three runs of growing length, the last of `queries`, each on the images that earned it."""
 
     family = "query"
-    passes = 1500
+    passes = 1000
 
-    def __init__(self, queries: int = 5000, exhaustive: bool = False) -> None:
+    def __init__(self, queries: int | None = None, exhaustive: bool = False) -> None:
         super().__init__(exhaustive)
-        require_counts(queries=queries)
+        if queries is not None:
+            require_counts(queries=queries)
         self.queries = queries
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
         kind = _LinfSquares if task.threat.norm == "linf" else _L2Squares
+        most = self.queries or (_QUERIES_IF_MASKED if task.exhaustive else _QUERIES)
         for rung, (share, closed) in enumerate(_LADDER):
             best.late.zero_()
             rows = best.standing(self.needed(task, closed))
-            queries = min(max(share * self.queries, _SHORTEST_RUN), self.queries)
+            queries = min(max(share * most, _SHORTEST_RUN), most)
             steps = math.ceil(queries / task.model.draws)
             clean, random = task.images[rows], np.random.default_rng([task.seed, rung])
             walk = kind(task, eps, steps, clean, task.labels[rows], clean, random)

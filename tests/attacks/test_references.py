@@ -62,7 +62,7 @@ def test_pgd_is_as_strong_as_foolboxs(task):
 
 @pytest.mark.parametrize(
     ("attack", "names", "slack"),
-    [(APGD(), ["apgd-ce", "apgd-t"], 0), (Square(), ["square"], 3)],
+    [(APGD(), ["apgd-ce", "apgd-t"], 0), (Square(queries=5000), ["square"], 3)],
 )
 def test_apgd_and_square_are_as_strong_as_autoattacks(task, attack, names, slack):
     images, _ = reference(task, names).run_standard_evaluation(task.images, task.labels)
