@@ -97,7 +97,8 @@ def main() -> None:
     print(tabulate(rows, HEADER, "github", disable_numparse=True), end="\n\n")
     whole = {"startup": commands.startup, "scale": commands.scale}
     rows = [row for work in options.work if work in whole for row in whole[work](options.repeats)]
-    print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))
+    if rows:
+        print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import harness
+from harness.core.attack import Proposal
 from tests.support import (
     KNOWN_COUNTS,
     KNOWN_DATA,
@@ -135,8 +136,6 @@ def test_a_model_that_no_budget_breaks_is_reported():
 
 
 def register_as(family, perturb, late=False):
-    from harness.core.attack import Proposal
-
     class Scripted(harness.Attack):
         def sweep(self, task, budgets):
             for eps in budgets:
@@ -151,19 +150,27 @@ def step(task, eps):
 
 
 @pytest.mark.parametrize(
-    ("perturb", "late", "code"),
+    ("perturb", "code"),
     [
-        (lambda task, eps: task.images, False, "one-step-beats-many"),
-        (lambda task, eps: step(task, eps * (eps < 0.1)), False, "accuracy-rises"),
-        (step, True, "not-converged"),
+        (lambda task, eps: task.images, "one-step-beats-many"),
+        (lambda task, eps: step(task, eps * (eps < 0.1)), "accuracy-rises"),
     ],
 )
-def test_a_failing_attack_is_reported(perturb, late, code):
-    register_as("iterative", perturb, late)
+def test_a_failing_attack_is_reported(perturb, code):
+    register_as("iterative", perturb)
     results = measure(
         linear_model(), digits()["test"], attacks=["fgsm", "scripted"], eps=[0.08, 0.12]
     )
     assert code in codes(results)
+
+
+def test_late_hits_are_reported_only_where_they_move_the_worst_case():
+    register_as("iterative", step, late=True)
+    alone, helped = (
+        measure(linear_model(), digits()["test"], attacks=attacks, eps=0.4)
+        for attacks in ("scripted", "scripted,pgd")
+    )
+    assert "not-converged" in codes(alone) - codes(helped)
 
 
 def test_an_attack_cannot_cheat_on_budget_or_range():
