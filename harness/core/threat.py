@@ -44,7 +44,9 @@ class Threat:
         if self.scale != (1.0,):
             delta = delta / _channel_scale(self.scale, delta.device)
         flat = delta.flatten(1)
-        return flat.abs().amax(1) if self.norm == "linf" else flat.square().sum(1).sqrt()
+        if self.norm == "linf":  # two reductions are faster than writing out the absolute values
+            return flat.amax(1).maximum(-flat.amin(1))
+        return flat.square().sum(1).sqrt()
 
     def steepest(self, gradient: Tensor, at: Tensor | None = None) -> Tensor:
         """The step of size 1 that raises a loss with this gradient most, from the images `at`."""

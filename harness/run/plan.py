@@ -90,6 +90,7 @@ class Item:
             images=images,
             labels=labels,
             with_signals=bool(subject.signals),
+            with_baselines=not subject.settings.no_detection,
             thorough=self.thorough,
             exhaustive=subject.diagnosis.masks_gradients,
             limits=self.limits,

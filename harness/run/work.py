@@ -51,6 +51,7 @@ class Work:
     images: Tensor
     labels: Tensor
     with_signals: bool
+    with_baselines: bool
     thorough: bool
     exhaustive: bool
     limits: Mapping[str, float]
@@ -88,7 +89,7 @@ def perform(work: Work, cast: Cast, device: torch.device) -> Outcome:
             else proposal.radius,
             "late": np.zeros(count, bool) if proposal.late is None else proposal.late,
             "repaired": repaired,
-            **_signals(prediction, images, work.dataset),
+            **_signals(prediction, images, work),
         }
         rows.append({name: _to_numpy(values) for name, values in columns.items()})
         if eps in work.example_budgets:
@@ -167,15 +168,17 @@ def _within_budget(images: Any, task: AttackTask, eps: float) -> tuple[Tensor, T
     return images, size, ~legal
 
 
-def _signals(prediction: Prediction, images: Tensor, dataset: DatasetInfo) -> Columns:
-    # One minus the top probability, summed from the others so that it does not round to zero.
-    logits = prediction.logits.cpu().double()
-    doubt = (rivals(logits, logits.argmax(1)).logsumexp(1) - logits.logsumexp(1)).exp()
-    mean, std = images.new_tensor(dataset.mean), images.new_tensor(dataset.std)
-    lengths = torch.linalg.vector_norm(images.flatten(2) - mean.unsqueeze(1), dim=2) / std
-    energy = lengths.square().sum(1) / images[0].numel()
+def _signals(prediction: Prediction, images: Tensor, work: Work) -> Columns:
     signals = {name: values.float() for name, values in prediction.signals.items()}
-    signals |= {MAX_SOFTMAX: doubt, INPUT_ENERGY: energy}
+    # One minus the top probability, summed from the others so that it does not round to zero.
+    # The calibration error needs it even without detection.
+    logits = prediction.logits.cpu().double()
+    others = rivals(logits, logits.argmax(1)).logsumexp(1)
+    signals[MAX_SOFTMAX] = (others - logits.logsumexp(1)).exp()
+    if work.with_baselines:
+        mean, std = images.new_tensor(work.dataset.mean), images.new_tensor(work.dataset.std)
+        lengths = torch.linalg.vector_norm(images.flatten(2) - mean.unsqueeze(1), dim=2) / std
+        signals[INPUT_ENERGY] = lengths.square().sum(1) / images[0].numel()
     return {signal_column(name): values for name, values in signals.items()}
 
 
