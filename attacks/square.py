@@ -6,13 +6,14 @@ image, so an image's result does not depend on its batch.
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from harness.attacks.pgd import PGD
 from harness.core.attack import AttackTask
 from harness.core.losses import margin
 from harness.core.search import Best, SearchAttack, Walk, require_counts
@@ -126,13 +127,19 @@ class Square(SearchAttack):
     family = "query"
     passes = 1000
 
-    def __init__(self, queries: int | None = None, exhaustive: bool = False) -> None:
+    def __init__(
+        self, queries: int | None = None, exhaustive: bool = False, after_pgd: bool = False
+    ) -> None:
         super().__init__(exhaustive)
         if queries is not None:
             require_counts(queries=queries)
         self.queries = queries
+        self.after_pgd = after_pgd
+        """Spend queries only on the images that PGD leaves. The result is that of both."""
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
+        if self.after_pgd:
+            PGD().search(replace(task, thorough=False), eps, best)
         kind = _LinfSquares if task.threat.norm == "linf" else _L2Squares
         most = self.queries or (_QUERIES_IF_MASKED if task.exhaustive else _QUERIES)
         for rung, (share, closed) in enumerate(_LADDER):

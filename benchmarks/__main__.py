@@ -19,15 +19,15 @@ from harness.run.environment import choose_device, describe_device, isolated
 from harness.run.protocol import PAPER_SWEEP
 
 WORKS = ("fgsm", "pgd", "standard", "routing", "startup", "scale")
-# The largest budget of the PGD curve, and a budget at which the model is partly robust.
+# The largest budget of the PGD curve, and the budget of the standard preset.
 BUDGETS = {
     "cnn-adv": (0.4, 0.3),
     "kcn": (0.16, 0.075),
     "capsnet": (0.16, 0.075),
-    "resnet18": (2 / 255, 0.25 / 255),
+    "resnet18": (2 / 255, 2 / 255),
 }
-IMAGES = {"fgsm": 2000, "pgd": 100, "standard": 50}
-RESNET_IMAGES = {"fgsm": 40, "pgd": 8, "standard": 8}
+IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 40}
+RESNET_IMAGES = {"fgsm": 16, "pgd": 4, "standard": 16}
 HEADER = [
     "Work",
     "Model",

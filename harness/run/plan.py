@@ -143,11 +143,14 @@ def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack
             if setup.settings.attacks:
                 setup.note(f"{name} was not run on {subject.name}, which has no signals in use.")
             continue
+        if name == "square" and not setup.settings.attacks and _is_large(subject):
+            name, attack = make_attack("square:after_pgd=True")
         chosen[name] = attack
         if attack.family == "adaptive" and getattr(attack, "signal", "") is None:
             chosen |= _one_for_each_signal(name, subject.signals)
     if subject.diagnosis.hides_gradients:
-        chosen = dict(map(make_attack, _GRADIENT_FREE)) | chosen
+        running = {name.partition(":")[0] for name in chosen}
+        chosen |= dict(make_attack(name) for name in _GRADIENT_FREE if name not in running)
     return chosen
 
 
@@ -179,6 +182,11 @@ def _one_for_each_signal(name: str, signals: tuple[str, ...]) -> dict[str, Attac
         variant.signal = signal  # type: ignore[attr-defined]
         variants[f"{name}{',' if ':' in name else ':'}signal={signal}"] = variant
     return variants
+
+
+def _is_large(subject: Subject) -> bool:
+    """On such images, querying those that PGD breaks anyway would take most of a run's time."""
+    return max(subject.view(subject.data.test).shape[1:]) > 32
 
 
 def _slices(subject: Subject, indices: Indices) -> Iterator[tuple[int, Indices]]:

@@ -77,3 +77,13 @@ def test_min_norm_radii_bracket_the_exact_ones(norm):
     assert tight.mean() >= 0.85
     assert results.radii["median"].item() == pytest.approx(np.median(radii))
     assert counts(results, "min-norm") == [(radii > eps).sum() for eps in BUDGETS[norm]]
+
+
+def test_on_large_images_square_follows_pgd_under_its_own_name():
+    enlarged = Wrapped(linear_model(), lambda net, x: net(torch.nn.functional.avg_pool2d(x, 3)))
+    images, labels = first(digits()["test"], 20)
+    data = (images.repeat(3, 2).repeat(3, 3), labels)
+    results = measure(enlarged, data, preset="standard", eps=0.1)
+    assert not counts(results, "square")
+    assert counts(results, "square:after_pgd=True") <= counts(results, "pgd")
+    assert counts(results) == [exactly_robust(linear_model(), images, labels, 0.1).sum()]
