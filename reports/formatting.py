@@ -55,7 +55,7 @@ def auc_interval(row: Any, column: str = "auc") -> str:
 
 def markdown_text(text: str) -> str:
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"([\\`*_\[\]|$~]|^[#+-])", r"\\\1", text)
+    return re.sub(r"([\\`*_\[\]|$~]|^#|^[+-](?= ))", r"\\\1", text)
 
 
 def markdown_code(text: str) -> str:
