@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.core.adapter import Prediction
 from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.losses import log_odds, margin, of_class, rivals
+from harness.core.losses import likeliest_rivals, log_odds, margin, of_class, rivals
 from harness.core.search import Best, Walk, require_counts
 from harness.core.threat import pick, unit_length
 
@@ -28,7 +28,7 @@ def _score(lead: Tensor, excess: Tensor) -> Tensor:
 
 
 @dataclass
-class _Evasion(Walk):
+class _Evasion(Walk[float]):
     targets: Tensor
     """The class to aim at; an image's own label stands for any other class."""
     orthogonal: bool
@@ -74,8 +74,7 @@ class Adaptive(Attack):
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         clean = task.model.predict(task.images)
         clean_score = _score(margin(clean.logits, task.labels), _excess(clean.signals, task.limits))
-        others = rivals(clean.logits, task.labels)
-        ranked = others.topk(min(self.targets, others.shape[1] - 1)).indices.T
+        ranked = likeliest_rivals(clean.logits, task.labels, self.targets)
         runs = [(task.labels, False), (task.labels, True), *((aim, True) for aim in ranked)]
         for eps in budgets:
             best = Best(task, clean_score)

@@ -1,22 +1,32 @@
 """Auto-PGD (Croce and Hein, 2020, algorithm 1): cross-entropy, then targeted DLR."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from harness.core.attack import AttackTask
-from harness.core.losses import log_odds, margin, of_class, rivals
-from harness.core.search import Best, SearchAttack, Walk, every_row, require_counts
+from harness.core.losses import likeliest_rivals, log_odds, margin, of_class
+from harness.core.search import (
+    Best,
+    SearchAttack,
+    Walk,
+    every_row,
+    has_closed,
+    require_counts,
+    side_by_side,
+)
+from harness.core.target import Loss
 from harness.core.threat import per_image, pick
 
 _MOMENTUM = 0.25
 _RISING_SHARE = 0.75
 _PROBE_STEPS = 10
 _CLOSED_FOR_FULL_RUN = 0.5
+_CLOSED_FOR_TARGETED_RUNS = 0.75
+_FULL_TARGETED_RUNS = 3
 
 
 def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
@@ -50,8 +60,8 @@ def checkpoints(steps: int) -> dict[int, int]:
 
 
 @dataclass
-class _Ascent(Walk):
-    loss: Callable[[Tensor, Tensor, Tensor], Tensor]
+class _Ascent(Walk[float]):
+    loss: Loss
     targets: Tensor
     previous: Tensor = field(init=False)
     size: Tensor = field(init=False)
@@ -108,11 +118,34 @@ class _Ascent(Walk):
         return halve
 
 
+@dataclass
+class _Search:
+    """The runs at one budget."""
+
+    task: AttackTask
+    eps: float
+    best: Best
+    steps: int
+
+    def run(self, rows: Tensor, loss: Loss, targets: Tensor, start: Tensor) -> Tensor:
+        task = self.task
+        clean, labels = task.images[rows], task.labels[rows]
+        walk = _Ascent(task, self.eps, self.steps, clean, labels, start, loss, targets)
+        return self.best.pursue(walk, rows, stop_early=not task.thorough)
+
+    def probe(self, rows: Tensor, loss: Loss, targets: Tensor) -> Tensor:
+        """A short run from the clean images."""
+        short, late = replace(self, steps=min(_PROBE_STEPS, self.steps)), self.best.late.clone()
+        reached = short.run(rows, loss, targets, self.task.images[rows])
+        self.best.late = late  # the end of a short run says nothing about convergence
+        return reached
+
+
 class APGD(SearchAttack):
     """Cross-entropy, then each of the `targets` likeliest rival classes.
 
-    Every loss gets a short run on every standing image, and the full `steps` on those that the
-    short run brought near the boundary.
+    Every loss gets a short run on every standing image. The full `steps` go to those that came
+    near the boundary, and to the few targets that brought them nearest.
     """
 
     family = "iterative"
@@ -124,30 +157,35 @@ class APGD(SearchAttack):
         self.steps, self.targets = steps, targets
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
-        others = rivals(task.model.logits(task.images), task.labels)
-        ranked = others.topk(min(self.targets, others.shape[1] - 1)).indices.T
-        probe_steps = min(_PROBE_STEPS, self.steps)
+        search = _Search(task, eps, best, self.steps)
+        if task.thorough:
+            rows = every_row(task)
+        else:
+            rows = best.standing()
+            reached = search.probe(rows, _untargeted, task.labels[rows])
+            rows = rows[self._promising(search, rows, reached)]
+        search.run(rows, _untargeted, task.labels[rows], task.random_start(eps, 0, rows))
 
-        def run(
-            rows: Tensor, steps: int, loss: Callable[..., Tensor], targets: Tensor, start: Tensor
-        ) -> Tensor:
-            clean, labels = task.images[rows], task.labels[rows]
-            walk = _Ascent(task, eps, steps, clean, labels, start, loss, targets[rows])
-            return best.pursue(walk, rows, stop_early=not task.thorough)
+        ranked = likeliest_rivals(task.model.logits(task.images), task.labels, self.targets)
+        for rows in side_by_side(task, best.standing(), len(ranked)):
+            self._aim(search, rows, ranked[:, rows[0]])
 
-        def probe(loss: Callable[..., Tensor], targets: Tensor) -> Tensor:
-            rows, late = best.standing(), best.late.clone()
-            reached = run(rows, probe_steps, loss, targets, task.images[rows])
-            best.late = late  # the end of a short run says nothing about convergence
-            return reached
-
-        def promising(reached: Tensor) -> Tensor:
-            return best.standing(self.needed(task, _CLOSED_FOR_FULL_RUN), reached)
-
-        rows = every_row(task) if task.thorough else promising(probe(_untargeted, task.labels))
-        run(rows, self.steps, _untargeted, task.labels, task.random_start(eps, 0, rows))
+    def _aim(self, search: _Search, rows: Tensor, targets: Tensor) -> None:
+        """Targeted runs. `rows` and `targets` are both targets × images."""
+        task, best = search.task, search.best
         # The plain lead is linear in the logits, so the short runs are exact on a linear model.
-        probes = [probe(_target_lead, targets) for targets in ranked]
-        for stream, (targets, reached) in enumerate(zip(ranked, probes, strict=True), start=1):
-            rows = promising(reached)
-            run(rows, self.steps, targeted_dlr, targets, task.random_start(eps, stream, rows))
+        reached = search.probe(rows.flatten(), _target_lead, targets.flatten()).view(rows.shape)
+        chosen = self._promising(search, rows, reached)
+        if self.gives_up(task):
+            places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
+            chosen &= places < _FULL_TARGETED_RUNS
+            chosen &= has_closed(_CLOSED_FOR_TARGETED_RUNS, best.score, best.clean_score)[rows]
+        starts = [
+            task.random_start(search.eps, stream, rows[0, wanted])
+            for stream, wanted in enumerate(chosen, start=1)
+        ]
+        search.run(rows[chosen], targeted_dlr, targets[chosen], torch.cat(starts))
+
+    def _promising(self, search: _Search, rows: Tensor, reached: Tensor) -> Tensor:
+        needed, best = self.needed(search.task, _CLOSED_FOR_FULL_RUN), search.best
+        return (best.score[rows] <= 0) & has_closed(needed, reached, best.clean_score[rows])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.core.attack import AttackTask
-from harness.core.losses import margin, of_class, rivals
+from harness.core.losses import likeliest_rivals, margin, of_class
 from harness.core.search import Best, SearchAttack, Walk, require_counts
 from harness.core.threat import pick
 
@@ -16,14 +16,14 @@ _TARGETS = 9
 
 
 @dataclass
-class _Estimates(Walk):
+class _Estimates(Walk[float]):
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         model, origin = self.task.model, self.current
         logits = model.logits(origin)
         score = margin(logits, self.labels)
         if step == 0:
             return origin, score
-        targets = rivals(logits, self.labels).topk(min(_TARGETS, logits.shape[1] - 1)).indices
+        targets = likeliest_rivals(logits, self.labels, _TARGETS).T
         for slopes in self._slopes(logits, targets):
             candidates = self._follow(origin, slopes, 2 * self.eps / step**2)
             reached = margin(model.logits(candidates), self.labels)

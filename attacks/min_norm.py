@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from harness.attacks.fab import FAB
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.losses import margin, of_class, rivals
 from harness.core.search import require_counts
@@ -24,7 +25,7 @@ class MinNorm(Attack):
     """One search gives every budget: an image counts as broken from its radius upwards."""
 
     family = "iterative"
-    passes = 100
+    passes = 250
 
     def __init__(self, steps: int = 100) -> None:
         require_counts(steps=steps)
@@ -32,8 +33,16 @@ class MinNorm(Attack):
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         images, radius = self._smallest(task)
+        if task.threat.norm == "l2":  # a flat model can hold this search far from the boundary
+            *_, other = FAB(self.steps).sweep(task, [0, task.threat.diameter(task.images)])
+            size = task.threat.size(other.images - task.images)
+            smaller = (margin(task.model.logits(other.images), task.labels) > 0) & (size < radius)
+            images, radius = pick(smaller, other.images, images), torch.where(smaller, size, radius)
         for eps in budgets:
             yield Proposal(pick(radius <= eps, images, task.images), radius=radius)
+
+    def passes_for(self, budgets: int, thorough: bool) -> float:
+        return self.passes
 
     def full_effort(self, thorough: bool) -> bool:
         return False

@@ -1,55 +1,94 @@
 """Projected gradient descent (Madry et al., 2018), keeping the best iterate."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from harness.core.attack import AttackTask
+from harness.core.attack import AttackTask, Proposal
+from harness.core.frontier import Frontier
 from harness.core.losses import margin
 from harness.core.search import Best, SearchAttack, Walk, every_row, require_counts
+from harness.core.threat import per_image
 
-_PROBE_STEPS = 4
-_CLOSED_FOR_FULL_RUN = 0.6
-_CLOSED_FOR_RESTART = 0.9
+_CLIMB_STEPS = 2
+_PROBE_STEPS = 8
+_CLOSED_FOR_FULL_RUN = 0.85
+_CLOSED_FOR_RESTART = 0.98
+_CLOSED_FOR_THOROUGH_RESTART = 0.9
 
 
 @dataclass
-class _Descent(Walk):
+class _Descent(Walk[Tensor]):
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         images, model = self.current, self.task.model
         if step == self.steps:
             return images, margin(model.logits(images), self.labels)
         logits, _, gradient = model.differentiate(images, None, self.labels)
         # Long steps first to cross the ball, short ones last to settle.
-        size = self.eps * (1 - step / self.steps) ** 2
+        size = per_image(self.eps * (1 - step / self.steps) ** 2)
         self.current = self.project(images + size * self.task.threat.steepest(gradient, images))
         return images, margin(logits, self.labels)
+
+
+def _walk(
+    task: AttackTask, eps: Tensor | float, steps: int, rows: Tensor, start: Tensor
+) -> _Descent:
+    each = eps if isinstance(eps, Tensor) else start.new_full((len(rows),), eps)
+    return _Descent(task, each, steps, task.images[rows], task.labels[rows], start)
 
 
 class PGD(SearchAttack):
     """A run from the best image so far, then runs from random starts: `restarts` in all."""
 
     family = "iterative"
-    passes = 80
+    passes = 100
 
     def __init__(self, steps: int = 40, restarts: int = 2, exhaustive: bool = False) -> None:
         super().__init__(exhaustive)
         require_counts(steps=steps, restarts=restarts)
         self.steps, self.restarts = steps, restarts
 
+    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
+        if task.thorough or not self.gives_up(task):
+            return super().sweep(task, budgets)
+        return self._frontier(task, budgets).proposals()
+
+    def passes_for(self, budgets: int, thorough: bool) -> float:
+        return self.passes * (budgets if thorough or self.exhaustive else 1)
+
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
-        def run(rows: Tensor, steps: int, start: Tensor) -> None:
-            walk = _Descent(task, eps, steps, task.images[rows], task.labels[rows], start)
+        """Full runs at this one budget."""
+
+        def run(rows: Tensor, start: Tensor) -> None:
+            walk = _walk(task, eps, self.steps, rows, start)
             best.pursue(walk, rows, stop_early=not task.thorough)
 
-        if task.thorough:
-            rows = every_row(task)
-        else:
-            rows = best.standing()
-            run(rows, min(_PROBE_STEPS, self.steps), best.images[rows])
-            best.late.zero_()
-            rows = best.standing(self.needed(task, _CLOSED_FOR_FULL_RUN))
-        run(rows, self.steps, best.images[rows])
+        rows = every_row(task) if task.thorough else best.standing()
+        run(rows, best.images[rows])
         for restart in range(1, self.restarts):
-            rows = best.standing(self.needed(task, _CLOSED_FOR_RESTART))
-            run(rows, self.steps, task.random_start(eps, restart, rows))
+            rows = best.standing(self.needed(task, _CLOSED_FOR_THOROUGH_RESTART))
+            run(rows, task.random_start(eps, restart, rows))
+
+    def _frontier(self, task: AttackTask, budgets: Sequence[float]) -> Frontier:
+        """A few steps at every budget, then longer runs at one budget for each image."""
+        clean_score = margin(task.model.logits(task.images), task.labels)
+        best, frontier = Best(task, clean_score), Frontier(task, budgets, clean_score)
+        # Starting at the top would be cheaper, but long first steps get lost on a rugged model.
+        for budget in budgets:
+            rows = best.standing()
+            walk = _walk(task, budget, min(_CLIMB_STEPS, self.steps), rows, best.images[rows])
+            best.pursue(walk, rows, stop_early=True)
+            frontier.climb(best)
+
+        rows, eps, start = frontier.standing(0)
+        probe = _walk(task, eps, min(_PROBE_STEPS, self.steps), rows, start)
+        frontier.descend(probe, rows, notes_late=False)
+        for run in range(self.restarts):
+            rows, eps, start = frontier.standing(
+                _CLOSED_FOR_RESTART if run else _CLOSED_FOR_FULL_RUN
+            )
+            if run:
+                start = task.random_start(eps, run, rows)
+            frontier.descend(_walk(task, eps, self.steps, rows, start), rows, notes_late=True)
+        return frontier

@@ -6,6 +6,7 @@ image, so an image's result does not depend on its batch.
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -14,24 +15,24 @@ import torch
 from torch import Tensor
 
 from harness.attacks.pgd import PGD
-from harness.core.attack import AttackTask
+from harness.core.attack import AttackTask, Proposal
 from harness.core.losses import margin
 from harness.core.search import Best, SearchAttack, Walk, require_counts
 from harness.core.threat import pick, unit_length
 
 _FIRST_AREA = 0.8
 _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
-# Runs of growing length: the share of `queries`, and the share of its gap that an image must
-# have closed in the run before.
-_LADDER = ((0.04, 0.0), (0.2, 0.25), (1.0, 0.55))
-_SHORTEST_RUN = 200
+# The share of its gap that an image must have closed rises from the first value to the second.
+_PACE = (0.1, 0.9)
+_QUERIES_FOR_EVERY_IMAGE = 200
 _QUERIES = 2000
 _QUERIES_IF_MASKED = 5000
 
 
 @dataclass
-class _Squares(Walk):
+class _Squares(Walk[float]):
     random: np.random.Generator
+    gives_up: bool
     score: Tensor = field(init=False)
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
@@ -50,6 +51,11 @@ class _Squares(Walk):
         self.score = torch.where(better, score, self.score)
         return self.current, self.score
 
+    def pace(self, step: int) -> float:
+        if not self.gives_up or step * self.task.model.draws < _QUERIES_FOR_EVERY_IMAGE:
+            return 0
+        return float(np.interp(step, (0, self.steps), _PACE))
+
     def first(self) -> Tensor:
         raise NotImplementedError
 
@@ -62,7 +68,7 @@ class _Squares(Walk):
 
     def signs(self, width: int = 1) -> Tensor:
         signs = 2 * self.random.integers(2, size=(self.clean.shape[1], 1, width)) - 1
-        return torch.from_numpy(signs).to(self.clean)
+        return torch.from_numpy(signs).to(self.clean, non_blocking=True)
 
 
 class _LinfSquares(_Squares):
@@ -122,7 +128,7 @@ def _twin_peaks(side: int, device: torch.device) -> Tensor:
 
 
 class Square(SearchAttack):
-    """Three runs of growing length, the last of `queries`, each on the images that earned it."""
+    """One run of `queries`, which an image leaves when it is broken or falls behind."""
 
     family = "query"
     passes = 1000
@@ -137,19 +143,23 @@ class Square(SearchAttack):
         self.after_pgd = after_pgd
         """Spend queries only on the images that PGD leaves. The result is that of both."""
 
+    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
+        if not self.after_pgd:
+            yield from super().sweep(task, budgets)
+            return
+        best = Best(task, margin(task.model.logits(task.images), task.labels))
+        first = PGD().sweep(replace(task, thorough=False), budgets)
+        for eps, proposal in zip(budgets, first, strict=True):
+            best.consider(proposal.images, margin(task.model.logits(proposal.images), task.labels))
+            yield self.propose(task, eps, best)
+
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
-        if self.after_pgd:
-            PGD().search(replace(task, thorough=False), eps, best)
         kind = _LinfSquares if task.threat.norm == "linf" else _L2Squares
-        most = self.queries or (_QUERIES_IF_MASKED if task.exhaustive else _QUERIES)
-        for rung, (share, closed) in enumerate(_LADDER):
-            best.late.zero_()
-            rows = best.standing(self.needed(task, closed))
-            queries = min(max(share * most, _SHORTEST_RUN), most)
-            steps = math.ceil(queries / task.model.draws)
-            clean, random = task.images[rows], np.random.default_rng([task.seed, rung])
-            walk = kind(task, eps, steps, clean, task.labels[rows], clean, random)
-            best.pursue(walk, rows, stop_early=True)
+        queries = self.queries or (_QUERIES_IF_MASKED if task.exhaustive else _QUERIES)
+        steps, rows = math.ceil(queries / task.model.draws), best.standing()
+        clean, random = task.images[rows], np.random.default_rng(task.seed)
+        walk = kind(task, eps, steps, clean, task.labels[rows], clean, random, self.gives_up(task))
+        best.pursue(walk, rows, stop_early=True)
 
     def full_effort(self, thorough: bool) -> bool:
         return False

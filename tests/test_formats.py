@@ -13,7 +13,7 @@ from harness.data.splits import ArraySplit
 from harness.run.config import read_config
 from harness.training import cache
 from harness.training.loop import Job
-from tests.support import KNOWN_COUNTS, ROOT, json_counts, results_json
+from tests.support import KNOWN_COUNTS, ROOT, json_counts, results_json, write_known
 
 FORMATS = ROOT / "tests/formats"
 
@@ -36,6 +36,20 @@ def test_a_format_1_run_gives_every_value_that_it_gave(cli, run):
     assert cli("gate run --baseline run").status == 0
     assert cli("verify run --plugin", FORMATS / "known.py").status == 0
     assert read_config(run / "config.toml")["eps"][1] == 8 / 255
+
+
+def test_resuming_a_format_1_run_keeps_its_records(cli, run):
+    before = {file.name: file.read_bytes() for file in (run / "records").iterdir()}
+    write_known()
+    assert (
+        cli(
+            "evaluate --config run/config.toml --out run --plugin known.py --dataset known.npz"
+        ).status
+        == 0
+    )
+    assert json_counts(run) == KNOWN_COUNTS
+    after = {file.name: file.read_bytes() for file in run.rglob("*.parquet")}
+    assert before.items() <= after.items()
 
 
 def test_a_later_format_is_refused(cli, run):

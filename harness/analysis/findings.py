@@ -19,6 +19,7 @@ MASKING = (
     "black-box-beats-white-box",
     "one-step-beats-many",
     "accuracy-rises",
+    "flat-near-images",
 )
 """The codes that point to masked gradients."""
 _WHITE_BOX = ("one-step", "iterative")
@@ -201,12 +202,30 @@ def from_accuracy(outcomes: Outcomes, units: Units) -> Iterator[Finding]:
                 f"leaves {strong[at].mean():.1%}. The model's gradients mislead. Read the "
                 "worst case, with --preset standard.",
             )
+    yield from _flat_near_images(outcomes, units)
     if not iterative:
         yield Finding(
             "upper-bound",
             "info",
             "No built-in iterative white-box attack was run, so the accuracy under attack is only "
             "an upper bound, and often a loose one. --preset standard gives a figure to rely on.",
+        )
+
+
+def _flat_near_images(outcomes: Outcomes, units: Units) -> Iterator[Finding]:
+    inside, outside = outcomes.named("pgd", "apgd"), outcomes.named("fab")
+    if not (inside and outside):
+        return
+    held, free = outcomes.survivors(inside), outcomes.survivors(outside)
+    at = int((held.mean(1) - free.mean(1)).argmax())
+    if _clearly_above(held[at], free[at]):
+        yield Finding(
+            "flat-near-images",
+            "warning",
+            f"At ε = {units.short(outcomes.budgets[at])}, {' + '.join(inside)} leaves "
+            f"{held[at].mean():.1%} correct, but {' + '.join(outside)}, which searches from "
+            f"outside the budget, leaves {free[at].mean():.1%}. The gradients near the images "
+            "mislead. Read the worst case; fab:exhaustive=true may lower it further.",
         )
 
 

@@ -43,6 +43,10 @@ class Outcomes:
     def of_family(self, *families: str) -> list[str]:
         return [name for name in self.attacks if self.entry.attacks[name].family in families]
 
+    def named(self, *kinds: str) -> list[str]:
+        """The attacks of these names, whatever their options."""
+        return [name for name in self.attacks if name.partition(":")[0] in kinds]
+
     def records(self, attack: str) -> pd.DataFrame:
         if self._last is None or self._last[0] != attack:
             self._last = None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.core.target import Target
-from harness.core.threat import Threat
+from harness.core.threat import Threat, per_image
 
 Family = Literal["one-step", "iterative", "transfer", "query", "noise", "adaptive", "other"]
 
@@ -45,7 +45,7 @@ class AttackTask:
             np.random.default_rng([self.seed, index, stream]).random(dtype=np.float32, out=image)
         return torch.from_numpy(2 * noise - 1).to(self.images.device)
 
-    def random_start(self, eps: float, stream: int, rows: Tensor) -> Tensor:
+    def random_start(self, eps: Tensor | float, stream: int, rows: Tensor) -> Tensor:
         """A random image within the budget, for each of these rows."""
         noise, clean = self.uniform(stream, rows), self.images[rows]
         step = (
@@ -53,7 +53,7 @@ class AttackTask:
             if self.threat.norm == "linf"
             else self.threat.steepest(noise)
         )
-        return self.threat.project(clean + eps * step, clean, eps)
+        return self.threat.project(clean + per_image(eps) * step, clean, eps)
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,10 @@ class Attack:
         """A proposal for each budget, in rising order. The built-in attacks share work here."""
         for eps in budgets:
             yield Proposal(self.perturb(task, eps))
+
+    def passes_for(self, budgets: int, thorough: bool) -> float:
+        """Roughly the forward passes for one image at this many budgets."""
+        return self.passes * budgets
 
     def full_effort(self, thorough: bool) -> bool:
         """Whether its images are fair to score a detector on.

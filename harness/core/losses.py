@@ -13,6 +13,11 @@ def rivals(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.scatter(1, labels.unsqueeze(1), -torch.inf)
 
 
+def likeliest_rivals(logits: Tensor, labels: Tensor, most: int) -> Tensor:
+    """The wrong classes with the highest logits, best first: classes × images."""
+    return rivals(logits, labels).topk(min(most, logits.shape[1] - 1)).indices.T
+
+
 def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
     """log((1 − p) / p) for the true class's probability p.
 

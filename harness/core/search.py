@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +14,17 @@ from harness.core.threat import pick
 _LATE = 0.8
 # Dropping rows makes a GPU wait for a count. In between, finished rows are frozen.
 _STEPS_BETWEEN_DROPS = {"cpu": 1, "cuda": 10}
+_STEPS_BETWEEN_PACE_CHECKS = 20
+
+Eps = TypeVar("Eps", float, Tensor)
 
 
 @dataclass
-class Walk:
+class Walk(Generic[Eps]):
     """One run of an attack. Every tensor field has a row for each image still in the run."""
 
     task: AttackTask
-    eps: float
+    eps: Eps
     steps: int
     clean: Tensor
     labels: Tensor
@@ -29,6 +33,13 @@ class Walk:
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         """Score some images and move on. Returns them and their scores; above 0 is a success."""
         raise NotImplementedError
+
+    def pace(self, step: int) -> float:
+        """The share of its gap that an image must have closed by this step to stay in the run."""
+        return 0
+
+    def is_late(self, step: int) -> bool:
+        return step > _LATE * self.steps
 
     def project(self, images: Tensor) -> Tensor:
         return self.task.threat.project(images, self.clean, self.eps)
@@ -48,41 +59,63 @@ class Best:
         self.score = clean_score.clone()
         self.late = torch.zeros_like(clean_score, dtype=torch.bool)
 
-    def standing(self, closed: float = 0, score: Tensor | None = None) -> Tensor:
-        """The unbroken rows whose `score` has closed this share of the clean image's gap."""
-        wanted = self.score <= 0
-        if closed:
-            wanted &= (self.score if score is None else score) >= (1 - closed) * self.clean_score
-        return wanted.nonzero().squeeze(1)
+    def standing(self, closed: float = 0) -> Tensor:
+        """The unbroken rows that have closed this share of the clean image's gap."""
+        return rows_where((self.score <= 0) & has_closed(closed, self.score, self.clean_score))
 
-    def pursue(self, walk: Walk, rows: Tensor, *, stop_early: bool) -> Tensor:
-        """Run `walk` on these rows. Returns this run's best scores; −∞ for other rows."""
-        reached = torch.full_like(self.score, -torch.inf)
-        images, score, late = walk.current, reached[rows], self.late[rows] & False
-        interval = _STEPS_BETWEEN_DROPS.get(rows.device.type, 1)
+    def consider(self, images: Tensor, score: Tensor) -> None:
+        """Take each of these images, one for each row, if it beats the best so far."""
+        self.images = pick(score > self.score, images, self.images)
+        self.score = self.score.maximum(score)
+
+    def pursue(self, walk: Walk[Eps], rows: Tensor, *, stop_early: bool) -> Tensor:
+        """Run `walk` on these rows, and return the best score of each.
+
+        A row may be given several times. With `stop_early`, one hit ends all of its runs.
+        """
+        reached = self.score.new_full((len(rows),), -torch.inf)
+        runs = torch.arange(len(rows), device=rows.device)
+        images, score = walk.current, reached.clone()
+        done = late = torch.zeros_like(score, dtype=torch.bool)
         for step in range(walk.steps + 1):
             if not len(rows):
                 break
             candidates, new = walk.advance(step)
-            better = (new > score) & (score <= 0) if stop_early else new > score
-            if step > _LATE * walk.steps:
-                late = late | ((new > 0) & (score <= 0))
+            better = (new > score) & ~done
+            if walk.is_late(step):
+                late = late | (better & (new > 0) & (score <= 0))
             images, score = pick(better, candidates, images), torch.where(better, new, score)
-            last = step == walk.steps
-            if last or (stop_early and step % interval == 0 and bool((score > 0).any())):
-                done = (score > 0) | last
-                reached[rows[done]] = score[done]
-                self._offer(rows[done], images[done], score[done], late[done])
-                kept = (~done).nonzero().squeeze(1)
-                rows, images, score, late = rows[kept], images[kept], score[kept], late[kept]
-                walk.keep(kept)
+            if stop_early:
+                done = done | (self._highest(rows, score)[rows] > 0)
+            if step % _STEPS_BETWEEN_PACE_CHECKS == 0 and (pace := walk.pace(step)):
+                done = done | ~has_closed(pace, score, self.clean_score[rows])
+            if step == walk.steps:
+                done = torch.ones_like(done)
+            elif not (stop_early and time_to_drop(step, done)):
+                continue
+            ended, kept = rows_where(done), rows_where(~done)
+            reached[runs[ended]] = score[ended]
+            self._offer(rows[ended], images[ended], score[ended], late[ended])
+            rows, runs, images, score, late, done = (
+                values[kept] for values in (rows, runs, images, score, late, done)
+            )
+            walk.keep(kept)
         return reached
 
+    def _highest(self, rows: Tensor, values: Tensor) -> Tensor:
+        """For each image of the task, the highest of the values given for its row."""
+        return values.new_zeros(len(self.score)).scatter_reduce_(
+            0, rows, values, "amax", include_self=False
+        )
+
     def _offer(self, rows: Tensor, images: Tensor, score: Tensor, late: Tensor) -> None:
-        better = score > self.score[rows]
-        rows = rows[better]
-        self.images[rows], self.score[rows] = images[better], score[better]
-        self.late[rows] = late[better]
+        better = (score > self.score[rows]) & (score == self._highest(rows, score)[rows])
+        # Of runs that tie, one must win: a GPU would mix their pixels.
+        order = torch.arange(1, len(rows) + 1, device=rows.device) * better
+        winners = rows_where(better & (order == self._highest(rows, order)[rows]))
+        rows = rows[winners]
+        self.images[rows], self.score[rows] = images[winners], score[winners]
+        self.late[rows] = late[winners]
 
 
 class SearchAttack(Attack):
@@ -98,9 +131,13 @@ class SearchAttack(Attack):
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
         raise NotImplementedError
 
+    def gives_up(self, task: AttackTask) -> bool:
+        """Whether images that stay far from the boundary get less effort."""
+        return not (self.exhaustive or task.exhaustive)
+
     def needed(self, task: AttackTask, closed: float) -> float:
         """The share of its gap that an image must have closed to earn a longer run."""
-        return 0 if self.exhaustive or task.exhaustive else closed
+        return closed if self.gives_up(task) else 0
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         clean_score = margin(task.model.logits(task.images), task.labels)
@@ -108,16 +145,40 @@ class SearchAttack(Attack):
         for eps in budgets:
             if self.full_effort(task.thorough):
                 best = Best(task, clean_score)
-            best.late.zero_()
-            self.search(task, eps, best)
-            yield Proposal(best.images.clone(), best.late.clone())
+            yield self.propose(task, eps, best)
+
+    def propose(self, task: AttackTask, eps: float, best: Best) -> Proposal:
+        best.late.zero_()
+        self.search(task, eps, best)
+        return Proposal(best.images.clone(), best.late.clone())
 
     def full_effort(self, thorough: bool) -> bool:
         return thorough
 
 
+def has_closed(share: float, score: Tensor, clean_score: Tensor) -> Tensor:
+    """Whether each score is this share of the way from the clean score to 0. A share of 0 holds."""
+    return score >= (1 - share) * clean_score if share else torch.ones_like(score, dtype=torch.bool)
+
+
+def time_to_drop(step: int, done: Tensor) -> bool:
+    """The one place inside a run where the host waits for the device."""
+    return step % _STEPS_BETWEEN_DROPS.get(done.device.type, 1) == 0 and bool(done.any())
+
+
+def rows_where(mask: Tensor) -> Tensor:
+    return mask.nonzero().squeeze(1)
+
+
 def every_row(task: AttackTask) -> Tensor:
     return torch.arange(len(task.images), device=task.images.device)
+
+
+def side_by_side(task: AttackTask, rows: Tensor, runs: int) -> Iterator[Tensor]:
+    """Groups of these rows, as runs × rows, that take no more memory than the task or a batch."""
+    size = max(1, max(len(task.images), task.model.batch_size) // runs)
+    for group in rows.split(size):
+        yield group.expand(runs, -1)
 
 
 def require_counts(**counts: object) -> None:

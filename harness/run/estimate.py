@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from harness.data.splits import shuffled
-from harness.run.plan import attacks_on
+from harness.run.ensemble import attacks_on
 from harness.run.setup import Arena, Setup
 from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
@@ -48,8 +48,8 @@ def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[tuple[str, 
         subject.examine(arena.protocol.threat)
         count, budgets = len(arena.protocol.indices), len(arena.protocol.budgets)
         for name, attack in attacks_on(setup, arena, subject).items():
-            each = verdict + attack.passes * forward
-            yield f"{name}: {count:,} images at {budgets} budgets", count * budgets * each
+            each = budgets * verdict + attack.passes_for(budgets, subject.thorough) * forward
+            yield f"{name}: {count:,} images at {budgets} budgets", count * each
 
 
 def _seconds(action: Callable[[], object]) -> float:

@@ -14,12 +14,11 @@ from harness.core.sources import code_hash
 from harness.core.storage import digest
 from harness.data.splits import Indices, Split, array_hash, shuffled
 from harness.records.schema import CALIBRATION, CLEAN, OOD
-from harness.run.setup import Arena, Setup, make_attack
+from harness.run.setup import Arena, Setup
 from harness.run.work import Work
 from harness.subjects.subject import Subject
 
 _EXAMPLE_SHARES = (0.1, 0.2, 0.3, 0.5, 1.0)
-_GRADIENT_FREE = ("square", "finite-difference")
 
 
 @dataclass
@@ -41,11 +40,6 @@ class Item:
         return self.arena.protocol.budgets if self.attack else (0.0,)
 
     @property
-    def thorough(self) -> bool:
-        # With random outputs, an early stop would settle for one lucky draw.
-        return bool(self.subject.signals) or self.subject.diagnosis.random
-
-    @property
     def has_examples(self) -> bool:
         return self.start == 0 and self.name not in (CALIBRATION, OOD)
 
@@ -62,7 +56,7 @@ class Item:
         subject, protocol, info = self.subject, self.arena.protocol, self.arena.data.info
         return digest(
             __version__,
-            (subject.fingerprint, subject.signals, self.thorough, subject.settings.seed),
+            (subject.fingerprint, subject.signals, subject.thorough, subject.settings.seed),
             (info.name, info.mean, info.std, self.split, self.source.fingerprint),
             array_hash(self.indices),
             (self.name, code_hash([type(self.attack)]), dict(self.limits)),
@@ -91,7 +85,7 @@ class Item:
             labels=labels,
             with_signals=bool(subject.signals),
             with_baselines=not subject.settings.no_detection,
-            thorough=self.thorough,
+            thorough=subject.thorough,
             exhaustive=subject.diagnosis.masks_gradients,
             limits=self.limits,
             surrogate=(surrogate.name, surrogate.labels(self.source, self.indices))
@@ -133,27 +127,6 @@ def attack_items(
             yield Item(arena, subject, name, attack, "test", view, start, part, limits)
 
 
-def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack]:
-    """The requested attacks that apply to this model, and those that it makes necessary."""
-    chosen = {}
-    for name, attack in setup.attacks.items():
-        if attack.family == "transfer" and arena.surrogate is None:
-            continue
-        if attack.family == "adaptive" and not subject.signals:
-            if setup.settings.attacks:
-                setup.note(f"{name} was not run on {subject.name}, which has no signals in use.")
-            continue
-        if name == "square" and not setup.settings.attacks and _is_large(subject):
-            name, attack = make_attack("square:after_pgd=True")
-        chosen[name] = attack
-        if attack.family == "adaptive" and getattr(attack, "signal", "") is None:
-            chosen |= _one_for_each_signal(name, subject.signals)
-    if subject.diagnosis.hides_gradients:
-        running = {name.partition(":")[0] for name in chosen}
-        chosen |= dict(make_attack(name) for name in _GRADIENT_FREE if name not in running)
-    return chosen
-
-
 def check_plan(setup: Setup) -> None:
     """Refuse unreadable images and unknown signals before anything is trained."""
     checked = set()
@@ -172,21 +145,6 @@ def check_plan(setup: Setup) -> None:
     for name, attack in setup.attacks.items():
         if attack.family == "adaptive" and getattr(attack, "signal", None) not in {None, *signals}:
             raise InputError(f"'{name}' names no model's signal. Choose from: {sorted(signals)}.")
-
-
-def _one_for_each_signal(name: str, signals: tuple[str, ...]) -> dict[str, Attack]:
-    """Evading all signals at once is harder than evading one, so each is also attacked alone."""
-    variants = {}
-    for signal in signals if len(signals) > 1 else ():
-        variant = make_attack(name)[1]
-        variant.signal = signal  # type: ignore[attr-defined]
-        variants[f"{name}{',' if ':' in name else ':'}signal={signal}"] = variant
-    return variants
-
-
-def _is_large(subject: Subject) -> bool:
-    """On such images, querying those that PGD breaks anyway would take most of a run's time."""
-    return max(subject.view(subject.data.test).shape[1:]) > 32
 
 
 def _slices(subject: Subject, indices: Indices) -> Iterator[tuple[int, Indices]]:

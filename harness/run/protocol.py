@@ -8,10 +8,6 @@ from harness.core.threat import Threat
 from harness.data.splits import Dataset, Indices, hold_out, shuffled
 from harness.run.settings import Settings
 
-PRESET_ATTACKS = {
-    "paper": ("fgsm", "fgsm-transfer"),
-    "standard": ("noise", "fgsm", "fgsm-transfer", "pgd", "apgd", "square", "adaptive"),
-}
 PAPER_SWEEP = tuple(step / 30 for step in range(31))
 _QUICK_SAMPLES = {"paper": 1000, "standard": 100}
 _CALIBRATION_IMAGES = 2000
@@ -27,6 +23,16 @@ class Protocol:
     """The evaluated test images, in a seeded random order."""
     calibration_split: str
     calibration_indices: Indices
+
+
+def requested_attacks(settings: Settings) -> tuple[str, ...]:
+    if settings.attacks:
+        return settings.attacks
+    if settings.preset == "paper":
+        return ("fgsm", "fgsm-transfer")
+    # A model trained against ℓ∞ is flat near the images, and only FAB gets across that in ℓ2.
+    boundary = ("fab",) if settings.norm == "l2" else ()
+    return ("noise", "fgsm", "fgsm-transfer", "pgd", "apgd", *boundary, "square", "adaptive")
 
 
 def protocol_for(settings: Settings, data: Dataset) -> Protocol:

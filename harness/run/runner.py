@@ -2,21 +2,24 @@
 
 import math
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from torch import Tensor
 
+from harness.analysis.outcomes import Outcomes
 from harness.analysis.thresholds import calibrate
+from harness.core.attack import Attack
 from harness.core.errors import InputError
 from harness.core.storage import file_digest
 from harness.records.folder import RunFolder
 from harness.records.manifest import AttackEntry, Manifest, ModelEntry
 from harness.records.schema import CALIBRATION, CLEAN
 from harness.run.describe import model_entry
+from harness.run.ensemble import attacks_in_reserve, attacks_on, is_rugged
 from harness.run.executors import Executor, open_executor
-from harness.run.plan import Item, attack_items, attacks_on, unattacked_items
-from harness.run.setup import Setup
+from harness.run.plan import Item, attack_items, unattacked_items
+from harness.run.setup import Arena, Setup
 from harness.run.work import Cast, Outcome, Work
 from harness.subjects.subject import Subject
 
@@ -30,6 +33,7 @@ class Runner:
         self.pairs = [(arena, subject) for arena in setup.arenas for subject in arena.subjects]
         self.entries = {subject: model_entry(subject) for _, subject in self.pairs}
         self.attacks = {s: attacks_on(setup, arena, s) for arena, s in self.pairs}
+        self.reserve = {s: attacks_in_reserve(setup, s) for _, s in self.pairs}
         self.failed: set[tuple[Subject, str]] = set()
 
     def run(self) -> None:
@@ -37,23 +41,43 @@ class Runner:
         setup = self.setup
         cast = Cast(
             {(a.data.info.name, s.name): s.target for a in setup.arenas for s in a.everyone},
-            {name: attack for chosen in self.attacks.values() for name, attack in chosen.items()},
+            self._every_attack(),
         )
         with open_executor(setup.settings, cast, setup.device) as executor:
             items = [item for pair in self.pairs for item in unattacked_items(setup, *pair)]
             self._stage("Clean images", items, executor)
             pairs = [(a, s) for a, s in self.pairs if (s, CLEAN) not in self.failed]
-            items = [
-                item
-                for arena, s in pairs
-                for item in attack_items(
-                    arena, s, self.attacks[s], self._thresholds(self.entries[s])
-                )
-            ]
-            # Slice by slice, so that its images and its surrogate gradient serve every model.
-            items.sort(key=lambda item: (item.arena.data.info.name, item.start))
-            self._stage("Attacks", items, executor)
+            self._stage("Attacks", self._items(pairs, self.attacks), executor)
+            rugged = [pair for pair in pairs if self._needs_reserve(*pair)]
+            self._stage("Further attacks", self._items(rugged, self.reserve), executor)
         self._finish([self.entries[subject] for _, subject in pairs])
+
+    def _every_attack(self) -> dict[str, Attack]:
+        groups = (*self.attacks.values(), *self.reserve.values())
+        return {name: attack for group in groups for name, attack in group.items()}
+
+    def _items(
+        self, pairs: list[tuple[Arena, Subject]], attacks: Mapping[Subject, Mapping[str, Attack]]
+    ) -> list[Item]:
+        items = [
+            item
+            for arena, s in pairs
+            for item in attack_items(arena, s, attacks[s], self._thresholds(self.entries[s]))
+        ]
+        # Slice by slice, so that its images and its surrogate gradient serve every model.
+        return sorted(items, key=lambda item: (item.arena.data.info.name, item.start))
+
+    def _needs_reserve(self, arena: Arena, subject: Subject) -> bool:
+        dataset = self.manifest.dataset(arena.data.info.name)
+        needed = bool(self.reserve[subject]) and is_rugged(
+            Outcomes(self.folder, self.entries[subject], dataset)
+        )
+        if needed:
+            self.setup.note(
+                f"On {dataset.name}, gradient attacks missed images of {subject.name} that "
+                f"others broke, so the run added {' and '.join(self.reserve[subject])}."
+            )
+        return needed
 
     def _thresholds(self, entry: ModelEntry) -> dict[str, float]:
         if CALIBRATION not in entry.attacks:
@@ -122,14 +146,14 @@ class Runner:
     def _files(self, item: Item) -> list[str]:
         attack = item.attack
         fresh = (
-            AttackEntry(attack.family, attack.full_effort(item.thorough))
+            AttackEntry(attack.family, attack.full_effort(item.subject.thorough))
             if attack
             else AttackEntry("none", True)
         )
         return self.entries[item.subject].attacks.setdefault(item.name, fresh).files
 
     def _finish(self, entries: list[ModelEntry]) -> None:
-        order = [name for chosen in self.attacks.values() for name in chosen]
+        order = list(self._every_attack())
         for entry in entries:  # the order in which items finished must not show
             names = sorted(entry.attacks, key=lambda n: (order.index(n) if n in order else -1, n))
             entry.attacks = {name: entry.attacks[name] for name in names}
@@ -151,7 +175,8 @@ class Runner:
 
 def _cost(pending: Pending) -> float:
     item, budgets = pending
-    return len(item.indices) * len(budgets) * (1 + (item.attack.passes if item.attack else 0))
+    searching = item.attack.passes_for(len(budgets), item.subject.thorough) if item.attack else 0
+    return len(item.indices) * (len(budgets) + searching)
 
 
 def _opens(path: Path) -> bool:

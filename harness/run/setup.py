@@ -18,7 +18,7 @@ from harness.records.schema import RESERVED_ATTACKS
 from harness.run.environment import choose_device
 from harness.run.plugins import load_plugins
 from harness.run.progress import Messenger
-from harness.run.protocol import PRESET_ATTACKS, Protocol, protocol_for
+from harness.run.protocol import Protocol, protocol_for, requested_attacks
 from harness.run.settings import Settings, split_assignment
 from harness.subjects.building import Source, build, named_source, require_options
 from harness.subjects.subject import Subject
@@ -66,7 +66,7 @@ class Setup:
         for problem in self._plugin_problems:
             self.note(problem)
         self.device = choose_device(settings.device)
-        self.attacks = dict(map(make_attack, settings.attacks or PRESET_ATTACKS[settings.preset]))
+        self.attacks = dict(map(make_attack, requested_attacks(settings)))
         self.sources, self._surrogate = self._find_models()
         loader = Loader(settings.downloads_off, settings.layout, settings.image_size)
         self.arenas = self._load_data(loader)

@@ -59,6 +59,11 @@ class Subject:
     def name(self) -> str:
         return self.built.name
 
+    @property
+    def thorough(self) -> bool:
+        # With random outputs, an early stop would settle for one lucky draw.
+        return bool(self.signals) or self.diagnosis.random
+
     def view(self, split: Split) -> Split:
         framing = self.built.adapter.framing
         if id(split) not in self._views:

@@ -14,7 +14,7 @@ from tests.support import counts, digits, first, linear_model, measure, task_for
 
 INFO = harness.DatasetInfo("tiny", (3, 4, 4), 10, (0.5,) * 3, (0.2,) * 3)
 ATTACKS = ["fgsm", "noise", "pgd:steps=3", "apgd:steps=5", "square:queries=9", "min-norm:steps=3"]
-ATTACKS += ["finite-difference:steps=1", "adaptive:steps=2"]
+ATTACKS += ["finite-difference:steps=1", "adaptive:steps=2", "fab:steps=3"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -43,14 +43,59 @@ def test_models_run_without_reading_a_value_back(name):
     assert all(signal.is_meta for signal in model.predict(images).signals.values())
 
 
-def test_dropping_images_less_often_as_on_a_gpu_changes_nothing(monkeypatch):
-    task, attack = (
-        task_for(linear_model(), first(digits()["test"], 50)),
-        make_attack("square:queries=200")[1],
-    )
-    often = next(attack.sweep(task, [0.1])).images
+@pytest.mark.parametrize(
+    "name", ["square:queries=400", "square:after_pgd=True,queries=50", "pgd", "apgd", "fab"]
+)
+def test_dropping_images_less_often_as_on_a_gpu_changes_nothing(monkeypatch, name):
+    # In double precision, so that rounding in a batch of another size flips no comparison.
+    task = task_for(linear_model().double(), first(digits()["test"], 50))
+    task.model.dtype = torch.float64
+
+    def images():
+        return torch.stack([p.images for p in make_attack(name)[1].sweep(task, [0.05, 0.1])])
+
+    often = images()
     monkeypatch.setattr("harness.core.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
-    assert torch.equal(often, next(attack.sweep(task, [0.1])).images)
+    torch.testing.assert_close(often, images())
+
+
+class HostReads(torch.overrides.TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    READS = ("cpu", "numpy", "item", "tolist", "nonzero", "__bool__", "__int__", "__float__")
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        masked = func.__name__ in ("__getitem__", "__setitem__") and (
+            getattr(args[1], "dtype", None) == torch.bool
+        )
+        self.count += masked or func.__name__ in self.READS
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize(
+    "name",
+    ["pgd:steps", "apgd:steps", "fab:steps", "square:queries", "min-norm:steps", "adaptive:steps"],
+)
+def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatch, name, norm):
+    target = Target(MODELS.choose("kcn-gp").entry.load()(INFO).eval().requires_grad_(False))
+    images = torch.rand(3, 3, 4, 4)
+    labels = target.logits(images).argmax(1)
+    task = AttackTask(target, images, labels, Threat(norm), np.arange(3), limits={"entropy": 0.1})
+    for module in ("search", "frontier"):
+        monkeypatch.setattr(f"harness.core.{module}.time_to_drop", lambda *_: False)
+    # Every image stays near, so that each attack makes all of its runs.
+    for module in ("core.search", "core.frontier", "attacks.apgd"):
+        monkeypatch.setattr(f"harness.{module}.has_closed", lambda _, score, __: ~score.isnan())
+    monkeypatch.setattr("harness.attacks.fab._NEAR", torch.inf)
+
+    def reads(steps):
+        with HostReads() as mode:
+            next(make_attack(f"{name}={steps}")[1].sweep(task, [1e-6]))
+        return mode.count
+
+    assert 0 < reads(12) == reads(24)
 
 
 def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):

@@ -9,6 +9,7 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 from harness.attacks.apgd import APGD, checkpoints, targeted_dlr
+from harness.attacks.fab import FAB
 from harness.attacks.min_norm import MinNorm
 from harness.attacks.pgd import PGD
 from harness.attacks.square import Square
@@ -62,9 +63,13 @@ def test_pgd_is_as_strong_as_foolboxs(task):
 
 @pytest.mark.parametrize(
     ("attack", "names", "slack"),
-    [(APGD(), ["apgd-ce", "apgd-t"], 0), (Square(queries=5000), ["square"], 3)],
+    [
+        (APGD(), ["apgd-ce", "apgd-t"], 0),
+        (Square(queries=5000), ["square"], 3),
+        (FAB(), ["fab-t"], 1),
+    ],
 )
-def test_apgd_and_square_are_as_strong_as_autoattacks(task, attack, names, slack):
+def test_apgd_square_and_fab_are_as_strong_as_autoattacks(task, attack, names, slack):
     images, _ = reference(task, names).run_standard_evaluation(task.images, task.labels)
     assert ours(attack, task) <= left(task, images) + slack
 

@@ -1,0 +1,68 @@
+"""Which attacks a model faces: those asked for, and those that its behaviour makes necessary."""
+
+from harness.analysis.outcomes import Outcomes
+from harness.core.attack import Attack
+from harness.run.setup import Arena, Setup, make_attack
+from harness.subjects.subject import Subject
+
+_GRADIENT_FREE = ("square", "finite-difference")
+# On larger images, querying those that PGD breaks anyway would take most of a run's time.
+_LARGEST_SIDE_FOR_PLAIN_SQUARE = 32
+_LONGER_SQUARE = "queries=5000"
+_RUGGED_SHARE = 0.01
+
+
+def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack]:
+    """What is known to be needed before any attack has run."""
+    chosen = {}
+    for name, attack in setup.attacks.items():
+        if attack.family == "transfer" and arena.surrogate is None:
+            continue
+        if attack.family == "adaptive" and not subject.signals:
+            if setup.settings.attacks:
+                setup.note(f"{name} was not run on {subject.name}, which has no signals in use.")
+            continue
+        if name == "square" and not setup.settings.attacks:
+            name, attack = _square_for(subject)
+        chosen[name] = attack
+        if attack.family == "adaptive" and getattr(attack, "signal", "") is None:
+            chosen |= _one_for_each_signal(name, subject.signals)
+    if subject.diagnosis.hides_gradients:
+        running = {name.partition(":")[0] for name in chosen}
+        chosen |= dict(make_attack(name) for name in _GRADIENT_FREE if name not in running)
+    return chosen
+
+
+def attacks_in_reserve(setup: Setup, subject: Subject) -> dict[str, Attack]:
+    """What `standard` adds for a model that `is_rugged`."""
+    settings, reserve = setup.settings, []
+    if settings.preset == "standard" and not settings.attacks:
+        if not subject.diagnosis.masks_gradients:  # or else its Square is that long already
+            reserve.append(_square_for(subject, _LONGER_SQUARE))
+        if settings.norm == "l2":
+            reserve.append(make_attack("min-norm"))
+    return dict(reserve)
+
+
+def is_rugged(outcomes: Outcomes) -> bool:
+    """Whether attacks that ignore the gradients near an image broke what all others left."""
+    roaming = [*outcomes.of_family("query"), *outcomes.named("fab")]
+    left = outcomes.survivors([name for name in outcomes.attacks if name not in roaming])
+    gained = left & ~outcomes.survivors(roaming)
+    return bool(gained.mean(1).max() >= _RUGGED_SHARE)
+
+
+def _square_for(subject: Subject, *options: str) -> tuple[str, Attack]:
+    if max(subject.view(subject.data.test).shape[1:]) > _LARGEST_SIDE_FOR_PLAIN_SQUARE:
+        options = ("after_pgd=True", *options)
+    return make_attack(f"square:{','.join(options)}" if options else "square")
+
+
+def _one_for_each_signal(name: str, signals: tuple[str, ...]) -> dict[str, Attack]:
+    """Evading all signals at once is harder than evading one, so each is also attacked alone."""
+    variants = {}
+    for signal in signals if len(signals) > 1 else ():
+        variant = make_attack(name)[1]
+        variant.signal = signal  # type: ignore[attr-defined]
+        variants[f"{name}{',' if ':' in name else ':'}signal={signal}"] = variant
+    return variants

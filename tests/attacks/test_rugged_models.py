@@ -1,0 +1,115 @@
+"""Models that pass the probe for masked gradients, and still mislead PGD and APGD."""
+
+import numpy as np
+import pytest
+import torch
+from pyautoattack import AutoAttack
+from scipy.optimize import linprog, minimize
+from torch import nn
+
+from harness.attacks.fab import shortest_step
+from harness.core.threat import Threat
+from tests.support import Wrapped, codes, counts, digits, first, linear_model, measure, record_files
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("seed", range(5))
+def test_fabs_step_is_the_optimum_that_scipy_finds(norm, seed):
+    random, scale = np.random.default_rng(seed), np.repeat([0.5, 1.0, 2.0], 4)
+    image, slope = random.uniform(-0.2, 1.2, 12).clip(0, 1), random.normal(size=12)
+    sign = (-1) ** seed
+    rise = 0.7 * slope @ np.where(sign * slope > 0, 1 - image, -image)
+    box = list(zip(-image / scale, (1 - image) / scale, strict=True))
+    if norm == "linf":
+        within = np.hstack([np.vstack([np.eye(12), -np.eye(12)]), -np.ones((24, 1))])
+        plane = [[*(slope * scale), 0]]
+        least = linprog(np.eye(13)[12], within, np.zeros(24), plane, [rise], [*box, (0, None)]).fun
+    else:
+        plane = {"type": "eq", "fun": lambda step: slope @ (step * scale) - rise}
+        least = minimize(lambda d: d @ d, 0 * image, bounds=box, constraints=plane).fun ** 0.5
+
+    threat = Threat(norm, (0.5, 1.0, 2.0))
+    images, gradient = (torch.tensor(values).float().view(1, 3, 2, 2) for values in (image, slope))
+    step = shortest_step(images, gradient, torch.tensor([rise]).float(), threat)
+    assert (gradient * step).sum().item() == pytest.approx(rise, rel=1e-4)
+    assert threat.size(step).item() == pytest.approx(least, rel=1e-3)
+
+
+def test_fabs_step_stays_finite_and_in_range_when_the_boundary_is_out_of_reach():
+    images = torch.full((2, 1, 1, 3), 0.25)
+    gradient = torch.tensor([[1.0, -1, 0], [0, 0, 0]]).view_as(images)
+    step = shortest_step(images, gradient, torch.tensor([9.0, 9.0]), Threat("l2"))
+    assert step.flatten(1).tolist() == [[0.75, -0.25, 0], [0, 0, 0]]
+
+
+class Trapdoor(nn.Module):
+    """A faint slope everywhere, and a steep one once the first pixel passes 0.5."""
+
+    def forward(self, images):
+        pixels = images.flatten(1)
+        lead = 0.01 * pixels.sum(1) + 10 * (pixels[:, 0] - 0.5).relu() - 1
+        return torch.stack([torch.zeros_like(lead), lead], 1)
+
+
+def trapdoor_data():
+    """Images and labels, with each image's exact ℓ2 distance from the steep side's boundary."""
+    images = np.zeros((60, 1, 12, 12), np.float32)
+    images[:, 0, 0, 0] = np.linspace(0, 0.25, 60)
+    radii = (6 - 10.01 * images[:, 0, 0, 0]) / np.sqrt(10.01**2 + 143 * 0.01**2)
+    return (images, np.zeros(60, int)), radii
+
+
+def test_standard_finds_what_no_gradient_inside_an_l2_ball_points_to():
+    data, radii = trapdoor_data()
+    results = measure(Trapdoor(), data, preset="standard", norm="l2", eps=0.5)
+    exact = (radii > 0.5).sum()
+    assert exact <= counts(results)[0] <= counts(results, "fab")[0] <= exact + 2
+    assert counts(results, "pgd")[0] > exact + 30
+    assert "flat-near-images" in codes(results)
+
+
+def test_min_norm_finds_it_too():
+    data, radii = trapdoor_data()
+    results = measure(Trapdoor(), data, attacks="min-norm", norm="l2", eps=0.5)
+    assert results.radii["median"].item() == pytest.approx(np.median(radii), rel=0.02)
+
+
+def test_standard_beats_autoattack_in_l2_on_a_thresholding_model():
+    model = Wrapped(linear_model(), lambda net, x: net(0.1 * x + 0.9 * (5 * x - 2).clamp(0, 1)))
+    images, labels = map(torch.as_tensor, first(digits()["test"], 60))
+    results = measure(model, (images.round(), labels), preset="standard", norm="l2", eps=1.5)
+    reference = AutoAttack(model, norm="L2", eps=1.5, seed=0, device="cpu")
+    reference.attacks_to_run = ["apgd-ce", "apgd-t", "fab-t"]  # its Square needs larger images
+    left = (reference.run_standard_evaluation(images.round(), labels)[1] == labels).sum()
+    assert counts(results)[0] <= counts(results, "min-norm")[0] < left
+
+
+def half_blind():
+    """The left of the image has no gradient."""
+    return Wrapped(
+        linear_model(), lambda net, x: net(torch.cat([x[..., :5].detach(), x[..., 5:]], 3))
+    )
+
+
+def test_when_queries_beat_gradients_the_preset_spends_more_of_them():
+    options = {"preset": "standard", "eps": 0.08, "out": "run"}
+    results = measure(half_blind(), first(digits()["test"], 60), **options)
+    assert (
+        counts(results)[0] <= counts(results, "square:queries=5000")[0] < counts(results, "apgd")[0]
+    )
+    assert "added square:queries=5000" in " ".join(results.manifest.notes)
+
+    stored = record_files("run")
+    again = measure(half_blind(), first(digits()["test"], 60), **options)
+    assert record_files("run") == stored
+    assert again.robustness.equals(results.robustness)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [(linear_model, {"preset": "standard"}), (half_blind, {"attacks": ["pgd", "square"]})],
+)
+def test_a_sound_model_or_a_chosen_list_gets_no_more_queries(model, options):
+    results = measure(model(), first(digits()["test"], 60), eps=0.08, **options)
+    assert counts(results, "square")
+    assert not counts(results, "square:queries=5000")

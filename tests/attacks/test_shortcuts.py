@@ -1,0 +1,75 @@
+"""What makes the attacks fast must not change what they find."""
+
+import numpy as np
+import pytest
+import torch
+
+from harness.attacks.apgd import APGD
+from harness.attacks.fab import FAB
+from harness.attacks.pgd import PGD
+from harness.attacks.square import Square
+from harness.core.search import Best, Walk
+from tests.support import digits, exactly_robust, first, linear_model, task_for
+
+
+def survivors(attack, task, budgets):
+    """Budgets × images."""
+    rows = []
+    for eps, proposal in zip(budgets, attack.sweep(task, budgets), strict=True):
+        assert (task.threat.size(proposal.images - task.images) <= eps + 1e-5).all()
+        rows.append(task.model.logits(proposal.images).argmax(1) == task.labels)
+    return torch.stack(rows).numpy()
+
+
+@pytest.mark.parametrize(("norm", "largest"), [("linf", 0.16), ("l2", 1.4)])
+@pytest.mark.parametrize("count", [1, 8, 40])
+def test_the_pgd_curve_is_that_of_full_runs_at_every_budget(norm, largest, count):
+    data = first(digits()["test"], 200)
+    task, budgets = task_for(linear_model(), data, norm), np.arange(1, count + 1) / (count + 1)
+    budgets = (largest * budgets).tolist()
+    curve = survivors(PGD(), task, budgets)
+    exact = np.stack([exactly_robust(linear_model(), *data, eps, norm) for eps in budgets])
+    assert (curve >= exact).all()
+    assert (curve[:-1] >= curve[1:]).all()
+    assert (curve.sum(1) - survivors(PGD(exhaustive=True), task, budgets).sum(1)).max() <= 2
+
+
+def test_images_that_fall_in_a_long_run_go_on_at_smaller_budgets(monkeypatch):
+    data, budgets = first(digits()["test"], 100), [0.02, 0.04, 0.06, 0.08, 0.5]
+    monkeypatch.setattr("harness.attacks.pgd._CLIMB_STEPS", 0)
+    curve = survivors(PGD(), task_for(linear_model(), data), budgets).sum(1)
+    exact = [exactly_robust(linear_model(), *data, eps).sum() for eps in budgets]
+    assert exact[0] > exact[-2] + 30
+    assert (curve - exact).max() <= 3
+
+
+def test_square_gives_up_on_few_images_that_it_would_have_broken():
+    task = task_for(linear_model(), first(digits()["test"], 200))
+    quick, full = (survivors(Square(exhaustive=flag), task, [0.08]) for flag in (False, True))
+    assert 30 < full.sum() <= quick.sum() <= full.sum() + 2
+
+
+@pytest.mark.parametrize("attack", [PGD(), APGD(steps=20), FAB(steps=20), Square(queries=300)])
+def test_an_images_result_does_not_depend_on_the_others(attack):
+    def images(count):
+        task = task_for(linear_model().double(), first(digits()["test"], count))
+        task.model.dtype, task.model.batch_size = torch.float64, 16
+        return torch.stack([p.images[:15] for p in attack.sweep(task, [0.05, 0.08])])
+
+    torch.testing.assert_close(images(15), images(60))
+
+
+def test_of_several_runs_on_one_image_the_best_is_kept_whole():
+    task = task_for(linear_model(), first(digits()["test"], 3))
+    best, rows = Best(task, torch.full((3,), -5.0)), torch.tensor([0, 0, 2, 2, 2, 1])
+    scores, shades = torch.tensor([-1.0, -2, -3, 1, 1, -6]), torch.arange(6.0) / 10
+
+    class Scripted(Walk):
+        def advance(self, step):
+            return self.current, scores
+
+    start = shades.view(-1, 1, 1, 1).expand_as(task.images[rows])
+    walk = Scripted(task, 1.0, 0, task.images[rows], task.labels[rows], start)
+    assert torch.equal(best.pursue(walk, rows, stop_early=True), scores)
+    assert best.score.tolist() == [-1, -5, 1]
+    assert torch.equal(best.images, torch.stack([start[0], task.images[1], start[4]]))
