@@ -73,6 +73,22 @@ def require_comparable(first: RunFolder, second: RunFolder) -> None:
         )
 
 
+def release_caveat(first: Manifest, second: Manifest) -> str:
+    """A sentence for the reader if different releases made the runs, or else nothing."""
+    one, other = (manifest.versions["advharness"] for manifest in (first, second))
+    if one == other:
+        return ""
+    return (
+        f"The runs are from advharness {one} and {other}, so a difference may come from the "
+        "attacks and not the model. Repeat the older run with its config.toml."
+    )
+
+
+def _preset(manifest: Manifest) -> str | None:
+    """The preset that chose the attacks, if the user did not."""
+    return None if manifest.settings.get("attacks") else manifest.settings.get("preset", "paper")
+
+
 def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     def budgets(values: list[float]) -> str:
         return some(f"{eps:.4g}" for eps in values)
@@ -80,9 +96,11 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     facts = [
         ("the norms", one.norm, other.norm),
         ("the units of ε", one.eps_units, other.eps_units),
-        ("the attacks", some(sorted(one.attacks), 20), some(sorted(other.attacks), 20)),
         ("the surrogates", *(m.settings.get("surrogate", "cnn") for m in (one, other))),
     ]
+    # A preset may gain attacks in a later release, and a stored baseline must keep working.
+    if _preset(one) is None or _preset(one) != _preset(other):
+        facts.append(("the attacks", *(some(sorted(m.attacks), 20) for m in (one, other))))
     ours, theirs = ({d.hash: d for d in manifest.datasets} for manifest in (one, other))
     if ours.keys() != theirs.keys():
         named = (some(f"{d.name} #{d.hash[:6]}" for d in side.values()) for side in (ours, theirs))

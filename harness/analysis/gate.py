@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.analysis.comparison import differences, require_comparable
+from harness.analysis.comparison import differences, release_caveat, require_comparable
 from harness.analysis.findings import MASKING
 from harness.analysis.outcomes import each_model
 from harness.analysis.results import Results, select
@@ -92,6 +92,7 @@ class Gate:
         if self.baseline is None:
             return
         require_comparable(self.baseline, RunFolder(results.path))
+        caveat = release_caveat(self.baseline.manifest(), results.manifest)
         before = list(each_model(self.baseline))
         # One model on each side is the same model under a new name, such as a checkpoint's.
         renamed = len(results.manifest.models) == len({old.entry.model for old in before}) == 1
@@ -123,6 +124,8 @@ class Gate:
                 detail = "{second_accuracy:.2%} against {first_accuracy:.2%}, p = {p:.2g}".format(
                     **row
                 )
+                if dropped and caveat:
+                    detail += f". {caveat}"
                 yield Check(subject, f"no drop: {where}", not dropped, detail)
         for new in results.outcomes:
             if new.names not in matched and self._covers(new.entry.model):

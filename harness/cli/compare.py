@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pathlib import Path
 
-    from harness.analysis.comparison import compare
+    from harness.analysis.comparison import compare, release_caveat
     from harness.analysis.units import Units
     from harness.core.storage import write_text
     from harness.records.folder import RunFolder
@@ -47,4 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
             for row in group.to_dict("records")
         ]
         print_table(["Case", "A", "B", "B − A, points (95%)", "Only A / only B", "McNemar p"], rows)
+    for caveat in {release_caveat(manifest, folder.manifest()) for folder in folders} - {""}:
+        print(caveat)
     return 0

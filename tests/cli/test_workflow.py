@@ -67,6 +67,20 @@ def test_runs_that_differ_are_refused_with_the_difference(cli, change, words):
     cli("gate b --baseline a").refused(words)
 
 
+def test_a_baseline_from_before_the_preset_gained_an_attack_still_serves(cli, monkeypatch):
+    options = {"preset": "standard", "norm": "l2", "eps": 0.5, "samples": 100}
+    measure(linear_model(), digits()["test"], out="new", **options)
+    monkeypatch.setattr("harness.run.environment.__version__", "0.1.0")
+    for out, attack in (("old", "apgd"), ("weak", "noise")):
+        monkeypatch.setattr("harness.run.setup.requested_attacks", lambda _, only=attack: (only,))
+        measure(linear_model(), digits()["test"], out=out, **options)
+    assert cli("gate new --baseline old").status == 0
+    failed = cli("gate new --baseline weak")
+    assert failed.status == 1
+    for outcome in (failed, cli("compare old new")):
+        assert "from advharness 0.1.0 and" in outcome.out
+
+
 @pytest.mark.usefixtures("runs")
 def test_gate_fails_on_a_significant_drop_only(cli):
     assert cli("gate good --baseline worse").status == 0
