@@ -86,6 +86,9 @@ class Cluster:
 
     def close(self) -> None:
         self._resources.close()
+        # The models left the GPU to the workers. `reproduce` goes on to draw figures with them.
+        for target in self.cast.targets.values():
+            target.adapter.to(self.device)
 
     def _connect(self) -> Any:
         address = self.settings.scheduler or self._resources.enter_context(self._local_cluster())

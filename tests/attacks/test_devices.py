@@ -7,8 +7,10 @@ from harness.core.attack import AttackTask
 from harness.core.registry import MODELS
 from harness.core.target import Target
 from harness.core.threat import Threat
-from harness.run.cluster import gpu_for
+from harness.run.cluster import Cluster, gpu_for
+from harness.run.settings import Settings
 from harness.run.setup import make_attack
+from harness.run.work import Cast
 from harness.training.augment import augment, perturb
 from tests.support import counts, digits, first, linear_model, measure, task_for
 
@@ -96,6 +98,13 @@ def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatc
         return mode.count
 
     assert 0 < reads(12) == reads(24)
+
+
+def test_models_return_to_their_device_after_a_cluster_is_closed():
+    target = task_for(linear_model(), first(digits()["test"], 1)).model
+    cluster = Cluster(Settings(), Cast({("data", "model"): target}, {}), torch.device("meta"))
+    cluster.close()
+    assert all(weight.is_meta for weight in target.adapter.parameters())
 
 
 def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
