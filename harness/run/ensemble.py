@@ -9,7 +9,7 @@ _GRADIENT_FREE = ("square", "finite-difference")
 # On larger images, querying those that PGD breaks anyway would take most of a run's time.
 _LARGEST_SIDE_FOR_PLAIN_SQUARE = 32
 _LONGER_SQUARE = "queries=5000"
-_RUGGED_SHARE = 0.01
+_RUGGED_SHARE = 0.002  # the share above which AutoAttack calls its own result unreliable
 
 
 def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack]:
@@ -49,7 +49,7 @@ def is_rugged(outcomes: Outcomes) -> bool:
     roaming = [*outcomes.of_family("query"), *outcomes.named("fab")]
     left = outcomes.survivors([name for name in outcomes.attacks if name not in roaming])
     gained = left & ~outcomes.survivors(roaming)
-    return bool(gained.mean(1).max() >= _RUGGED_SHARE)
+    return bool(gained.mean(1).max() > _RUGGED_SHARE)
 
 
 def _square_for(subject: Subject, *options: str) -> tuple[str, Attack]:
