@@ -18,16 +18,17 @@ from harness.cli.main import keep_freed_memory
 from harness.run.environment import choose_device, describe_device, isolated
 from harness.run.protocol import PAPER_SWEEP
 
-WORKS = ("fgsm", "pgd", "standard", "routing", "startup", "scale")
-# The largest budget of the PGD curve, and the budget of the standard preset.
+# The budgets, at which accuracy is neither all nor nothing. For `pgd`, the largest of eight.
 BUDGETS = {
-    "cnn-adv": (0.4, 0.3),
-    "kcn": (0.16, 0.075),
-    "capsnet": (0.16, 0.075),
-    "resnet18": (2 / 255, 2 / 255),
+    "cnn-adv": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.25},
+    "kcn": {"pgd": 0.16, "standard": 0.075, "standard-l2": 1.2},
+    "capsnet": {"pgd": 0.16, "standard": 0.075, "standard-l2": 1.2},
+    "resnet18": {"pgd": 0.24 / 255, "standard": 0.12 / 255, "standard-l2": 0.037},
 }
-IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 40}
-RESNET_IMAGES = {"fgsm": 16, "pgd": 4, "standard": 16}
+IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 40, "standard-l2": 40}
+RESNET_IMAGES = 16
+MNIST_STD = 0.3081
+WORKS = (*IMAGES, "routing", "startup", "scale")
 HEADER = [
     "Work",
     "Model",
@@ -63,6 +64,13 @@ def race(
         yield [tool, f"{seen.seconds:.2f}", f"{ratio:.2f}", *found]
 
 
+def budgets_for(work: str, model: str) -> list[float]:
+    if work == "fgsm":
+        return [eps * MNIST_STD for eps in PAPER_SWEEP[1:]]
+    largest = BUDGETS[model][work]
+    return [largest * step / 8 for step in range(1, 9)] if work == "pgd" else [largest]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
@@ -71,6 +79,7 @@ def main() -> None:
     )
     parser.add_argument("--images", type=int, help="in place of each work's own number")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--detection", action="store_true", help="score signals, as no peer does")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     keep_freed_memory()
@@ -80,15 +89,11 @@ def main() -> None:
     rows = []
     for work in (work for work in options.work if work in IMAGES):
         for model in options.models:
-            largest, telling = BUDGETS[model]
-            budgets = {
-                "fgsm": [eps * 0.3081 for eps in PAPER_SWEEP[1:]],
-                "pgd": [largest * step / 8 for step in range(1, 9)],
-                "standard": [telling],
-            }[work]
-            count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES)[work]
-            entry = contest(model, work, budgets, count)
-            for row in race(entry.contestants(work), entry.model, count, options.repeats):
+            count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES[work])
+            kind, _, norm = work.partition("-")
+            settings = {"norm": norm or "linf", "no_detection": not options.detection}
+            entry = contest(model, kind, budgets_for(work, model), count, **settings)
+            for row in race(entry.contestants(kind), entry.model, count, options.repeats):
                 rows.append([work, f"{model}, {count:,} images", *row])
                 print(*rows[-1], sep="  ", flush=True)
     if "routing" in options.work:

@@ -3,26 +3,27 @@
 Each returns the robust accuracy, averaged over the budgets.
 """
 
-import io
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import foolbox
 import numpy as np
-import pandas as pd
 import torch
 from pyautoattack import AutoAttack
 from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
+from harness.analysis.outcomes import Outcomes
 from harness.core.adapter import Normalize, resize
 from harness.core.extras import import_extra
-from harness.run.plan import attack_items, attacks_on
+from harness.records.folder import RunFolder
+from harness.run.describe import new_manifest
 from harness.run.progress import Messenger
+from harness.run.runner import Runner
 from harness.run.settings import Settings
 from harness.run.setup import Objects, Setup
-from harness.run.work import Cast, perform
 
 PGD_STEPS = 40
 _RESNET_SIDE = 64
@@ -46,22 +47,13 @@ class Contest:
         self.labels = self.subject.labels(split, self.arena.protocol.indices).to(self.device)
 
     def ours(self) -> float:
-        """The run's own work items, with their budget checks and their records."""
-        attacks = attacks_on(self.setup, self.arena, self.subject)
-        name = self.arena.data.info.name
-        cast = Cast(
-            {(name, subject.name): subject.target for subject in self.arena.everyone}, attacks
-        )
-        files = [
-            perform(
-                item.work(item.budgets, item.source.read(item.indices)), cast, self.device
-            ).records
-            for item in attack_items(self.arena, self.subject, attacks, {})
-        ]
-        columns = ["eps", "index", "label", "prediction"]
-        records = pd.concat(pd.read_parquet(io.BytesIO(file), columns=columns) for file in files)
-        correct = records["label"] == records["prediction"]
-        return float(correct.groupby([records["eps"], records["index"]]).all().mean())
+        """A whole run but for its report: every attack, the budget checks and the record files."""
+        with tempfile.TemporaryDirectory() as path:
+            folder, manifest = RunFolder(path), new_manifest(self.setup)
+            Runner(self.setup, folder, manifest).run()
+            outcomes = Outcomes(folder, manifest.entries[0], manifest.datasets[0])
+            # The peers judge each budget alone, so nothing is carried up from a smaller one.
+            return float(np.all([outcomes.correct(a) for a in outcomes.attacks], 0).mean())
 
     def floor(self) -> float:
         """One gradient, and one forward pass for each budget."""
@@ -95,7 +87,8 @@ class Contest:
         )
 
     def autoattack(self) -> float:
-        attack = AutoAttack(self.model, eps=self.budgets[0], seed=0, device=self.device)
+        norm = self.setup.settings.norm.capitalize()
+        attack = AutoAttack(self.model, norm=norm, eps=self.budgets[0], seed=0, device=self.device)
         _, predictions = attack.run_standard_evaluation(
             self.images, self.labels, batch_size=self.batch_size
         )
@@ -131,18 +124,19 @@ class Contest:
         return [(images.detach(), labels) for images, labels in zip(*parts, strict=True)]
 
 
-def contest(model: str, work: str, budgets: Sequence[float], count: int) -> Contest:
-    # The peers score no detector, so neither do we.
+def contest(
+    model: str, work: str, budgets: Sequence[float], count: int, **settings: Any
+) -> Contest:
     options: dict[str, Any] = {
         "models": model,
         "eps": list(budgets),
         "samples": count,
-        "no_detection": True,
+        **settings,
     }
     options |= {"preset": "standard"} if work == "standard" else {"attacks": work}
     objects = _resnet(count) if model == "resnet18" else None
     options["dataset"] = None if objects else "mnist"
-    return Contest(Setup(Settings.read(options), Messenger(), objects, debug=True))
+    return Contest(Setup(Settings.read(options), Messenger(quiet=True), objects, debug=True))
 
 
 @torch.no_grad()

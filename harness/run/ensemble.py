@@ -1,5 +1,7 @@
 """Which attacks a model faces: those asked for, and those that its behaviour makes necessary."""
 
+from collections.abc import Mapping
+
 from harness.analysis.outcomes import Outcomes
 from harness.core.attack import Attack
 from harness.run.setup import Arena, Setup, make_attack
@@ -9,7 +11,7 @@ _GRADIENT_FREE = ("square", "finite-difference")
 # On larger images, querying those that PGD breaks anyway would take most of a run's time.
 _LARGEST_SIDE_FOR_PLAIN_SQUARE = 32
 _LONGER_SQUARE = "queries=5000"
-_RUGGED_SHARE = 0.002  # the share above which AutoAttack calls its own result unreliable
+_TELLING_SHARE = 0.002  # the share above which AutoAttack calls its own result unreliable
 
 
 def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack]:
@@ -34,7 +36,7 @@ def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack
 
 
 def attacks_in_reserve(setup: Setup, subject: Subject) -> dict[str, Attack]:
-    """What `standard` adds for a model that `is_rugged`."""
+    """What `standard` adds if the first records show that a model's gradients mislead."""
     settings, reserve = setup.settings, []
     if settings.preset == "standard" and not settings.attacks:
         if not subject.diagnosis.masks_gradients:  # or else its Square is that long already
@@ -44,12 +46,22 @@ def attacks_in_reserve(setup: Setup, subject: Subject) -> dict[str, Attack]:
     return dict(reserve)
 
 
-def is_rugged(outcomes: Outcomes) -> bool:
-    """Whether attacks that ignore the gradients near an image broke what all others left."""
-    roaming = [*outcomes.of_family("query"), *outcomes.named("fab")]
-    left = outcomes.survivors([name for name in outcomes.attacks if name not in roaming])
-    gained = left & ~outcomes.survivors(roaming)
-    return bool(gained.mean(1).max() > _RUGGED_SHARE)
+def called_up(reserve: Mapping[str, Attack], outcomes: Outcomes) -> dict[str, Attack]:
+    """More queries if queries beat all other attacks; the rest if queries and FAB together did."""
+    queries = outcomes.of_family("query")
+    roaming = [*queries, *outcomes.named("fab")]
+    return {
+        name: attack
+        for name, attack in reserve.items()
+        if _broken_only_by(queries if attack.family == "query" else roaming, outcomes)
+        > _TELLING_SHARE
+    }
+
+
+def _broken_only_by(attacks: list[str], outcomes: Outcomes) -> float:
+    """The share of images that only these attacks broke, at the budget where it is largest."""
+    left = outcomes.survivors([name for name in outcomes.attacks if name not in attacks])
+    return float((left & ~outcomes.survivors(attacks)).mean(1).max())
 
 
 def _square_for(subject: Subject, *options: str) -> tuple[str, Attack]:

@@ -16,7 +16,7 @@ from harness.records.folder import RunFolder
 from harness.records.manifest import AttackEntry, Manifest, ModelEntry
 from harness.records.schema import CALIBRATION, CLEAN
 from harness.run.describe import model_entry
-from harness.run.ensemble import attacks_in_reserve, attacks_on, is_rugged
+from harness.run.ensemble import attacks_in_reserve, attacks_on, called_up
 from harness.run.executors import Executor, open_executor
 from harness.run.plan import Item, attack_items, unattacked_items
 from harness.run.setup import Arena, Setup
@@ -48,8 +48,8 @@ class Runner:
             self._stage("Clean images", items, executor)
             pairs = [(a, s) for a, s in self.pairs if (s, CLEAN) not in self.failed]
             self._stage("Attacks", self._items(pairs, self.attacks), executor)
-            rugged = [pair for pair in pairs if self._needs_reserve(*pair)]
-            self._stage("Further attacks", self._items(rugged, self.reserve), executor)
+            further = {subject: self._further(arena, subject) for arena, subject in pairs}
+            self._stage("Further attacks", self._items(pairs, further), executor)
         self._finish([self.entries[subject] for _, subject in pairs])
 
     def _every_attack(self) -> dict[str, Attack]:
@@ -67,17 +67,15 @@ class Runner:
         # Slice by slice, so that its images and its surrogate gradient serve every model.
         return sorted(items, key=lambda item: (item.arena.data.info.name, item.start))
 
-    def _needs_reserve(self, arena: Arena, subject: Subject) -> bool:
+    def _further(self, arena: Arena, subject: Subject) -> dict[str, Attack]:
         dataset = self.manifest.dataset(arena.data.info.name)
-        needed = bool(self.reserve[subject]) and is_rugged(
-            Outcomes(self.folder, self.entries[subject], dataset)
-        )
-        if needed:
+        outcomes = Outcomes(self.folder, self.entries[subject], dataset)
+        if attacks := called_up(self.reserve[subject], outcomes):
             self.setup.note(
-                f"On {dataset.name}, gradient attacks missed images of {subject.name} that "
-                f"others broke, so the run added {' and '.join(self.reserve[subject])}."
+                f"On {dataset.name}, PGD and APGD missed images of {subject.name} that other "
+                f"attacks broke, so the run added {' and '.join(attacks)}."
             )
-        return needed
+        return attacks
 
     def _thresholds(self, entry: ModelEntry) -> dict[str, float]:
         if CALIBRATION not in entry.attacks:

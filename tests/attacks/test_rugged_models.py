@@ -66,6 +66,8 @@ def test_standard_finds_what_no_gradient_inside_an_l2_ball_points_to():
     assert exact <= counts(results)[0] <= counts(results, "fab")[0] <= exact + 2
     assert counts(results, "pgd")[0] > exact + 30
     assert "flat-near-images" in codes(results)
+    assert counts(results, "min-norm")
+    assert not counts(results, "square:queries=5000")
 
 
 def test_min_norm_finds_it_too():
