@@ -25,8 +25,11 @@ BUDGETS = {
     "capsnet": {"pgd": 0.16, "standard": 0.075, "standard-l2": 1.2},
     "resnet18": {"pgd": 0.24 / 255, "standard": 0.12 / 255, "standard-l2": 0.037},
 }
-IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 40, "standard-l2": 40}
+# Of 200 images, one is the half point that `standard` may lie above AutoAttack.
+IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 200, "standard-l2": 200}
 RESNET_IMAGES = 16
+REPEATS = 3
+REPEATS_OF_SHORT_WORK = {"fgsm": 9, "pgd": 5}
 MNIST_STD = 0.3081
 WORKS = (*IMAGES, "routing", "startup", "scale")
 HEADER = [
@@ -78,13 +81,14 @@ def main() -> None:
         "--models", nargs="+", choices=BUDGETS, default=["cnn-adv", "kcn", "resnet18"]
     )
     parser.add_argument("--images", type=int, help="in place of each work's own number")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="in place of each work's own number")
     parser.add_argument("--detection", action="store_true", help="score signals, as no peer does")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     keep_freed_memory()
     device = choose_device(None)
-    print(f"{describe_device(device)}; medians of {options.repeats}")
+    repeats = {work: options.repeats or REPEATS_OF_SHORT_WORK.get(work, REPEATS) for work in WORKS}
+    print(f"{describe_device(device)}; medians of", *(f"{repeats[w]} ({w})" for w in options.work))
 
     rows = []
     for work in (work for work in options.work if work in IMAGES):
@@ -93,15 +97,15 @@ def main() -> None:
             kind, _, norm = work.partition("-")
             settings = {"norm": norm or "linf", "no_detection": not options.detection}
             entry = contest(model, kind, budgets_for(work, model), count, **settings)
-            for row in race(entry.contestants(kind), entry.model, count, options.repeats):
+            for row in race(entry.contestants(kind), entry.model, count, repeats[work]):
                 rows.append([work, f"{model}, {count:,} images", *row])
                 print(*rows[-1], sep="  ", flush=True)
     if "routing" in options.work:
-        raced = race(routing.contestants(device), nn.Identity(), routing.IMAGES, options.repeats)
+        raced = race(routing.contestants(device), nn.Identity(), routing.IMAGES, repeats["routing"])
         rows += [["routing", f"{routing.IMAGES} images", *row] for row in raced]
     print(tabulate(rows, HEADER, "github", disable_numparse=True), end="\n\n")
     whole = {"startup": commands.startup, "scale": commands.scale}
-    rows = [row for work in options.work if work in whole for row in whole[work](options.repeats)]
+    rows = [row for work in options.work if work in whole for row in whole[work](repeats[work])]
     if rows:
         print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))
 
