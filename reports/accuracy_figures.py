@@ -58,10 +58,10 @@ def radius_curves(view: View) -> Iterator[Figure]:
         for attack in rows["attack"][rows["model"] == model.entry.model]:
             radii = np.sort(model.at(attack, model.budgets[-1])["radius"].to_numpy())
             found = radii[np.isfinite(radii)]
-            left = 1 - np.arange(1, len(found) + 1) / len(radii)
-            axes.step(found, left, where="post", color=view.colours[model.entry.model])
+            left = 1 - np.arange(len(found) + 1) / len(radii)
+            axes.step([0, *found], left, where="post", color=view.colours[model.entry.model])
     _label(view, axes)
-    legend(canvas, _model_keys(view))
+    legend(canvas, [(name, {"color": view.colours[name]}) for name in rows["model"]])
     caption = f"The whole accuracy curve on {view.name}, from each image's smallest perturbation."
     yield finish(canvas, view.file("radii"), caption, view.name)
 

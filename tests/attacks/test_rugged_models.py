@@ -7,8 +7,10 @@ from pyautoattack import AutoAttack
 from scipy.optimize import linprog, minimize
 from torch import nn
 
+import harness
 from harness.attacks.fab import shortest_step
 from harness.core.threat import Threat
+from harness.reports import accuracy_figures
 from tests.support import Wrapped, codes, counts, digits, first, linear_model, measure, record_files
 
 
@@ -68,6 +70,22 @@ def test_standard_finds_what_no_gradient_inside_an_l2_ball_points_to():
     assert "flat-near-images" in codes(results)
     assert counts(results, "min-norm")
     assert not counts(results, "square:queries=5000")
+
+
+def test_the_radius_figure_starts_at_no_attack_and_names_only_the_models_in_it(monkeypatch):
+    drawn, finish = {}, accuracy_figures.finish
+
+    def keep(canvas, name, *rest):
+        drawn[name.partition("-")[0]] = canvas
+        return finish(canvas, name, *rest)
+
+    monkeypatch.setattr(accuracy_figures, "finish", keep)
+    blunt = Wrapped(Trapdoor(), lambda net, x: net(x / 10))
+    models = {"trapdoor": Trapdoor(), "blunt": blunt}
+    harness.evaluate(models, trapdoor_data()[0], preset="standard", norm="l2", eps=0.5, quiet=True)
+    assert [text.get_text() for text in drawn["radii"].legends[0].get_texts()] == ["trapdoor"]
+    (curve,) = drawn["radii"].axes[0].lines
+    assert curve.get_xydata()[0].tolist() == [0, 1]
 
 
 def test_min_norm_finds_it_too():
