@@ -87,7 +87,7 @@ class FAB(Attack):
     """A run at the nearest class, then runs at the likeliest `targets`. They serve all budgets."""
 
     family = "iterative"
-    passes = 1000
+    passes = 1500
 
     def __init__(self, steps: int = 100, targets: int = 9, exhaustive: bool = False) -> None:
         require_counts(steps=steps, targets=targets)

@@ -161,5 +161,8 @@ class Square(SearchAttack):
         walk = kind(task, eps, steps, clean, task.labels[rows], clean, random, self.gives_up(task))
         best.pursue(walk, rows, stop_early=True)
 
+    def passes_for(self, budgets: int, thorough: bool) -> float:
+        return budgets * self.passes * (self.queries or _QUERIES) / _QUERIES
+
     def full_effort(self, thorough: bool) -> bool:
         return False

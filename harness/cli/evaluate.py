@@ -39,9 +39,20 @@ def _print_plan(setup: "Setup") -> None:
 
     setup.build_models()
     steps = list(estimate(setup))
-    rows = [[step.dataset, step.model, step.work, duration(step.seconds)] for step in steps]
+    rows = [
+        [
+            step.dataset,
+            step.model,
+            step.work + ", if needed" * (not step.certain),
+            duration(step.seconds),
+        ]
+        for step in steps
+    ]
     print_table(["Data", "Model", "Work", "Time"], rows, labels=3)
+    least = duration(sum(step.seconds for step in steps if step.certain))
+    most = duration(sum(step.seconds for step in steps))
+    span = least if least == most else f"{least} to {most}"
     print(
-        f"Estimate: about {duration(sum(step.seconds for step in steps))} on {setup.device}, from "
-        "a few timed passes. Attacks on a fragile model end sooner, and stored work is skipped."
+        f"Estimate: about {span} on {setup.device}, from a few timed passes. "
+        "Attacks on a fragile model end sooner, and stored work is skipped."
     )

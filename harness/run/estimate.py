@@ -1,14 +1,16 @@
 """`--dry-run`: the plan, with times scaled up from a few timed passes. Nothing is written."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from harness.data.splits import shuffled
-from harness.run.ensemble import attacks_on
+from harness.run.ensemble import attacks_in_reserve, attacks_on
 from harness.run.setup import Arena, Setup
 from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
@@ -20,16 +22,18 @@ class Step:
     model: str
     work: str
     seconds: float
+    certain: bool = True
+    """False for work that the first results may or may not call for."""
 
 
 def estimate(setup: Setup) -> Iterator[Step]:
     for arena in setup.arenas:
         for subject in arena.everyone:
-            for work, seconds in _steps(setup, arena, subject):
-                yield Step(arena.data.info.name, subject.name, work, seconds)
+            yield from _steps(setup, arena, subject)
 
 
-def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[tuple[str, float]]:
+def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[Step]:
+    step = partial(Step, arena.data.info.name, subject.name)
     view, target = subject.view(arena.data.test), subject.target
     indices = shuffled(len(view), 0)[: target.batch_size]
     images = view.read(indices).to(setup.device)
@@ -37,19 +41,24 @@ def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[tuple[str, 
     verdict = _seconds(lambda: target.predict(images).logits.cpu()) / len(images)
     if job := subject.built.job:
         if subject.load_cached():
-            yield "load cached weights", 0
+            yield step("load cached weights", 0)
         else:
             model = copy.deepcopy(target.adapter).requires_grad_()
             labels = subject.labels(view, indices).to(setup.device)
             update = _seconds(lambda: model.training_loss(images, labels).backward()) / len(images)
             update += 2 * PGD_STEPS * forward * bool(job.recipe.adversarial_eps)
-            yield f"train {job.epochs} epochs", update * job.epochs * len(job.fit)
+            yield step(f"train {job.epochs} epochs", update * job.epochs * len(job.fit))
     if subject in arena.subjects:
         subject.examine(arena.protocol.threat)
         count, budgets = len(arena.protocol.indices), len(arena.protocol.budgets)
-        for name, attack in attacks_on(setup, arena, subject).items():
-            each = budgets * verdict + attack.passes_for(budgets, subject.thorough) * forward
-            yield f"{name}: {count:,} images at {budgets} budgets", count * each
+        # With few images, the fixed cost of a call outweighs that of the images in it.
+        call = _seconds(lambda: target.logits(images[:1]).cpu())
+        one_pass = count * forward + math.ceil(count / target.batch_size) * call
+        planned = attacks_on(setup, arena, subject)
+        for name, attack in (planned | attacks_in_reserve(setup, subject)).items():
+            searching = attack.passes_for(budgets, subject.thorough) * one_pass
+            work = f"{name}: {count:,} images at {budgets} budgets"
+            yield step(work, count * budgets * verdict + searching, name in planned)
 
 
 def _seconds(action: Callable[[], object]) -> float:

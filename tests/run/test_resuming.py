@@ -179,6 +179,14 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(cli, monkeypatch):
     assert not list(Path().iterdir())
 
 
+def test_a_dry_run_marks_the_attacks_that_the_results_may_call_for(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    outcome = cli("evaluate --models cnn --dataset digits --preset standard --norm l2 --dry-run")
+    rows = [line.split() for line in outcome.out.splitlines() if "budgets" in line]
+    assert [row[2] for row in rows if "needed" in row] == ["square:queries=5000:", "min-norm:"]
+    assert "square:" in [row[2] for row in rows]
+
+
 def test_progress_is_plain_lines_with_the_time_left(capsys, monkeypatch):
     from harness.run.progress import Messenger
 
