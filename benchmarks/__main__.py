@@ -103,7 +103,8 @@ def main() -> None:
     if "routing" in options.work:
         raced = race(routing.contestants(device), nn.Identity(), routing.IMAGES, repeats["routing"])
         rows += [["routing", f"{routing.IMAGES} images", *row] for row in raced]
-    print(tabulate(rows, HEADER, "github", disable_numparse=True), end="\n\n")
+    if rows:
+        print(tabulate(rows, HEADER, "github", disable_numparse=True), end="\n\n")
     whole = {"startup": commands.startup, "scale": commands.scale}
     rows = [row for work in options.work if work in whole for row in whole[work](repeats[work])]
     if rows:
