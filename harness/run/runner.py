@@ -62,6 +62,7 @@ class Runner:
         items = [
             item
             for arena, s in pairs
+            if attacks[s]
             for item in attack_items(arena, s, attacks[s], self._thresholds(self.entries[s]))
         ]
         # Slice by slice, so that its images and its surrogate gradient serve every model.
