@@ -15,6 +15,7 @@ from benchmarks import commands, routing
 from benchmarks.contestants import contest
 from benchmarks.meter import Reading, measure
 from harness.cli.main import keep_freed_memory
+from harness.data.catalog import CATALOG
 from harness.run.environment import choose_device, describe_device, isolated
 from harness.run.protocol import PAPER_SWEEP
 
@@ -30,7 +31,7 @@ IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 200, "standard-l2": 200}
 RESNET_IMAGES = 16
 REPEATS = 3
 REPEATS_OF_SHORT_WORK = {"fgsm": 9, "pgd": 5}
-MNIST_STD = 0.3081
+MNIST_STD = next(named.info.std[0] for named in CATALOG if named.info.name == "mnist")
 WORKS = (*IMAGES, "routing", "startup", "scale")
 HEADER = [
     "Work",
