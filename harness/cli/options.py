@@ -8,7 +8,10 @@ from typing import Any
 
 from harness.run.settings import Settings, flag
 
-MODEL_OPTIONS = ("models", "dataset", "plugin", "weights", "layout", "image_size")
+MODEL_OPTIONS = (
+    *("models", "plugin", "weights", "weights_key", "logits"),
+    *("dataset", "layout", "image_size", "channels", "white_level", "label_column", "class_order"),
+)
 RUN_OPTIONS = ("quick", "seed", "epochs", "batch_size", "device", "offline")
 
 

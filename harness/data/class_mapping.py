@@ -20,6 +20,7 @@ class ClassMap:
     """The model's output for each class of the data."""
     names: tuple[str, ...]
     """The name of each of the model's outputs."""
+    notes: tuple[str, ...] = ()
 
 
 def map_classes(

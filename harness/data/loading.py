@@ -22,6 +22,10 @@ class Loader:
     offline: bool = False
     layout: str | None = None
     image_size: int | None = None
+    channels: int | None = None
+    white_level: int | None = None
+    label_column: str | None = None
+    class_order: str | None = None
 
     def load(self, source: Any) -> Dataset:
         """`source` is a name, a path, (images, labels), a torch Dataset, or None for the default.

@@ -56,6 +56,16 @@ def _one_of(*choices: str) -> Reader:
     return read
 
 
+def _channels(value: Any) -> int:
+    return int(_one_of("1", "3")(value))
+
+
+def _places(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={place}" for name, place in value.items()]
+    return _texts([str(item) if isinstance(item, int) else item for item in _many(value)])
+
+
 def _flag(value: Any) -> bool:
     return bool(_one_of("true", "false")(value) == "true")
 
@@ -113,11 +123,31 @@ class Settings:
     weights: tuple[str, ...] = _option(
         (), _assignments, "NAME=FILE...", "load this checkpoint into that model"
     )
+    weights_key: tuple[str, ...] = _option(
+        (), _places, "[NAME=]KEY...", "which weights to take from a checkpoint that holds several"
+    )
+    logits: tuple[str, ...] = _option(
+        (), _places, "[NAME=]PLACE...", "which of a model's outputs: a position from 0, or a key"
+    )
     layout: str | None = _option(
         None, _one_of("nchw", "nhwc"), "nchw|nhwc", "the axes of image arrays, where ambiguous"
     )
     image_size: int | None = _option(None, _whole(1), "N", "resize and crop image files to N×N")
+    channels: int | None = _option(
+        None, _channels, "1|3", "read the images as grey or as colour (default: as they are)"
+    )
+    white_level: int | None = _option(
+        None, _whole(1), "N", "the value of white in images of over 8 bits, such as 4095"
+    )
+    label_column: str | None = _option(None, _text, "HEADER", "the labels' column in a CSV list")
+    class_order: str | None = _option(
+        None,
+        _one_of("number", "text"),
+        "number|text",
+        "numbered classes count by value (default), or as ImageFolder sorts them: 0, 1, 10, 2",
+    )
     out: str | None = _option(None, _text, "DIR", "the run folder; the same command resumes it")
+    fresh: bool = _option(False, _flag, "", "reuse no records and no cached weights")
     save_adversarial: bool = _option(False, _flag, "", "keep the attacked images, for verify")
     workers: int | None = _option(None, _whole(1), "N", "use a local Dask cluster of N workers")
     scheduler: str | None = _option(None, _text, "ADDRESS", "use an existing Dask cluster")

@@ -68,7 +68,15 @@ class Setup:
         self.device = choose_device(settings.device)
         self.attacks = dict(map(make_attack, requested_attacks(settings)))
         self.sources, self._surrogate = self._find_models()
-        loader = Loader(settings.downloads_off, settings.layout, settings.image_size)
+        loader = Loader(
+            settings.downloads_off,
+            layout=settings.layout,
+            image_size=settings.image_size,
+            channels=settings.channels,
+            white_level=settings.white_level,
+            label_column=settings.label_column,
+            class_order=settings.class_order,
+        )
         self.arenas = self._load_data(loader)
         self.ood = loader.load(settings.ood) if settings.ood else None
 

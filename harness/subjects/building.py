@@ -49,6 +49,12 @@ class Source:
     defined_by: object = None
     file: Path | None = None
     weights: Path | None = None
+    weights_key: str | None = None
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the release alone decides what it computes, so that no replay is needed."""
+        return getattr(self.defined_by, "__module__", "").startswith("harness.models.")
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,9 @@ class Built:
     code: str
     job: Job | None
     """The training that it still needs, if any."""
+    source: Source
+    notes: tuple[str, ...] = ()
+    """The choices that were made in loading it, each with the way to make the other."""
 
 
 def named_source(text: str, offline: bool) -> Source:
@@ -94,7 +103,7 @@ def build(source: Source, data: Dataset, settings: Settings) -> Built:
     adapter, code = build_adapter(source, data.info, settings.seed)
     recipe = None if source.weights else adapter.recipe()
     if recipe is None:
-        return Built(source.name, adapter, code, None)
+        return Built(source.name, adapter, code, None, source)
     if data.train is None or len(data.train) < 2:
         raise InputError(
             f"{source.name} must be trained, but {data.info.name} has no training split. Add one "
@@ -103,7 +112,7 @@ def build(source: Source, data: Dataset, settings: Settings) -> Built:
     train = data.train.framed(adapter.framing) if adapter.framing else data.train
     most_images = _QUICK_IMAGES if settings.quick else None
     job = Job(_adjusted(recipe, settings), train, settings.seed, most_images)
-    return Built(source.name, adapter, code, job)
+    return Built(source.name, adapter, code, job, source)
 
 
 def build_adapter(source: Source, info: DatasetInfo, seed: int) -> tuple[ModelAdapter, str]:
