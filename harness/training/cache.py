@@ -81,6 +81,16 @@ def load(model: ModelAdapter, path: Path) -> History | None:
     return history
 
 
+def find(file_name: str, weights_hash: str) -> Path | None:
+    """The cached file that holds these weights."""
+    path = cache_folder() / Path(file_name).name
+    try:
+        state = safetensors.torch.load(path.read_bytes())
+    except Exception:
+        return None
+    return path if state_hash(state) == weights_hash else None
+
+
 def state_hash(state: Mapping[str, object]) -> str:
     hashed = hashlib.sha256()
     for key, value in sorted(_tensors(state).items()):
