@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from harness.core.adapter import ModelAdapter, Prediction
     from harness.core.attack import Attack, AttackTask
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 __all__ = [
     "Attack",
     "AttackTask",

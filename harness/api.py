@@ -12,7 +12,7 @@ from harness.pipeline import run
 from harness.run.environment import isolated
 from harness.run.progress import Messenger
 from harness.run.settings import Settings
-from harness.run.setup import Objects, Setup
+from harness.run.setup import Objects
 
 
 def evaluate(
@@ -59,4 +59,4 @@ def evaluate(
     elif isinstance(dataset, list) and len(dataset) == 2 and hasattr(dataset[0], "shape"):
         dataset = tuple(dataset)  # a DataLoader's batch is a list
     with isolated():
-        return run(Setup(Settings.read(options), Messenger(quiet), Objects(modules, dataset)))
+        return run(Settings.read(options), Messenger(quiet), Objects(modules, dataset))

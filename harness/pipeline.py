@@ -1,6 +1,7 @@
 """The main job from end to end: settings, training, attacks, analysis, reports."""
 
 import tempfile
+from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
 
@@ -9,16 +10,22 @@ from harness.core.errors import ModelError
 from harness.core.storage import write_text
 from harness.records.folder import RunFolder
 from harness.reports.writing import write_reports
+from harness.run import crashes
 from harness.run.config import as_config
 from harness.run.describe import new_manifest, require_same_run
 from harness.run.plan import check_plan
+from harness.run.progress import Messenger
 from harness.run.runner import Runner
-from harness.run.setup import Setup
+from harness.run.settings import Settings
+from harness.run.setup import Objects, Setup
 
 
-def run(setup: Setup) -> Results:
-    folder = collect(setup)
-    setup.messenger.say("Writing the report")
+def run(
+    settings: Settings, messenger: Messenger, objects: Objects | None = None, *, debug: bool = False
+) -> Results:
+    with RunFolder(settings.out).attempting() if settings.out else nullcontext():
+        folder = collect(Setup(settings, messenger, objects, debug=debug))
+    messenger.say("Writing the report")
     results = analyse(folder)
     write_reports(results)
     return results
@@ -29,29 +36,35 @@ def collect(setup: Setup) -> RunFolder:
     manifest = new_manifest(setup)
     if setup.objects.modules or setup.objects.data is not None:
         manifest.command = ""  # no command can name objects that lived in a Python program
-    folder = RunFolder(setup.settings.out) if setup.settings.out else None
-    if folder and (earlier := folder.earlier_manifest()) and folder.stems_by_key():
-        require_same_run(earlier, manifest, folder.path)
+    out = setup.settings.out or crashes.recall("out")
+    folder = RunFolder(out) if out else None
+    if folder:
+        require_same_run(folder, manifest)
     setup.build_models()
     check_plan(setup)
     _require_a_model(setup)
     folder = folder or _new_folder()
+    crashes.post("out", str(folder.path))
     with folder.locked():
+        require_same_run(folder, manifest)  # another job may have filled it in the meantime
         setup.messenger.say(f"Run folder: {folder.path} (--out {folder.path} resumes it)")
 
         def begin() -> None:
             folder.save_manifest(manifest)
-            write_text(folder.path / "config.toml", as_config(manifest.settings))
+            write_text(folder.config_file, as_config(manifest.settings))
 
         if not folder.stems_by_key():  # a finished run stays readable during training
             begin()
-        setup.for_each_model(lambda subject, _: subject.train(setup.messenger))
+        setup.train_models()
         setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
         _require_a_model(setup)
         for surrogate in (arena.surrogate for arena in setup.arenas if arena.surrogate):
             if surrogate.diagnosis.hides_gradients:
                 setup.note(f"The surrogate {surrogate.name} hides its gradients: transfer is weak.")
         begin()
+        if setup.settings.fresh and not crashes.recall("fresh"):
+            folder.start_afresh()
+            crashes.post("fresh", "done")
         Runner(setup, folder, manifest).run()
         if not manifest.entries:
             raise ModelError("No model could be evaluated. --debug shows the traceback.")

@@ -20,6 +20,8 @@ def curves(view: View) -> Iterator[Figure]:
     transfer = {name for model in view.models for name in model.of_family("transfer")}
     direct = [name for name in view.attacks if name not in transfer]
     solid = direct[0] if len(direct) == 1 else WORST_CASE
+    if direct and not any(model.has_worst_case for model in view.models):
+        solid = direct[0]
     canvas, (axes,) = panels(1, (5.6, 3.7))
     keys = _model_keys(view)
     for attack, line in {solid: "-", **dict.fromkeys(sorted(transfer), "--")}.items():
@@ -67,8 +69,11 @@ def radius_curves(view: View) -> Iterator[Figure]:
 
 
 def by_class(view: View) -> Figure:
-    rows = view.rows("classes")
-    means = rows.groupby("class", sort=False)["worst_case_accuracy"].mean()
+    rows = view.rows("classes").astype({"worst_case_accuracy": float})
+    attacked = rows["worst_case_accuracy"].notna().any()
+    means = rows.groupby("class", sort=False)[
+        "worst_case_accuracy" if attacked else "clean_accuracy"
+    ].mean()
     cut = len(means) > _MOST_CLASSES
     names = list(means.nsmallest(_MOST_CLASSES).index if cut else means.index)
     count = len(view.models)
@@ -97,10 +102,10 @@ def by_class(view: View) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     legend(canvas, _model_keys(view))
     which = f"The {_MOST_CLASSES} weakest of {len(means):,} classes" if cut else "Each class"
-    caption = (
-        f"{which} of {view.name}: clean (hollow) and in the worst case at ε = "
-        f"{view.units.long(view.eps)} (filled). tables/classes.csv has the counts."
+    worst = (
+        f" and in the worst case at ε = {view.units.long(view.eps)} (filled)" if attacked else ""
     )
+    caption = f"{which} of {view.name}: clean (hollow){worst}. tables/classes.csv has the counts."
     return finish(canvas, view.file("classes"), caption, view.name)
 
 

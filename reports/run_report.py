@@ -53,6 +53,9 @@ def _verdict(view: View) -> list[Block]:
 
 
 def _accuracy(view: View) -> Iterator[Block]:
+    if not view.attacks:
+        yield tables.clean_summary(view)
+        return
     yield from accuracy_figures.curves(view)
     yield tables.clean_summary(view)
     yield tables.by_attack(view)

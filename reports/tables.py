@@ -1,5 +1,6 @@
 """The report's tables. Each cell is a value from the results, as text."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ _INTERVALS = "Brackets hold 95% intervals."
 
 
 def headline(view: View) -> Table:
-    budgets = view.budgets
+    budgets = view.budgets if view.attacks else []
     if len(budgets) > _MOST_HEADLINE_BUDGETS:
         smaller = min(budgets, key=lambda eps: abs(eps - view.eps / 3))
         budgets = sorted({smaller, view.eps, budgets[-1]})
@@ -25,6 +26,8 @@ def headline(view: View) -> Table:
         f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}: an image counts "
         f"only if it survives every attack at that budget and all smaller ones. {_INTERVALS}"
     )
+    if not budgets:
+        caption = f"Accuracy on {view.dataset.evaluated:,} images of {view.name}. {_INTERVALS}"
     header = ["Model", "Clean", *(f"ε = {view.units.long(eps)}" for eps in budgets)]
     return Table(view.file("headline"), caption, header, rows)
 
@@ -53,7 +56,7 @@ def by_attack(view: View) -> Table:
     rows, budgets = [], []
     for eps in view.budgets:
         for model in view.models:
-            for attack in [*model.attacks, WORST_CASE]:
+            for attack in model.scored_attacks:
                 row = found[model.entry.model, attack, eps]
                 words = [model.entry.model, attack, view.units.short(eps)]
                 rows.append([*words, _accuracy(row), percent(row["success_rate"])])
@@ -68,7 +71,7 @@ def by_attack(view: View) -> Table:
 
 def radii(view: View) -> Iterator[Table]:
     rows = [
-        [row["model"], row["attack"], view.units.long(row["median"]), str(row["not_found"])]
+        [row["model"], row["attack"], _radius(view, row["median"]), str(row["not_found"])]
         for row in view.rows("radii").to_dict("records")
     ]
     if rows:
@@ -146,8 +149,12 @@ def other_data(view: View) -> Iterator[Table]:
         )
 
 
+def _radius(view: View, median: float) -> str:
+    return view.units.long(median) if math.isfinite(median) else "none found for most images"
+
+
 def _accuracy(row: Mapping[Any, Any]) -> str:
-    return percent_interval(row["accuracy"], row["low"], row["high"])
+    return percent_interval(row["accuracy"], row["low"], row["high"]) if row else ABSENT
 
 
 def _signal(name: str) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from harness.analysis.comparison import why_not_alike
 from harness.analysis.findings import MASKING
 from harness.analysis.outcomes import Outcomes
 from harness.analysis.results import Results
 from harness.analysis.statistics import Array, paired
 from harness.core.errors import some
+from harness.records.completeness import gaps
 from harness.records.schema import BASELINES, WORST_CASE
 from harness.reports.document import Text
 from harness.reports.view import View
@@ -22,10 +24,34 @@ _KNOWLEDGE = {
 
 
 def verdict(view: View) -> str:
+    unranked = [
+        f"{model.entry.model} has no worst case: it lacks {some(gap.attack for gap in model.gaps)}."
+        for model in view.models
+        if model.gaps
+    ]
+    ranked = [model for model in view.models if model.has_worst_case]
+    if not ranked:
+        return " ".join([_clean_only(view), *unranked])
+    unlike = [why_not_alike(ranked[0], other) for other in ranked]
+    if any(unlike):
+        return " ".join([next(filter(None, unlike)), *unranked, _trust(view)])
+    return " ".join([_ranking(view, ranked), *unranked, *_detection(view), _trust(view)])
+
+
+def _clean_only(view: View) -> str:
+    rows = view.rows("clean").to_dict("records")
+    figures = some((f"{row['model']} gets {row['accuracy']:.1%}" for row in rows), 12)
+    return (
+        f"On {view.name}, {figures} of clean images right. This run does not show how that holds "
+        "up under attack."
+    )
+
+
+def _ranking(view: View, ranked: list[Outcomes]) -> str:
     def survivors(model: Outcomes) -> Array:
         return model.correct(WORST_CASE)[model.budgets.index(view.eps)]  # type: ignore[no-any-return]
 
-    best, *others = sorted(view.models, key=lambda model: -survivors(model).mean())
+    best, *others = sorted(ranked, key=lambda model: -survivors(model).mean())
     name, accuracy = best.entry.model, survivors(best).mean()
     clean = view.row("clean", model=name)["accuracy"]
     kept = f"{accuracy:.1%} of images correct ({clean:.1%} unattacked)"
@@ -42,7 +68,7 @@ def verdict(view: View) -> str:
             ranking = f"{opening} {name} holds up best, with {kept}. That is {lead}."
         else:
             ranking = f"{opening} no model is clearly best: {name} keeps {kept}, only {lead}."
-    return " ".join([ranking, *_detection(view), _trust(view)])
+    return ranking
 
 
 def _detection(view: View) -> Iterator[str]:
@@ -61,16 +87,14 @@ def _detection(view: View) -> Iterator[str]:
 def _trust(view: View) -> str:
     findings = view.rows("findings")
     sentences = []
-    if view.results.manifest.failures:
+    if gaps(view.results.manifest):
         sentences.append("Part of the run failed, so the results are incomplete.")
     if masked := list(findings["model"][findings["code"].isin(MASKING)].unique()):
         sentences.append(
             f"Gradients mislead on {some(masked, 3)}, so the true accuracy may be lower."
         )
     if (findings["code"] == "upper-bound").any():
-        sentences.append(
-            f"Only {some(view.attacks) or 'no attack'} ran, so these are upper bounds."
-        )
+        sentences.append(f"Only {some(view.attacks)} ran, so these are upper bounds.")
     if not sentences and (findings["severity"] == "warning").any():
         sentences.append("Read the warnings before relying on this.")
     return (

@@ -1,13 +1,14 @@
 """Writing a document and its files into a folder."""
 
 import base64
+from collections.abc import Mapping
 from pathlib import Path
 
 import jinja2
 import pandas as pd
 
 from harness.analysis.results import Results
-from harness.core.storage import write_bytes, write_json, write_text
+from harness.core.storage import supersede, write_bytes, write_json, write_text
 from harness.reports import formatting
 from harness.reports.document import Document, Figure, Table, slug
 from harness.reports.run_report import run_document
@@ -15,22 +16,34 @@ from harness.reports.run_report import run_document
 
 def write_reports(results: Results) -> None:
     write_json(results.path / "results.json", results.as_json())
-    for name, table in results.tables().items():
-        if not table.empty:
-            flat = pd.json_normalize(table.to_dict("records"), sep="_")  # type: ignore[arg-type]
-            write_text(results.path / "tables" / f"{name}.csv", formatting.csv_table(flat))
-    write_document(run_document(results), results.path)
+    tables = {
+        f"tables/{name}.csv": formatting.csv_table(
+            pd.json_normalize(table.to_dict("records"), sep="_")  # type: ignore[arg-type]
+        ).encode()
+        for name, table in results.tables().items()
+        if not table.empty
+    }
+    write_document(run_document(results), results.path, tables)
 
 
-def write_document(document: Document, folder: Path) -> None:
+def write_document(
+    document: Document, folder: Path, other_files: Mapping[str, bytes] | None = None
+) -> None:
+    files = dict(other_files or {})
     for block in document.blocks:
         if isinstance(block, Figure):
-            write_bytes(folder / "figures" / f"{block.name}.png", block.png)
-            write_bytes(folder / "figures" / f"{block.name}.pdf", block.pdf)
+            files[f"figures/{block.name}.png"] = block.png
+            files[f"figures/{block.name}.pdf"] = block.pdf
         elif isinstance(block, Table):
             frame = pd.DataFrame(block.shown_rows, columns=block.header)
-            write_text(folder / "tables" / f"{block.name}.csv", formatting.csv_table(frame))
-            write_text(folder / "tables" / f"{block.name}.tex", formatting.latex_table(block))
+            files[f"tables/{block.name}.csv"] = formatting.csv_table(frame).encode()
+            files[f"tables/{block.name}.tex"] = formatting.latex_table(block).encode()
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    # An earlier report's figure would be taken for a current one.
+    for pattern in ("figures/*.png", "figures/*.pdf", "tables/*.csv", "tables/*.tex"):
+        for path in set(folder.glob(pattern)) - {folder / name for name in files}:
+            supersede(path)
     for name in ("report.html", "report.md"):
         write_text(folder / name, render(document, name))
 

@@ -50,4 +50,4 @@ def cli(capsys):
 def without_figures(monkeypatch):
     """For tests of other things: drawing takes most of a small run's time."""
     monkeypatch.setattr("harness.reports.writing.run_document", lambda results: None)
-    monkeypatch.setattr("harness.reports.writing.write_document", lambda document, folder: None)
+    monkeypatch.setattr("harness.reports.writing.write_document", lambda *_: None)

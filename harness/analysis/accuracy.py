@@ -45,7 +45,8 @@ def radius_rows(outcomes: Outcomes, attack: str, units: str) -> Iterator[Row]:
 
 def class_rows(outcomes: Outcomes, eps: float) -> Iterator[Row]:
     labels, before = outcomes.clean["label"].to_numpy(), is_correct(outcomes.clean)
-    after = outcomes.correct(WORST_CASE)[outcomes.budgets.index(eps)]
+    at = outcomes.budgets.index(eps)
+    after = outcomes.correct(WORST_CASE)[at] if outcomes.has_worst_case else None
     for label in np.unique(labels).tolist():
         members = labels == label
         yield outcomes.names | {
@@ -54,5 +55,5 @@ def class_rows(outcomes: Outcomes, eps: float) -> Iterator[Row]:
             "eps": eps,
             "n": int(members.sum()),
             "clean_accuracy": float(before[members].mean()),
-            "worst_case_accuracy": float(after[members].mean()),
+            "worst_case_accuracy": None if after is None else float(after[members].mean()),
         }

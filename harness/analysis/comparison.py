@@ -11,32 +11,65 @@ from harness.analysis.accuracy import Row
 from harness.analysis.outcomes import Outcomes, each_model, is_correct
 from harness.analysis.statistics import paired
 from harness.core.errors import InputError, some
+from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.schema import CLEAN, WORST_CASE
+from harness.records.schema import CLEAN
 
 
-def compare(folders: Sequence[RunFolder]) -> pd.DataFrame:
-    """One run: each pair of its models. Several: each later run against the first."""
+def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
+    """One run: each pair of its models. Several: each later run against the first.
+
+    Also returns sentences on what is left out or may mislead.
+    """
     first = list(each_model(folders[0]))
     rows: list[Row] = []
     pairs = list(combinations(first, 2)) if len(folders) == 1 else []
     for folder in folders[1:]:
         require_comparable(folders[0], folder)
         crossed = [(old, new) for old in first for new in each_model(folder)]
-        pairs += [pair for pair in crossed if pair[0].names == pair[1].names] or crossed
+        # A model that failed on one side still has its name there, and is paired with no other.
+        shared = set(folders[0].manifest().models) & set(folder.manifest().models)
+        pairs += [pair for pair in crossed if pair[0].names == pair[1].names or not shared]
+    caveats = [
+        f"In {folder.path}, {gap.message}" for folder in folders for gap in gaps(folder.manifest())
+    ]
     for old, new in pairs:
         if old.dataset.hash == new.dataset.hash:
             rows += differences(old, new)
+            caveats.append(why_not_alike(old, new))
+            if old.gaps or new.gaps:
+                caveats.append(
+                    "A result that is incomplete has no worst case, so it is compared under the "
+                    "attacks that both sides finished."
+                )
     if not rows:
-        raise InputError("There is nothing to compare. Give two runs, or one with two models.")
-    return pd.DataFrame(rows)
+        nothing = "There is nothing to compare. Give two runs, or one with two models."
+        raise InputError(" ".join([nothing, *filter(None, caveats)]))
+    for folder in folders:
+        caveats += [release_caveat(folders[0].manifest(), folder.manifest()), folder.outdated()]
+    return pd.DataFrame(rows), list(dict.fromkeys(filter(None, caveats)))
+
+
+def why_not_alike(one: Outcomes, other: Outcomes) -> str:
+    """A sentence if the same ε is another threat to each of them, or else nothing."""
+    shapes = one.entry.shape, other.entry.shape
+    if None in shapes or shapes[0] == shapes[1] or one.folder.manifest().norm == "linf":
+        return ""
+    first, second = (
+        f"{o.entry.model} {'×'.join(map(str, o.entry.shape or ()))}" for o in (one, other)
+    )
+    return (
+        f"The models see images of different sizes ({first}, {second}). The same ℓ2 budget moves "
+        "each pixel less in the larger, so they are not compared under attack."
+    )
 
 
 def differences(old: Outcomes, new: Outcomes) -> Iterator[Row]:
     """`difference` is the second's accuracy minus the first's."""
     cases = [(CLEAN, 0.0, is_correct(old.clean), is_correct(new.clean))]
-    for attack in [*(name for name in old.attacks if name in new.attacks), WORST_CASE]:
+    shared = [name for name in old.scored_attacks if name in new.scored_attacks]
+    for attack in [] if why_not_alike(old, new) else shared:
         grids = zip(old.budgets, old.correct(attack), new.correct(attack), strict=True)
         cases += [(attack, eps, before, after) for eps, before, after in grids if eps]
     for attack, eps, before, after in cases:

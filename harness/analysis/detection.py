@@ -52,6 +52,8 @@ class Detection:
 
     def worst_case_rows(self) -> Iterator[Row]:
         """Wrong and unflagged unattacked, or under any attack at this budget or a smaller one."""
+        if not (self.outcomes.has_worst_case and self._attacks_went_past_the_boundary()):
+            return
         for signal, evaded in self.evaded.items():
             for eps, row in zip(
                 self.outcomes.budgets, np.logical_or.accumulate(evaded), strict=True
@@ -71,6 +73,15 @@ class Detection:
                 | _area("auc", clean, scores, len(clean) + np.arange(len(scores)))
                 | {"detection_rate": flagged}
             )
+
+    def _attacks_went_past_the_boundary(self) -> bool:
+        """Any confidence signal flags an image at the boundary, so the count would flatter it.
+
+        The gradient attacks stop there on a model without signals, and go on where it has some.
+        """
+        entry = self.outcomes.entry
+        went_on = [entry.attacks[name].full_effort for name in self.outcomes.attacks]
+        return any(went_on) if entry.signals else all(went_on)
 
     def _row(self, attack: str, signal: str, eps: float | None) -> Row:
         row: Row = {**self.outcomes.names, "attack": attack, "signal": signal, "eps": eps}

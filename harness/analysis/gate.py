@@ -4,15 +4,22 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.analysis.comparison import differences, release_caveat, require_comparable
+from harness.analysis.comparison import (
+    differences,
+    release_caveat,
+    require_comparable,
+    why_not_alike,
+)
 from harness.analysis.findings import MASKING
 from harness.analysis.outcomes import each_model
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
+from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.schema import CLEAN, WORST_CASE
 
 _SIGNIFICANCE = 0.05
+_ABSENT = "the run has no such result"
 
 
 @dataclass(frozen=True)
@@ -26,19 +33,22 @@ class Check:
 @dataclass(frozen=True)
 class Gate:
     models: Sequence[str] = ()
-    min_clean: float | None = None
+    min_clean: Sequence[float] = ()
     min_accuracy: Sequence[tuple[float | None, float]] = ()
     """Pairs of a budget (None for every one) and the least accuracy there."""
-    attack: str = WORST_CASE
-    baseline: RunFolder | None = None
+    attacks: Sequence[str] = ()
+    """Those to judge in place of the worst case."""
+    baselines: Sequence[RunFolder] = ()
     fail_on: Sequence[str] = ()
 
     def checks(self, results: Results) -> list[Check]:
         checks = [
-            Check(failure["model"], "finished", False, failure["message"])
-            for failure in results.manifest.failures
-            if self._covers(failure["model"]) or failure["model"] not in results.manifest.models
+            Check(gap.model, "finished", False, gap.message)
+            for gap in gaps(results.manifest)
+            if self._covers(gap.model) or gap.model not in results.manifest.models
         ]
+        if outdated := RunFolder(results.path).outdated():
+            checks.append(Check(str(results.path), "up to date", False, outdated))
         for dataset in results.manifest.datasets:
             units = Units.of(results.manifest, dataset)
             for model in self.models or results.manifest.models:
@@ -47,11 +57,15 @@ class Gate:
                     {"model": model, "dataset": dataset.name},
                 )
                 if select(results.clean, **names).empty:
-                    checks.append(Check(subject, "present", False, "the run has no such result"))
+                    checks.append(Check(subject, "present", False, _ABSENT))
                     continue
                 found = [*self._minimums(results, names, units), *self._findings(results, names)]
                 checks += [Check(subject, *check) for check in found]
-        return checks + list(self._against_baseline(results))
+        return checks + [c for old in self.baselines for c in self._against(old, results)]
+
+    @property
+    def _judged(self) -> Sequence[str]:
+        return self.attacks or [WORST_CASE]
 
     def _covers(self, model: str) -> bool:
         return not self.models or model in self.models
@@ -62,23 +76,24 @@ class Gate:
         def at_least(name: str, accuracy: float, least: float) -> tuple[str, bool, str]:
             return name, accuracy >= least, f"{accuracy:.2%}, and the minimum is {least:.2%}"
 
-        if self.min_clean is not None:
+        for least in self.min_clean:
             accuracy = select(results.clean, **names)["accuracy"].item()
-            yield at_least("clean accuracy", float(accuracy), self.min_clean)
-        rows = select(results.robustness, **names, attack=self.attack)
-        if not next(o for o in results.outcomes if o.names == names).attacks:
-            rows = rows[:0]  # a worst case over no attacks is the clean accuracy
-        for wanted, least in self.min_accuracy:
-            matches = [
-                (eps, accuracy)
-                for eps, accuracy in zip(rows["eps"], rows["accuracy"], strict=True)
-                if (eps > 0 if wanted is None else math.isclose(eps, wanted, rel_tol=1e-6))
-            ]
-            for eps, accuracy in matches:
-                yield at_least(f"{self.attack} at ε = {units.short(eps)}", accuracy, least)
-            if not matches:
-                where = "" if wanted is None else f" at ε = {units.short(wanted)}"
-                yield f"{self.attack}{where}", False, "the run has no such result"
+            yield at_least("clean accuracy", float(accuracy), least)
+        for attack in self._judged:
+            rows = select(results.robustness, **names, attack=attack)
+            if rows.empty and self.attacks and not self.min_accuracy:
+                yield attack, False, _ABSENT
+            for wanted, least in self.min_accuracy:
+                matches = [
+                    (eps, accuracy)
+                    for eps, accuracy in zip(rows["eps"], rows["accuracy"], strict=True)
+                    if (eps > 0 if wanted is None else math.isclose(eps, wanted, rel_tol=1e-6))
+                ]
+                for eps, accuracy in matches:
+                    yield at_least(f"{attack} at ε = {units.short(eps)}", accuracy, least)
+                if not matches:
+                    where = "" if wanted is None else f" at ε = {units.short(wanted)}"
+                    yield f"{attack}{where}", False, _ABSENT
 
     def _findings(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
         rows = select(results.findings, **names)
@@ -88,14 +103,12 @@ class Gate:
             ]
             yield f"no {kind} finding", hits.empty, " ".join(hits["message"]) or "none found"
 
-    def _against_baseline(self, results: Results) -> Iterator[Check]:
-        if self.baseline is None:
-            return
-        require_comparable(self.baseline, RunFolder(results.path))
-        caveat = release_caveat(self.baseline.manifest(), results.manifest)
-        before = list(each_model(self.baseline))
+    def _against(self, baseline: RunFolder, results: Results) -> Iterator[Check]:
+        require_comparable(baseline, RunFolder(results.path))
+        caveat = release_caveat(baseline.manifest(), results.manifest)
+        before = list(each_model(baseline))
         # One model on each side is the same model under a new name, such as a checkpoint's.
-        renamed = len(results.manifest.models) == len({old.entry.model for old in before}) == 1
+        renamed = len(results.manifest.models) == len(baseline.manifest().models) == 1
         matched = []
         for old in before:
             subject = f"{old.entry.model} on {old.dataset.name}"
@@ -107,11 +120,12 @@ class Gate:
                 yield Check(subject, "present", False, "the baseline has it, and this run does not")
                 continue
             matched.append(same[0].names)
-            rows = [
-                row for row in differences(old, same[0]) if row["attack"] in (CLEAN, self.attack)
-            ]
-            if all(row["attack"] == CLEAN for row in rows):
-                yield Check(subject, self.attack, False, "one of the runs has no such result")
+            rows = [r for r in differences(old, same[0]) if r["attack"] in (CLEAN, *self._judged)]
+            # Runs that asked for no attack are judged on their clean figures.
+            asked = self._judged if results.manifest.attacks else self.attacks
+            for attack in (name for name in asked if all(row["attack"] != name for row in rows)):
+                reason = why_not_alike(old, same[0]) or "one of the runs has no such result"
+                yield Check(subject, attack, False, reason)
             units = Units.of(results.manifest, old.dataset)
             for row in rows:
                 # Bonferroni's correction, or a sweep of many budgets would fail by chance.

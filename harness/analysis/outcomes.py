@@ -1,6 +1,6 @@
 """The records of one model on one data set, lined up image by image."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,9 +9,14 @@ import pandas as pd
 
 from harness.analysis.statistics import Array
 from harness.analysis.thresholds import Detectors, calibrate
+from harness.records import consistency
+from harness.records.completeness import Gap, gaps_in_worst_case
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, ModelEntry
 from harness.records.schema import CALIBRATION, CLEAN, RESERVED_ATTACKS, WORST_CASE
+
+TELLING_SHARE = 0.002
+"""AutoAttack calls its result unreliable if queries alone break more than this share."""
 
 
 def is_correct(records: pd.DataFrame) -> Array:
@@ -25,6 +30,8 @@ class Outcomes:
     folder: RunFolder
     entry: ModelEntry
     dataset: DatasetEntry
+    gaps: Sequence[Gap] = ()
+    units: str | None = None
     _last: tuple[str, pd.DataFrame] | None = field(default=None, repr=False)
     _correct: dict[str, Array] = field(default_factory=dict, repr=False)
 
@@ -40,6 +47,20 @@ class Outcomes:
     def attacks(self) -> list[str]:
         return [name for name in self.entry.attacks if name not in RESERVED_ATTACKS]
 
+    @property
+    def has_worst_case(self) -> bool:
+        return bool(self.attacks) and not self.gaps
+
+    @property
+    def scored_attacks(self) -> list[str]:
+        """Its attacks, and their worst case if there is one."""
+        return [*self.attacks, WORST_CASE] if self.has_worst_case else self.attacks
+
+    @property
+    def lacked_gradients(self) -> bool:
+        seen = (attack.observed for attack in self.entry.attacks.values())
+        return any(each.lacks_gradients(self.dataset.evaluated) for each in seen)
+
     def of_family(self, *families: str) -> list[str]:
         return [name for name in self.attacks if self.entry.attacks[name].family in families]
 
@@ -50,7 +71,7 @@ class Outcomes:
     def records(self, attack: str) -> pd.DataFrame:
         if self._last is None or self._last[0] != attack:
             self._last = None
-            self._last = attack, self.folder.read(self.entry.attacks[attack].files)
+            self._last = attack, self._read(attack)
         return self._last[1]
 
     def release(self) -> None:
@@ -65,12 +86,11 @@ class Outcomes:
 
     @cached_property
     def clean(self) -> pd.DataFrame:
-        return self.folder.read(self.entry.attacks[CLEAN].files)
+        return self._read(CLEAN)
 
     @cached_property
     def calibration(self) -> pd.DataFrame | None:
-        attack = self.entry.attacks.get(CALIBRATION)
-        return self.folder.read(attack.files) if attack else None
+        return self._read(CALIBRATION) if CALIBRATION in self.entry.attacks else None
 
     @cached_property
     def detectors(self) -> Detectors:
@@ -88,6 +108,7 @@ class Outcomes:
     def correct(self, attack: str) -> Array:
         if attack not in self._correct:
             if attack == WORST_CASE:
+                assert self.has_worst_case, "a worst case over missing attacks would flatter"
                 self._correct[attack] = self.survivors(self.attacks)
             else:
                 self._correct[attack] = self.grid(is_correct(self.records(attack)))
@@ -100,8 +121,19 @@ class Outcomes:
             alive &= self.correct(attack)
         return np.asarray(np.logical_and.accumulate(alive))
 
+    def broken_only_by(self, attacks: list[str]) -> Array:
+        left = self.survivors([name for name in self.attacks if name not in attacks])
+        return left & ~self.survivors(attacks)
+
+    def _read(self, attack: str) -> pd.DataFrame:
+        names = self.names | {"attack": attack} | ({"eps_units": self.units} if self.units else {})
+        records = self.folder.read(self.entry.attacks[attack].files, names)
+        self.folder.refuse_contradictions(consistency.in_records(records, attack, self.dataset))
+        return records
+
 
 def each_model(folder: RunFolder) -> Iterator[Outcomes]:
     manifest = folder.finished_manifest()
     for entry in manifest.entries:
-        yield Outcomes(folder, entry, manifest.dataset(entry.dataset))
+        missing = gaps_in_worst_case(manifest, entry)
+        yield Outcomes(folder, entry, manifest.dataset(entry.dataset), missing, manifest.eps_units)

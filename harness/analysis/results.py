@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.analysis import findings
 from harness.analysis.accuracy import Row, class_rows, clean_row, radius_rows, robustness_rows
 from harness.analysis.detection import Detection
-from harness.analysis.outcomes import Outcomes, each_model
+from harness.analysis.findings import Finding
+from harness.analysis.findings import attacks as about_attacks
+from harness.analysis.findings import model as about_model
+from harness.analysis.findings.detection import from_detection
+from harness.analysis.outcomes import Outcomes, each_model, is_correct
 from harness.analysis.units import Units
+from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
 from harness.records.schema import OOD, WORST_CASE
@@ -22,7 +27,7 @@ FORMAT = 1
 _PAPER_BUDGET = 0.3
 _COLUMNS = {
     "clean": [],
-    "robustness": [],
+    "robustness": ["attack", "eps", "eps_units", "n", "correct", "accuracy", "low", "high"],
     "detection": ["attack", "signal", "eps", "auc", "threshold", "wrong_and_unflagged"],
     "ood": ["other", "signal", "auc"],
     "radii": ["attack", "median"],
@@ -85,7 +90,7 @@ class Results:
             "low",
             "high",
         ]
-        return rows.merge(clean)[columns]
+        return clean.merge(rows, how="left")[columns]
 
     def __repr__(self) -> str:
         notes = [
@@ -101,51 +106,60 @@ class Results:
 def analyse(folder: RunFolder) -> Results:
     manifest, models = folder.finished_manifest(), list(each_model(folder))
     rows: dict[str, list[Row]] = defaultdict(list)
-    for failure in manifest.failures:
-        names = {"model": failure["model"], "dataset": failure["dataset"]}
-        advice = " Its results are missing from this report. --debug shows the traceback."
-        message = failure["message"].rstrip(".") + "." + advice
-        rows["findings"].append(names | asdict(findings.Finding("failed", "error", message)))
+    for gap in gaps(manifest):
+        lost = "Its worst case is" if gap.attack not in ("", OOD) else "Those results are"
+        advice = f" {lost} missing from this report. --debug shows any traceback."
+        finding = Finding("failed", "error", gap.message.rstrip(".") + "." + advice)
+        rows["findings"].append({"model": gap.model, "dataset": gap.dataset} | asdict(finding))
     for outcomes in models:
         _analyse_model(outcomes, manifest, rows)
         outcomes.release()
-    headlines = _headline_budgets(pd.DataFrame(rows["robustness"]), manifest)
+    headlines = _headline_budgets(_table("robustness", rows), manifest)
     rows["classes"] = [row for o in models for row in class_rows(o, headlines[o.dataset.name])]
     rows["findings"].sort(key=lambda row: _SEVERITIES.index(row["severity"]))
-    tables = {
-        name: pd.DataFrame(rows[name])
-        if rows[name]
-        else pd.DataFrame(columns=["model", "dataset", *columns])
-        for name, columns in _COLUMNS.items()
-    }
+    tables = {name: _table(name, rows) for name in _COLUMNS}
     return Results(
         **tables, path=folder.path, manifest=manifest, outcomes=models, headline_budgets=headlines
     )
+
+
+def _table(name: str, rows: dict[str, list[Row]]) -> pd.DataFrame:
+    empty = pd.DataFrame(columns=["model", "dataset", *_COLUMNS[name]])
+    return pd.DataFrame(rows[name]) if rows[name] else empty
 
 
 def _analyse_model(outcomes: Outcomes, manifest: Manifest, rows: dict[str, list[Row]]) -> None:
     units = Units.of(manifest, outcomes.dataset)
     detection = None if manifest.settings.get("no_detection") else Detection(outcomes)
     detected: list[Row] = []
-    found = [*findings.from_diagnosis(outcomes.entry.diagnosis)]
-    found += findings.nan_outputs(outcomes, outcomes.clean, "with no attack")
+    found = [*about_model.from_diagnosis(outcomes.entry.diagnosis)]
+
+    def add_new(findings: Iterable[Finding]) -> None:
+        """A fault of the model is said once, however many attacks met it."""
+        for finding in findings:
+            of_model = finding.code.startswith(("nan-", "zero-"))
+            if not (of_model and any(finding.code == said.code for said in found)):
+                found.append(finding)
+
+    found += about_model.nan_outputs(outcomes, outcomes.clean, "with no attack")
+    add_new(about_model.from_gradients_in_the_run(outcomes))
     rows["clean"].append(clean_row(outcomes))
     for attack in outcomes.attacks:
         rows["robustness"] += robustness_rows(outcomes, attack, manifest.eps_units)
         rows["radii"] += radius_rows(outcomes, attack, manifest.eps_units)
         detected += detection.attack_rows(attack) if detection else []
-        said = {finding.code for finding in found if finding.code.startswith("nan-")}
-        found += [
-            f for f in findings.from_one_attack(outcomes, attack, units) if f.code not in said
-        ]
-    rows["robustness"] += robustness_rows(outcomes, WORST_CASE, manifest.eps_units)
+        add_new(about_attacks.from_one_attack(outcomes, attack, units))
+    if outcomes.has_worst_case:
+        rows["robustness"] += robustness_rows(outcomes, WORST_CASE, manifest.eps_units)
     if detection:
         detected += detection.worst_case_rows()
         if OOD in outcomes.entry.attacks:
             rows["ood"] += detection.ood_rows(Path(manifest.settings["ood"]).name)
     rows["detection"] += detected
-    found += findings.from_accuracy(outcomes, units)
-    found += findings.from_detection(outcomes, pd.DataFrame(detected), units)
+    found += about_model.near_chance(is_correct(outcomes.clean), len(outcomes.entry.class_names))
+    found += about_model.class_order(outcomes)
+    found += about_attacks.from_accuracy(outcomes, units)
+    found += from_detection(outcomes, pd.DataFrame(detected), units)
     rows["findings"] += [outcomes.names | asdict(finding) for finding in found]
 
 

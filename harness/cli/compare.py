@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pathlib import Path
 
-    from harness.analysis.comparison import compare, release_caveat
+    from harness.analysis.comparison import compare
     from harness.analysis.units import Units
     from harness.core.storage import write_text
     from harness.records.folder import RunFolder
@@ -25,12 +25,13 @@ def run(arguments: argparse.Namespace) -> int:
     from harness.reports.formatting import csv_table
 
     folders = [*map(RunFolder, arguments.folders)]
-    table, manifest = compare(folders), folders[0].manifest()
-    if arguments.csv:
+    (table, caveats), manifest = compare(folders), folders[0].manifest()
+    if arguments.csv is not None:
         write_text(Path(arguments.csv), csv_table(table))
-    shown = table[table["attack"].isin([CLEAN, WORST_CASE])]
     pair = ["dataset", "first_run", "first", "second_run", "second"]
-    for (dataset, first_run, first, second_run, second), group in shown.groupby(pair, sort=False):
+    for (dataset, first_run, first, second_run, second), group in table.groupby(pair, sort=False):
+        if WORST_CASE in set(group["attack"]):
+            group = group[group["attack"].isin([CLEAN, WORST_CASE])]
         units = Units.of(manifest, manifest.dataset(str(dataset)))
         print(f"On {dataset}: A is {first} in {first_run}, and B is {second} in {second_run}.")
         rows = [
@@ -47,6 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
             for row in group.to_dict("records")
         ]
         print_table(["Case", "A", "B", "B − A, points (95%)", "Only A / only B", "McNemar p"], rows)
-    for caveat in {release_caveat(manifest, folder.manifest()) for folder in folders} - {""}:
+    for caveat in caveats:
         print(caveat)
     return 0

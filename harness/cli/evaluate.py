@@ -20,17 +20,19 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
     from harness import pipeline
+    from harness.records.completeness import gaps
     from harness.run.environment import isolated
     from harness.run.progress import Messenger
     from harness.run.setup import Setup
 
     with isolated():
-        setup = Setup(settings, Messenger(), debug=arguments.debug)
         if arguments.dry_run:
+            setup = Setup(settings, Messenger(), debug=arguments.debug)
             _print_plan(setup)
-        else:
-            print_summary(pipeline.run(setup))
-    return 1 if setup.failures else 0
+            return 1 if setup.failures else 0
+        results = pipeline.run(settings, Messenger(), debug=arguments.debug)
+    print_summary(results)
+    return 1 if gaps(results.manifest) else 0
 
 
 def _print_plan(setup: "Setup") -> None:

@@ -3,7 +3,7 @@
 import argparse
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import InputError
 from harness.core.registry import plain
@@ -14,26 +14,25 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folder", metavar="RUN", help="a run folder")
-    add("--min-clean", metavar="A", help="the least clean accuracy, such as 0.95 or 95%%")
+    parser.add_argument("folder", metavar="RUN", help="a run folder")
+
+    def add(option: str, text: str, *, many: bool = False, **more: Any) -> None:
+        """A check that is given twice counts twice."""
+        kind: dict[str, Any] = {"nargs": "+", "action": "extend"} if many else {"action": "append"}
+        parser.add_argument(option, help=text, default=[], **kind, **more)
+
+    add("--min-clean", "the least clean accuracy, such as 0.95 or 95%%", metavar="A")
     add(
         "--min-accuracy",
+        "the least accuracy at that budget, or at every one",
         metavar="[EPS=]A",
-        nargs="+",
-        action="extend",
-        help="the least accuracy at that budget, or at every one",
+        many=True,
     )
-    add(
-        "--attack",
-        default="worst-case",
-        metavar="NAME",
-        help="judge this attack (default: worst-case)",
-    )
-    add("--baseline", metavar="RUN", help="fail on a significant drop against this run")
-    add("--fail-on", nargs="+", choices=["masking", "warning"], help="fail on such findings")
-    add("--models", metavar="NAME", nargs="+", help="judge only these (default: all)")
-    add("--junit", metavar="FILE", help="write the checks as JUnit XML")
+    add("--attack", "judge this attack (default: worst-case)", metavar="NAME")
+    add("--baseline", "fail on a significant drop against this run", metavar="RUN")
+    add("--fail-on", "fail on such findings", choices=["masking", "warning"], many=True)
+    add("--models", "judge only these (default: all)", metavar="NAME", many=True)
+    parser.add_argument("--junit", metavar="FILE", help="write the checks as JUnit XML")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -47,18 +46,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             "Nothing to check. Give --min-clean, --min-accuracy, --baseline or --fail-on."
         )
-    minimums = [text.rpartition("=") for text in arguments.min_accuracy or []]
+    minimums = [text.rpartition("=") for text in arguments.min_accuracy]
     results = analyse(RunFolder(arguments.folder))
-    spelled = {plain(name): name for name in [*results.manifest.models, *results.manifest.attacks]}
+    ran = [attack for model in results.outcomes for attack in model.scored_attacks]
+    spelled = {plain(name): name for name in [*results.manifest.models, *ran]}
     checks = Gate(
-        models=[spelled.get(plain(name), name) for name in arguments.models or []],
-        min_clean=_accuracy(arguments.min_clean) if arguments.min_clean else None,
+        models=[spelled.get(plain(name), name) for name in arguments.models],
+        min_clean=[*map(_accuracy, arguments.min_clean)],
         min_accuracy=[
-            (parse_budget(eps) if eps else None, _accuracy(least)) for eps, _, least in minimums
+            (parse_budget(eps) if equals else None, _accuracy(least))
+            for eps, equals, least in minimums
         ],
-        attack=spelled.get(plain(arguments.attack), arguments.attack),
-        baseline=RunFolder(arguments.baseline) if arguments.baseline else None,
-        fail_on=arguments.fail_on or [],
+        attacks=[spelled.get(plain(name), name) for name in arguments.attack],
+        baselines=[*map(RunFolder, arguments.baseline)],
+        fail_on=arguments.fail_on,
     ).checks(results)
     for check in checks:
         print(
@@ -89,7 +90,14 @@ def _write_junit(checks: list["Check"], path: Path) -> None:
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", counts)
     for check in checks:
-        case = ElementTree.SubElement(suite, "testcase", classname=check.subject, name=check.name)
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=_for_xml(check.subject), name=_for_xml(check.name)
+        )
         if not check.passed:
-            ElementTree.SubElement(case, "failure", message=check.detail)
+            ElementTree.SubElement(case, "failure", message=_for_xml(check.detail))
     write_bytes(path, ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def _for_xml(text: str) -> str:
+    """XML cannot hold most control characters, even escaped, so they are spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import faulthandler
 import importlib
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import NoReturn
 
 from harness import __version__
 from harness.core.errors import InputError, ModelError, describe, suggest
+from harness.run.crashes import supervise
 
 _COMMANDS = (
     "evaluate",
@@ -48,6 +50,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         command.set_defaults(run=module.run, parser=command)
     if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
         raise InputError(f"Unknown command '{arguments[0]}'. {suggest(arguments[0], _COMMANDS)}")
+    for before, word in zip(["the command", *arguments], arguments, strict=False):
+        if not word.strip() or (word.startswith("--") and word.find("=") == len(word) - 1):
+            raise InputError(
+                f"The value after {word.strip() or before} is empty, as from a variable that is "
+                "not set. Give a value, or leave the option out."
+            )
     parsed, unknown = parser.parse_known_args(arguments)
     if unknown:
         nearest = suggest(unknown[0], parsed.parser._option_string_actions)
@@ -78,6 +86,10 @@ def main(arguments: Sequence[str]) -> int:
 
 def run() -> None:
     """The entry point of `python -m harness` and `advharness`."""
+    if "--debug" in sys.argv:
+        faulthandler.enable()
+    else:
+        supervise()
     keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):  # a Windows pipe cannot encode ε
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -14,7 +14,10 @@ def run(arguments: argparse.Namespace) -> int:
     from harness.records.folder import RunFolder
     from harness.reports.writing import write_reports
 
-    results = analyse(RunFolder(arguments.folder))
+    folder = RunFolder(arguments.folder)
+    results = analyse(folder)
     write_reports(results)
     print_summary(results)
+    if outdated := folder.outdated():
+        print(outdated)
     return 0

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seeds",
         metavar="[DATASET=]N",
         nargs="+",
+        action="extend",
         default=[],
         help="repeat training with N seeds, on every data set or on that one",
     )

@@ -7,7 +7,7 @@ from harness.cli.terminal import print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, [*MODEL_OPTIONS, *RUN_OPTIONS])
+    add_settings(parser, [*MODEL_OPTIONS, *RUN_OPTIONS, "fresh"])
     add_config(parser)
 
 
@@ -23,13 +23,15 @@ def run(arguments: argparse.Namespace) -> int:
         setup = Setup(settings, Messenger(), debug=arguments.debug)
         setup.build_models(with_surrogate=False)
         check_plan(setup)
-        setup.for_each_model(lambda subject, _: subject.train(setup.messenger))
+        setup.train_models()
     rows = [
         [
             subject.name,
             arena.data.info.name,
-            str(subject.weights_path or "trained already"),
-            f"{subject.history[-1]['validation_accuracy']:.2%}" if subject.history else "",
+            str(subject.weights.path or "trained already"),
+            f"{subject.weights.history[-1]['validation_accuracy']:.2%}"
+            if subject.weights.history
+            else "",
         ]
         for arena in setup.arenas
         for subject in arena.subjects

@@ -7,7 +7,9 @@ from harness.cli.options import add_settings, read_settings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="a run made with --save-adversarial")
-    add_settings(parser, ["models", "plugin", "weights", "batch_size", "device", "offline"])
+    add_settings(
+        parser, ["models", "plugin", "weights", "weights_key", "batch_size", "device", "offline"]
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -15,11 +17,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     from harness.records.folder import RunFolder
     from harness.run.environment import isolated
-    from harness.run.replay import replay
+    from harness.run.verification import verify
 
     failed = False
     with isolated():
-        for passed, message in replay(RunFolder(arguments.folder), settings):
+        for passed, message in verify(RunFolder(arguments.folder), settings):
             print(f"{'ok  ' if passed else 'FAIL'}  {message}")
             failed |= not passed
     print("Verification failed." if failed else "Verified.")

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.core.info import DatasetInfo, Framing, Recipe
+from harness.core.outputs import as_logits, raw_scores
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class ModelAdapter(nn.Module):
     """The name of each output. Class folders and named labels are matched against it."""
     framing: Framing | None = None
     """How image files are resized and cropped for this model, before any attack."""
+    _logits_place: str | None = None
+    """Which of several outputs is the logits. The harness sets it."""
 
     def __init__(self, dataset: DatasetInfo) -> None:
         super().__init__()
@@ -53,7 +57,24 @@ class ModelAdapter(nn.Module):
 
     def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         """The mean loss of a training batch."""
-        return nn.functional.cross_entropy(self(images), labels)
+        return nn.functional.cross_entropy(logits_of(self, images), labels)
+
+
+def scores_in(model: nn.Module, output: Any, count: int) -> Tensor:
+    """The class scores in what this model returned for `count` images."""
+    return raw_scores(output, count, getattr(model, "_logits_place", None), expected_classes(model))
+
+
+def expected_classes(model: nn.Module) -> int | None:
+    names = getattr(model, "class_names", None)
+    if names is not None:
+        return len(names)
+    return getattr(getattr(model, "dataset", None), "classes", None)
+
+
+def logits_of(model: nn.Module, images: Tensor) -> Tensor:
+    """One pass, with gradients, whatever form the model's output has."""
+    return as_logits(scores_in(model, model(images), len(images)))
 
 
 class Normalize(nn.Module):

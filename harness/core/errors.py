@@ -1,5 +1,6 @@
 """The errors that reach users, and the wording they share."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -8,8 +9,17 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix; the command exits with status 2."""
 
 
+class PluginError(InputError):
+    """Users' code failed before any model could be built. Unlike a refusal, it is a failed run."""
+
+
 class ModelError(RuntimeError):
     """One model failed. The others finish, and the command exits with status 1."""
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """That is no model's fault, and it stops the whole run."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

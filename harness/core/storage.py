@@ -53,6 +53,14 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def supersede(path: Path) -> None:
+    """Move RUN/KIND/FILE, if it is there, to RUN/superseded/KIND/FILE. Nothing is deleted."""
+    if path.exists():
+        home = path.parent.parent / "superseded" / path.parent.name
+        home.mkdir(parents=True, exist_ok=True)
+        path.replace(home / path.name)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)

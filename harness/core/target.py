@@ -1,16 +1,20 @@
 """A model as attacks and the runner see it: frozen, batched, and averaged if it is random."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.core.adapter import ModelAdapter, Prediction
-from harness.core.errors import ModelError
+from harness.core.adapter import ModelAdapter, Prediction, scores_in
+from harness.core.errors import InputError, ModelError, describe, some
+from harness.core.faults import cudnn_refuses_backward, has_no_derivative, out_of_memory
 from harness.core.losses import log_odds
 from harness.core.outputs import OutputKind, as_logits
+from harness.core.tally import Tally
 
 Loss = Callable[..., Tensor]
 """Takes logits, then one slice of each extra argument. Returns a loss for each image."""
@@ -27,11 +31,35 @@ class Target:
     draws: int = 1
     """Passes averaged for each verdict and gradient; above 1 for models with random outputs."""
     differentiable: bool = True
-    """False when a backward pass fails. Its gradients then read as zero."""
+    """False when a step of the model has no derivative. Its gradients then read as zero."""
+    smallest_batch: int = 1
+    """Shorter batches are padded with copies of their images."""
+    channels: int | None = None
+    """Grey images are repeated into this many channels."""
+    columns: int | None = None
+    signals: tuple[str, ...] | None = None
+    """With `columns`, what every pass must return, once the first ones have shown it."""
+    tally: Tally = field(default_factory=Tally)
+    _uses_cudnn: bool = True
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
         return self._averaged(lambda batch: [self._logits(batch)], images)[0]
+
+    @torch.no_grad()
+    def scores(self, images: Tensor) -> Tensor:
+        """One draw of the class scores, as the model returns them."""
+
+        def one_pass(batch: Tensor) -> list[Tensor]:
+            return [self._scores(self.adapter(self._input(batch)), len(batch))]
+
+        return self._batched(one_pass, [images])[0]
+
+    @torch.no_grad()
+    def whole_output(self, images: Tensor) -> tuple[Any, int]:
+        """All that the model returns for one small batch, and the size of that batch."""
+        batch = self._padded(images[: min(2, self.batch_size)])
+        return self.adapter(self._input(batch)), len(batch)
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
@@ -47,7 +75,11 @@ class Target:
 
     @torch.no_grad()
     def reconstruct(self, images: Tensor) -> Tensor | None:
-        return self.adapter.reconstruct(self._input(images))
+        def one_pass(batch: Tensor) -> list[Tensor]:
+            drawn = self.adapter.reconstruct(self._input(batch))
+            return [] if drawn is None else [drawn]
+
+        return next(iter(self._batched(one_pass, [images])), None)
 
     def gradient(self, images: Tensor, labels: Tensor) -> Tensor:
         """The gradient of the model's attack loss: cross-entropy's, unless it has its own."""
@@ -67,8 +99,8 @@ class Target:
             values = _one_each(values, batch, "attack_loss")
             return [logits.detach(), values.detach(), _gradient(values, batch)]
 
-        with torch.enable_grad():
-            logits, values, gradient = self._averaged(one_pass, images, *arguments)
+        logits, values, gradient = self._with_gradients(one_pass, images, *arguments)
+        self.tally.note_gradients(gradient)
         return logits, values, gradient if keep_nan else _finite(gradient)
 
     def differentiate_with_signals(
@@ -78,22 +110,57 @@ class Target:
 
         def one_pass(batch: Tensor, *rest: Tensor) -> list[Tensor]:
             batch = batch.detach().requires_grad_(self.differentiable)
-            prediction = self._predict(batch)
+            try:
+                return slopes(self._predict(batch), batch, rest)
+            except RuntimeError as error:
+                if not has_no_derivative(error):
+                    raise
+            with torch.no_grad():  # as for a signal that is computed through NumPy
+                signals = self._predict(batch).signals
+            return slopes(Prediction(self._logits(batch), signals), batch, rest)
+
+        def slopes(prediction: Prediction, batch: Tensor, rest: Sequence[Tensor]) -> list[Tensor]:
             results = [prediction.logits.detach()]
             for values in losses(prediction, *rest):
                 results += [values.detach(), _finite(_gradient(values, batch, keep_graph=True))]
             return results
 
-        with torch.enable_grad():
-            logits, *rest = self._averaged(one_pass, images, *arguments)
+        logits, *rest = self._with_gradients(one_pass, images, *arguments)
         return logits, list(zip(rest[::2], rest[1::2], strict=True))
+
+    def _with_gradients(
+        self, one_pass: Callable[..., list[Tensor]], *inputs: Tensor
+    ) -> list[Tensor]:
+        try:
+            with torch.enable_grad(), _cudnn(allowed=self._uses_cudnn):
+                return self._averaged(one_pass, *inputs)
+        except (InputError, ModelError):
+            raise
+        except Exception as error:
+            if not (self._uses_cudnn and cudnn_refuses_backward(error)):
+                raise ModelError(f"taking a gradient raised {describe(error)}") from error
+        self._uses_cudnn = False
+        return self._with_gradients(one_pass, *inputs)
 
     def _input(self, batch: Tensor) -> Tensor:
         """A copy, because some models normalise their input in place."""
+        if self.channels:
+            batch = batch.expand(-1, self.channels, -1, -1)
         return batch.to(self.dtype, copy=True)
 
+    def _scores(self, output: Any, count: int) -> Tensor:
+        scores = scores_in(self.adapter, output, count)
+        if self.columns not in (None, scores.shape[1]):
+            raise ModelError(
+                f"it returned {scores.shape[1]} scores for each image of one batch, and "
+                f"{self.columns} for those of another. Return the same number every time."
+            )
+        if self.output == "probabilities":
+            self.tally.note_probabilities(scores)
+        return scores
+
     def _logits(self, batch: Tensor) -> Tensor:
-        return as_logits(self.adapter(self._input(batch)), len(batch), self.output)
+        return as_logits(self._scores(self.adapter(self._input(batch)), len(batch)), self.output)
 
     def _predict(self, batch: Tensor) -> Prediction:
         prediction = self.adapter.predict(self._input(batch))
@@ -105,7 +172,13 @@ class Target:
             )
             for name, values in prediction.signals.items()
         }
-        return Prediction(as_logits(prediction.logits, len(batch), self.output), signals)
+        if self.signals is not None and (changed := signals.keys() ^ set(self.signals)):
+            raise ModelError(
+                f"it returned the signal {some(sorted(changed))} for some batches only. Return "
+                "the same signals every time."
+            )
+        logits = as_logits(self._scores(prediction.logits, len(batch)), self.output)
+        return Prediction(logits, signals)
 
     def _averaged(self, one_pass: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
         """Average over draws: the first result as probabilities, the others as they are."""
@@ -125,17 +198,36 @@ class Target:
         parts, start = [], 0
         while start < len(inputs[0]):
             batch = [tensor[start : start + self.batch_size] for tensor in inputs]
+            count = len(batch[0])
             try:
-                parts.append(one_pass(*batch))
+                results = one_pass(*map(self._padded, batch))
             except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or len(batch[0]) == 1:
+                if not out_of_memory(error) or count <= self.smallest_batch:
                     raise
-                self.batch_size = len(batch[0]) // 2
+                self.batch_size = max(count // 2, self.smallest_batch)
                 continue
-            start += len(batch[0])
+            parts.append([result[:count] for result in results])
+            start += count
+        self.tally.passes += start
         return (
             parts[0] if len(parts) == 1 else [torch.cat(part) for part in zip(*parts, strict=True)]
         )
+
+    def _padded(self, batch: Tensor) -> Tensor:
+        if len(batch) >= self.smallest_batch:
+            return batch
+        return batch[torch.arange(self.smallest_batch, device=batch.device) % len(batch)]
+
+
+@contextmanager
+def _cudnn(*, allowed: bool) -> Iterator[None]:
+    """`cudnn.flags` would reset the other flags too."""
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = enabled and allowed
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def _one_each(values: Tensor, batch: Tensor, what: str) -> Tensor:
@@ -159,10 +251,3 @@ def _gradient(values: Tensor, batch: Tensor, keep_graph: bool = False) -> Tensor
 
 def _finite(gradient: Tensor) -> Tensor:
     return gradient.nan_to_num(0.0, posinf=1e30, neginf=-1e30)
-
-
-def out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        word in str(error) for word in words
-    )

@@ -27,7 +27,7 @@ _NUDGES = np.linspace(-0.25, 0.25, 11)
 
 def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
     (dataset,), models = DATASETS, tuple(published.FASHION_ACCURACY)
-    first, seeds = study.repeated(dataset, models=models, attack=False, no_detection=True)
+    first, seeds = study.repeated(dataset, models=models, attacks=("none",), no_detection=True)
     cells = [
         Cell(
             dataset,

@@ -11,6 +11,7 @@ from harness.core.errors import ModelError
 from harness.core.storage import write_json
 from harness.models.capsule_network import CapsuleNetwork
 from harness.pipeline import collect
+from harness.records.completeness import gaps
 from harness.reports.document import Table, Text
 from harness.run.progress import Messenger
 from harness.run.settings import Settings
@@ -66,17 +67,13 @@ class Study:
     debug: bool
     runs: dict[str, Results] = field(default_factory=dict)
 
-    def run(
-        self, name: str, objects: Objects | None = None, *, attack: bool = True, **changes: Any
-    ) -> Run:
+    def run(self, name: str, objects: Objects | None = None, **changes: Any) -> Run:
         """An ordinary run in a subfolder, so it resumes and `report` opens it."""
         settings = replace(self.settings, out=str(self.folder / name), **changes)
         setup = Setup(settings, Messenger(), objects, debug=self.debug)
-        if not attack:
-            setup.attacks = {}
         results = self.runs[name] = analyse(collect(setup))
-        if setup.failures:
-            raise ModelError(f"The reproduction is incomplete. {setup.failures[0]['message']}")
+        if missing := gaps(results.manifest):
+            raise ModelError(f"The reproduction is incomplete. {missing[0].message}")
         write_json(results.path / "results.json", results.as_json())
         return Run(results, setup)
 

@@ -5,11 +5,16 @@ their budgets, so a file is found again by the same work and never by other work
 """
 
 import hashlib
+import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -17,18 +22,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from harness.core.errors import InputError
+from harness.core.errors import InputError, PluginError
 from harness.core.storage import (
     PARTIAL_SUFFIX,
+    atomic,
     file_digest,
     require_format,
+    supersede,
     write_bytes,
     write_json,
 )
-from harness.records.manifest import FORMAT, Manifest
+from harness.records import consistency
+from harness.records.evidence import Evidence
+from harness.records.manifest import FORMAT, Manifest, Observed
+from harness.records.schema import OBSERVED
 
 _LOCK = ".lock"
 _LEFTOVERS = (_LOCK, ".DS_Store", "Thumbs.db")
+_STEM = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+_RERUN = "unfinished-rerun"
+_SHARED_COLUMNS = ("dataset", "model", "attack", "eps_units")
+
+
+class _DamagedError(InputError):
+    """The manifest cannot be read, but the run's own command can make it again."""
 
 
 class RunFolder:
@@ -36,6 +53,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.records = self.path / "records"
         self.manifest_file = self.path / "run.json"
+        self.config_file = self.path / "config.toml"
 
     def examples(self, stem: str) -> Path:
         return self.path / "examples" / f"{Path(stem).name}.npz"
@@ -44,7 +62,7 @@ class RunFolder:
         return self.path / "adversarial" / f"{Path(stem).name}.npz"
 
     def manifest(self) -> Manifest:
-        if not self.manifest_file.is_file():
+        if not (self.manifest_file.is_file() or self.stems_by_key()):
             raise InputError(f"{self.path} holds no run. Pass a folder that `evaluate` wrote.")
         try:
             values = json.loads(self.manifest_file.read_bytes())
@@ -52,21 +70,34 @@ class RunFolder:
             return Manifest.from_json(values)
         except InputError:
             raise
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self.manifest_file} is damaged. Restore it, or run again with another --out."
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _DamagedError(
+                f"{self.manifest_file} is missing or damaged. {self._how_to_resume()}"
             ) from error
 
     def finished_manifest(self) -> Manifest:
         manifest = self.manifest()
         if not manifest.complete:
             raise InputError(f"The run in {self.path} has not finished. {self._how_to_resume()}")
+        stored = [stem for stems in self.stems_by_key().values() for stem in stems]
+        self.refuse_contradictions(consistency.in_manifest(manifest, stored))
         return manifest
 
+    def refuse_contradictions(self, contradictions: Iterable[str]) -> None:
+        if listed := "; ".join(contradictions):
+            raise InputError(
+                f"{self.manifest_file} does not match the records: {listed}. Restore it, or delete "
+                "it and repeat the run's command, which keeps the records."
+            )
+
     def earlier_manifest(self) -> Manifest | None:
-        """The run that is here already, if any. Anything else that is here is refused."""
-        if self.manifest_file.exists():
-            return self.manifest()
+        """The run that is here already, if it can be read. Anything else here is refused."""
+        if self.manifest_file.exists() or self.stems_by_key():
+            try:
+                return self.manifest()
+            except _DamagedError:
+                if self.stems_by_key() or self.config_file.exists():
+                    return None
         if self.path.exists() and (
             not self.path.is_dir()
             or any(
@@ -76,8 +107,48 @@ class RunFolder:
             raise InputError(f"{self.path} holds other files. Give --out a new or empty folder.")
         return None
 
+    @contextmanager
+    def attempting(self) -> Iterator[None]:
+        """Mark the results here as outdated until a run ends. A refusal takes its mark away.
+
+        The earlier results stay readable, but no gate passes on them after a rerun has failed.
+        """
+        mark = self.path / f"{_RERUN}-{uuid.uuid4().hex[:8]}"
+        if self.stems_by_key():
+            mark.write_text("A later run into this folder failed, or is still going.\n")
+        try:
+            yield
+        except InputError as error:
+            if not isinstance(error, PluginError):
+                mark.unlink(missing_ok=True)
+            raise
+
+    def outdated(self) -> str:
+        """A sentence for the reader if a later attempt did not finish, or else nothing."""
+        if not any(self.path.glob(f"{_RERUN}-*")):
+            return ""
+        return (
+            f"A later run into {self.path} failed or is still going, so these results are from "
+            "before it. Repeat that run."
+        )
+
     def save_manifest(self, manifest: Manifest) -> None:
         write_json(self.manifest_file, asdict(manifest))
+        if manifest.complete:
+            for mark in self.path.glob(f"{_RERUN}-*"):
+                mark.unlink(missing_ok=True)
+
+    def evidence(self, name: str) -> Evidence | None:
+        try:
+            with np.load(self._evidence_file(name)) as file:
+                return dict(file)
+        except Exception:  # without it, the work is only done again
+            return None
+
+    def save_evidence(self, name: str, evidence: Evidence) -> None:
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, **evidence)  # type: ignore[arg-type]
+        write_bytes(self._evidence_file(name), buffer.getvalue())
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -96,7 +167,8 @@ class RunFolder:
     def stems_by_key(self) -> dict[str, list[str]]:
         stems: dict[str, list[str]] = {}
         for file in sorted(self.records.glob("*.parquet")):
-            stems.setdefault(file.stem.partition("-")[0], []).append(file.stem)
+            if _STEM.fullmatch(file.stem):
+                stems.setdefault(file.stem.partition("-")[0], []).append(file.stem)
         return stems
 
     def budgets_in(self, stem: str) -> set[float] | None:
@@ -105,12 +177,20 @@ class RunFolder:
             return None
         return set(pq.read_table(self._file(stem), columns=["eps"])["eps"].unique().to_pylist())
 
-    def add(self, key: str, records: bytes, examples: bytes | None, images: bytes | None) -> str:
+    def observed(self, stem: str) -> Observed:
+        metadata = pq.read_schema(self._file(stem)).metadata or {}
+        return Observed(**json.loads(metadata.get(OBSERVED, "{}")))
+
+    def add(
+        self, key: str, records: bytes, examples: bytes | None, images: IO[bytes] | None
+    ) -> str:
         """Store one work item. Its record file comes last, and marks it as done."""
         stem = f"{key}-{hashlib.sha256(records).hexdigest()[:16]}"
-        for path, content in ((self.examples(stem), examples), (self.adversarial(stem), images)):
-            if content:
-                write_bytes(path, content)
+        if examples:
+            write_bytes(self.examples(stem), examples)
+        if images:
+            with images, atomic(self.adversarial(stem)) as scratch, scratch.open("wb") as file:
+                shutil.copyfileobj(images, file)
         write_bytes(self._file(stem), records)
         return stem
 
@@ -118,13 +198,18 @@ class RunFolder:
         """Move files that no longer belong to the run to superseded/. Nothing is deleted."""
         for stem in stems:
             for path in (self._file(stem), self.examples(stem), self.adversarial(stem)):
-                if path.exists():
-                    home = self.path / "superseded" / path.parent.name
-                    home.mkdir(parents=True, exist_ok=True)
-                    path.replace(home / path.name)
+                supersede(path)
 
-    def read(self, stems: Sequence[str]) -> pd.DataFrame:
-        """The rows of these files, by budget and image, without the names that they share."""
+    def start_afresh(self) -> None:
+        self.set_aside(stem for stems in self.stems_by_key().values() for stem in stems)
+        for path in list(self.path.glob("replay/*.npz")):
+            supersede(path)
+
+    def read(self, stems: Sequence[str], names: Mapping[str, str] | None = None) -> pd.DataFrame:
+        """The rows of these files, by budget and image, without the names that they share.
+
+        With `names`, files that carry other names are refused.
+        """
         tables = []
         for stem in stems:
             if not self._intact(stem):
@@ -132,8 +217,13 @@ class RunFolder:
                     f"{self._file(stem)} is missing or damaged. {self._how_to_resume()}"
                 )
             with pq.ParquetFile(self._file(stem)) as file:
-                shared = ("dataset", "model", "attack", "eps_units")
-                tables.append(file.read([n for n in file.schema_arrow.names if n not in shared]))
+                (found,) = next(file.iter_batches(1, columns=_SHARED_COLUMNS)).to_pylist()
+                self.refuse_contradictions(
+                    f"a file that it lists under the {column} {name} is of {found[column]}"
+                    for column, name in (names or {}).items()
+                    if found[column] != name
+                )
+                tables.append(file.read([n for n in file.schema_arrow.names if n not in found]))
         table = pa.concat_tables(tables)
         order = np.lexsort((table["index"].to_numpy(), table["eps"].to_numpy()))
         records: pd.DataFrame = table.take(order).to_pandas(categories=["split"])
@@ -142,10 +232,13 @@ class RunFolder:
     def _file(self, stem: str) -> Path:
         return self.records / f"{Path(stem).name}.parquet"
 
+    def _evidence_file(self, name: str) -> Path:
+        return self.path / "replay" / f"{name}.npz"
+
     def _intact(self, stem: str) -> bool:
         file = self._file(stem)
         return file.is_file() and file_digest(file) == stem.partition("-")[2]
 
     def _how_to_resume(self) -> str:
-        config = self.path / "config.toml"
-        return f"Finish it with: python -m harness evaluate --config {config} --out {self.path}"
+        command = f"python -m harness evaluate --config {self.config_file} --out {self.path}"
+        return f"Finish it with: {command}"

@@ -20,10 +20,19 @@ class Diagnosis:
     nan_gradients: int
     unbounded_survivors: int
     flat_signals: list[str]
+    no_derivative: str = ""
+    """What torch said of a step that it cannot differentiate."""
+    gradient_error: str = ""
+    """Any other error that a backward pass raised."""
+    saturated: bool = False
+    """Scores sit at a ceiling, as behind a sigmoid for each class."""
+    coarse: bool = False
+    """Scores take only a few values, as votes and one-hot outputs do."""
 
     @property
     def hides_gradients(self) -> bool:
-        return self.zero_gradients + self.nan_gradients > 0.05 * self.probed
+        lacking = self.zero_gradients + self.nan_gradients > 0.05 * self.probed
+        return lacking or self.saturated or bool(self.gradient_error)
 
     @property
     def masks_gradients(self) -> bool:
@@ -46,10 +55,39 @@ class DatasetEntry:
 
 
 @dataclass
+class Observed:
+    """What the model did during some work items, which the probe's few images may not show."""
+
+    gradients: int = 0
+    nan_gradients: int = 0
+    zero_gradients: int = 0
+    """Images whose first gradient was zero."""
+    random: bool = False
+    batch_dependent: bool = False
+
+    def __add__(self, other: "Observed") -> "Observed":
+        return Observed(
+            self.gradients + other.gradients,
+            self.nan_gradients + other.nan_gradients,
+            self.zero_gradients + other.zero_gradients,
+            self.random or other.random,
+            self.batch_dependent or other.batch_dependent,
+        )
+
+    def has_zero_gradients(self, images: int) -> bool:
+        return self.zero_gradients > max(0.01 * images, 1)
+
+    def lacks_gradients(self, images: int) -> bool:
+        """Whether gradient attacks were blind on enough images to move a figure."""
+        return self.has_zero_gradients(images) or self.nan_gradients > 0.01 * self.gradients
+
+
+@dataclass
 class AttackEntry:
     family: str
     full_effort: bool
     files: list[str] = field(default_factory=list)
+    observed: Observed = field(default_factory=Observed)
 
 
 @dataclass
@@ -68,6 +106,12 @@ class ModelEntry:
     diagnosis: Diagnosis
     history: list[dict[str, float]]
     attacks: dict[str, AttackEntry] = field(default_factory=dict)
+    not_applied: list[str] | None = None
+    """The run's attacks that were not meant for this model. None before release 0.2.1."""
+    shape: list[int] | None = None
+    """That of the images as this model sees them. None before release 0.2.1."""
+    logits_place: str | None = None
+    """Which of its outputs was read, if it has several."""
 
 
 @dataclass
@@ -98,6 +142,8 @@ class Manifest:
         for entry, item in zip(manifest.entries, values["entries"], strict=True):
             entry.diagnosis = Diagnosis(**item["diagnosis"])
             entry.attacks = {name: AttackEntry(**each) for name, each in item["attacks"].items()}
+            for name, attack in entry.attacks.items():
+                attack.observed = Observed(**item["attacks"][name].get("observed", {}))
         return manifest
 
     def dataset(self, name: str) -> DatasetEntry:

@@ -12,6 +12,9 @@ COMBINED = "combined"
 BASELINES = (MAX_SOFTMAX, INPUT_ENERGY)
 RESERVED_SIGNALS = (*BASELINES, COMBINED)
 
+OBSERVED = b"observed"
+"""The key, in a record file's metadata, of what the model did during that work item."""
+
 
 def signal_column(signal: str) -> str:
     return f"signal_{signal}"

@@ -1,10 +1,11 @@
 """`check`: the adapter contract, tested on a few images. Nothing is trained or written."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
-from harness.analysis.findings import from_diagnosis, near_chance
+from harness.analysis.findings.model import from_diagnosis, near_chance
 from harness.core.losses import predicted
 from harness.run.setup import Arena, Setup
 from harness.subjects.subject import Subject
@@ -14,8 +15,14 @@ Verdict = tuple[str, str, str]
 
 _IMAGES = 200
 _CHECKS = {
-    "outputs": (("probabilities", "predict-differs"), "logits, the same from forward and predict"),
-    "gradients": (("zero-gradient", "nan-gradient", "unbounded-survivors"), "finite and useful"),
+    "outputs": (
+        ("probabilities", "saturated-outputs", "coarse-outputs", "predict-differs"),
+        "logits, the same from forward and predict",
+    ),
+    "gradients": (
+        ("zero-gradient", "nan-gradient", "gradient-error", "unbounded-survivors"),
+        "finite and useful",
+    ),
     "repeatability": (("random-output",), "the same answer every time"),
     "batch independence": (("batch-dependent",), "the same answer in any batch"),
 }
@@ -27,12 +34,15 @@ def check_contract(setup: Setup) -> Iterator[tuple[str, list[Verdict]]]:
         yield failure["model"], [("shapes", "FAIL", failure["message"])]
     for arena in setup.arenas:
         for subject in arena.subjects:
-            with setup.guarding(subject.name, arena.data.info.name):
-                yield f"{subject.name} on {arena.data.info.name}", list(_verdicts(subject, arena))
+            verdicts: list[Verdict] = []
+            checking = partial(verdicts.extend, _verdicts(subject, arena))
+            if not setup.attempt(subject.name, arena.data.info.name, checking):
+                verdicts.append(("running", "FAIL", setup.failures[-1]["message"]))
+            yield f"{subject.name} on {arena.data.info.name}", verdicts
 
 
 def _verdicts(subject: Subject, arena: Arena) -> Iterator[Verdict]:
-    trained, target = subject.load_cached(), subject.target
+    trained, target = subject.weights.load_cached(), subject.target
     subject.examine(arena.protocol.threat)
     view, indices = subject.view(arena.data.test), arena.protocol.indices[:_IMAGES]
     images, outputs = view.read(indices).to(subject.device), len(subject.classes.names)
@@ -54,7 +64,8 @@ def _verdicts(subject: Subject, arena: Arena) -> Iterator[Verdict]:
 
     findings = {finding.code: finding.message for finding in from_diagnosis(subject.diagnosis)}
     if not trained:  # an untrained network is too flat for this to mean anything
-        findings.pop("unbounded-survivors", None)
+        for code in ("unbounded-survivors", "coarse-outputs"):
+            findings.pop(code, None)
     for name, (codes, fine) in _CHECKS.items():
         faults = " ".join(findings[code] for code in codes if code in findings)
         yield name, "FAIL" if faults else "ok", faults or fine

@@ -4,20 +4,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.core.errors import InputError, some
+from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, Manifest, ModelEntry
-from harness.run.config import anchor, as_command
+from harness.run.config import anchor, as_command, read_config
 from harness.run.environment import describe_device, versions
-from harness.run.settings import flag
+from harness.run.settings import Settings, flag
 from harness.run.setup import Arena, Setup
 from harness.subjects.subject import Subject
 
-_WHERE_IT_RAN = ("out", "workers", "scheduler", "device")
+_HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")
 _MUST_MATCH = ("quick", "epochs", "no_detection")
 
 
 def new_manifest(setup: Setup) -> Manifest:
     given = anchor(setup.settings.given(), Path.cwd())
-    settings = {name: value for name, value in given.items() if name not in _WHERE_IT_RAN}
+    settings = {name: value for name, value in given.items() if name not in _HOW_IT_RAN}
     if setup.objects.data is None and not setup.settings.dataset:
         settings["dataset"] = [setup.arenas[0].data.info.name]  # in case it fell back to digits
     typed = {name: value for name, value in setup.settings.given().items() if name in settings}
@@ -57,25 +58,46 @@ def model_entry(subject: Subject) -> ModelEntry:
     return ModelEntry(
         model=subject.name,
         dataset=subject.data.info.name,
-        weights_hash=subject.weights,
+        weights_hash=subject.weights_hash,
         code_hash=subject.built.code,
-        weights_file=subject.weights_path.name if subject.weights_path else None,
+        weights_file=subject.weights.path.name if subject.weights.path else None,
         parameters=sum(weight.numel() for weight in subject.built.adapter.parameters()),
         class_names=list(subject.classes.names),
         class_outputs=subject.classes.outputs.tolist(),
         signals=list(subject.signals),
         diagnosis=subject.diagnosis,
-        history=subject.history,
+        history=subject.weights.history,
+        logits_place=subject.built.adapter._logits_place,
+        shape=list(subject.view(subject.data.test).shape),
     )
 
 
-def require_same_run(old: Manifest, new: Manifest, folder: Path) -> None:
+def require_same_run(folder: RunFolder, new: Manifest) -> None:
     """A run may gain data sets, models, attacks and budgets. Any other change is another run."""
-    if differences := list(_differences(old, new)):
+    old = folder.earlier_manifest()
+    if not folder.stems_by_key():
+        return
+    differences = _differences(old, new) if old else _differences_from_config(folder, new)
+    if listed := "; ".join(differences):
         raise InputError(
-            f"{folder} holds a different run: {'; '.join(differences)}. Give --out another folder. "
+            f"{folder.path} holds a different run: {listed}. Give --out another folder. "
             "To extend that run, repeat its command with more models, attacks or budgets."
         )
+
+
+def _differences_from_config(folder: RunFolder, new: Manifest) -> Iterator[str]:
+    """For a folder that has lost its run.json. With no config either, keys keep records apart."""
+    try:
+        old = Settings.read(read_config(folder.config_file))
+    except InputError:
+        return
+    now = Settings.read(new.settings)
+    for name in ("norm", "eps_units", "seed", "samples", *_MUST_MATCH):
+        if getattr(old, name) != getattr(now, name):
+            yield f"its {flag(name)} is {getattr(old, name) or 'not set'}"
+    for name in ("models", "attacks", "eps"):
+        if lost := set(getattr(old, name)) - set(getattr(now, name)):
+            yield f"its {flag(name)} also has {some(sorted(lost))}"
 
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:

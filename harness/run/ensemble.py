@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from harness.analysis.outcomes import Outcomes
+from harness.analysis.outcomes import TELLING_SHARE, Outcomes
 from harness.core.attack import Attack
 from harness.run.setup import Arena, Setup, make_attack
 from harness.subjects.subject import Subject
@@ -11,7 +11,6 @@ _GRADIENT_FREE = ("square", "finite-difference")
 # On larger images, querying those that PGD breaks anyway would take most of a run's time.
 _LARGEST_SIDE_FOR_PLAIN_SQUARE = 32
 _LONGER_SQUARE = "queries=5000"
-_TELLING_SHARE = 0.002  # the share above which AutoAttack calls its own result unreliable
 
 
 def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack]:
@@ -29,9 +28,8 @@ def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack
         chosen[name] = attack
         if attack.family == "adaptive" and getattr(attack, "signal", "") is None:
             chosen |= _one_for_each_signal(name, subject.signals)
-    if subject.diagnosis.hides_gradients:
-        running = {name.partition(":")[0] for name in chosen}
-        chosen |= dict(make_attack(name) for name in _GRADIENT_FREE if name not in running)
+    if subject.diagnosis.hides_gradients and setup.attacks:
+        chosen |= gradient_free(chosen)
     return chosen
 
 
@@ -53,15 +51,15 @@ def called_up(reserve: Mapping[str, Attack], outcomes: Outcomes) -> dict[str, At
     return {
         name: attack
         for name, attack in reserve.items()
-        if _broken_only_by(queries if attack.family == "query" else roaming, outcomes)
-        > _TELLING_SHARE
+        if outcomes.broken_only_by(queries if attack.family == "query" else roaming).mean(1).max()
+        > TELLING_SHARE
     }
 
 
-def _broken_only_by(attacks: list[str], outcomes: Outcomes) -> float:
-    """The share of images that only these attacks broke, at the budget where it is largest."""
-    left = outcomes.survivors([name for name in outcomes.attacks if name not in attacks])
-    return float((left & ~outcomes.survivors(attacks)).mean(1).max())
+def gradient_free(planned: Mapping[str, Attack]) -> dict[str, Attack]:
+    """The attacks that decide where gradients are missing, but for those that run already."""
+    running = {name.partition(":")[0] for name in planned}
+    return dict(make_attack(name) for name in _GRADIENT_FREE if name not in running)
 
 
 def _square_for(subject: Subject, *options: str) -> tuple[str, Attack]:

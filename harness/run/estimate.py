@@ -29,7 +29,10 @@ class Step:
 def estimate(setup: Setup) -> Iterator[Step]:
     for arena in setup.arenas:
         for subject in arena.everyone:
-            yield from _steps(setup, arena, subject)
+            steps: list[Step] = []
+            timing = partial(steps.extend, _steps(setup, arena, subject))
+            setup.attempt(subject.name, arena.data.info.name, timing)
+            yield from steps
 
 
 def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[Step]:
@@ -40,7 +43,7 @@ def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[Step]:
     forward = _seconds(lambda: target.logits(images).cpu()) / len(images)
     verdict = _seconds(lambda: target.predict(images).logits.cpu()) / len(images)
     if job := subject.built.job:
-        if subject.load_cached():
+        if subject.weights.load_cached():
             yield step("load cached weights", 0)
         else:
             model = copy.deepcopy(target.adapter).requires_grad_()

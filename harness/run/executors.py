@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 import torch
 
 from harness.core.extras import import_extra
+from harness.run.crashes import watched
 from harness.run.settings import Settings
 from harness.run.work import Cast, Outcome, Work, perform
 
@@ -23,20 +26,25 @@ class Executor(Protocol):
 class InProcess:
     cast: Cast
     device: torch.device
+    scratch: Path
 
     def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, Outcome | Exception]]:
         for tag, work in jobs:
+            step = (work.model, work.dataset.name, work.attack)
             try:
-                yield tag, perform(work, self.cast, self.device)
+                yield (
+                    tag,
+                    watched(step, partial(perform, work, self.cast, self.device, self.scratch)),
+                )
             except Exception as error:
                 yield tag, error
 
 
 def open_executor(
-    settings: Settings, cast: Cast, device: torch.device
+    settings: Settings, cast: Cast, device: torch.device, scratch: Path
 ) -> AbstractContextManager[Executor]:
     if not (settings.workers or settings.scheduler):
-        return nullcontext(InProcess(cast, device))
+        return nullcontext(InProcess(cast, device, scratch))
     import_extra("distributed", "dask")
     from harness.run.cluster import Cluster
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from harness import __version__
 from harness.core.adapter import resize
 from harness.core.attack import Attack
 from harness.core.errors import InputError
+from harness.core.registry import ATTACKS
 from harness.core.sources import code_hash
 from harness.core.storage import digest
 from harness.data.splits import Indices, Split, array_hash, shuffled
@@ -19,9 +20,10 @@ from harness.run.work import Work
 from harness.subjects.subject import Subject
 
 _EXAMPLE_SHARES = (0.1, 0.2, 0.3, 0.5, 1.0)
+_SAMPLED_IMAGES = 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Item:
     """One model, one attack and one slice of images. Images are read only when it is run."""
 
@@ -34,6 +36,18 @@ class Item:
     start: int
     indices: Indices
     limits: Mapping[str, float] = field(default_factory=dict)
+    attack_identity: str = ""
+    is_sample: bool = False
+
+    @property
+    def is_users_attack(self) -> bool:
+        if self.attack is None:
+            return False
+        return not ATTACKS.choose(self.name).entry.module.startswith("harness.attacks.")
+
+    def sample(self) -> "Item":
+        """The attack on a few images alone, which a later run repeats to see if it has changed."""
+        return replace(self, indices=self.indices[:_SAMPLED_IMAGES], is_sample=True)
 
     @property
     def budgets(self) -> tuple[float, ...]:
@@ -56,12 +70,15 @@ class Item:
         subject, protocol, info = self.subject, self.arena.protocol, self.arena.data.info
         return digest(
             __version__,
-            (subject.fingerprint, subject.signals, subject.thorough, subject.settings.seed),
+            (subject.fingerprint, subject.revision, subject.signals, subject.settings.seed),
+            (subject.thorough, subject.diagnosis.random, subject.diagnosis.masks_gradients),
+            subject.settings.no_detection,
             (info.name, info.mean, info.std, self.split, self.source.fingerprint),
             array_hash(self.indices),
-            (self.name, code_hash([type(self.attack)]), dict(self.limits)),
+            (self.name, self.attack_identity),
+            dict(self.limits),
             (protocol.units, protocol.threat.norm),
-            self.surrogate and self.surrogate.fingerprint,
+            self.surrogate and (self.surrogate.fingerprint, self.surrogate.revision),
         )
 
     def work(self, budgets: tuple[float, ...], images: Tensor) -> Work:
@@ -93,6 +110,8 @@ class Item:
             else None,
             example_budgets=_example_budgets(budgets) if self.has_examples else (),
             save_images=self.saves_images,
+            draws=subject.target.draws,
+            is_sample=self.is_sample,
         )
 
 
@@ -112,8 +131,19 @@ def unattacked_items(setup: Setup, arena: Arena, subject: Subject) -> Iterator[I
             yield Item(arena, subject, name, None, split, subject.view(source), start, part)
 
 
+def attack_identity(attack: Attack) -> str:
+    """Its code, and the plain values that it holds. Ask before it has run and gathered state."""
+    kinds = bool | int | float | str
+    values = {name: value for name, value in vars(attack).items() if isinstance(value, kinds)}
+    return digest(code_hash([type(attack)]), values)
+
+
 def attack_items(
-    arena: Arena, subject: Subject, attacks: Mapping[str, Attack], thresholds: Mapping[str, float]
+    arena: Arena,
+    subject: Subject,
+    attacks: Mapping[str, Attack],
+    thresholds: Mapping[str, float],
+    identities: Mapping[str, str],
 ) -> Iterator[Item]:
     view = subject.view(arena.data.test)
     for name, attack in attacks.items():
@@ -124,7 +154,9 @@ def attack_items(
             if not limits:
                 continue
         for start, part in _slices(subject, arena.protocol.indices):
-            yield Item(arena, subject, name, attack, "test", view, start, part, limits)
+            yield Item(
+                arena, subject, name, attack, "test", view, start, part, limits, identities[name]
+            )
 
 
 def check_plan(setup: Setup) -> None:
@@ -135,7 +167,7 @@ def check_plan(setup: Setup) -> None:
             needed = [
                 (item.source, item.indices) for item in unattacked_items(setup, arena, subject)
             ]
-            if (job := subject.built.job) and not subject.load_cached():
+            if (job := subject.built.job) and not subject.weights.load_cached():
                 needed.append((job.split, shuffled(len(job.split), 0)))
             for split, indices in needed:
                 if (mark := (split.fingerprint, array_hash(indices))) not in checked:

@@ -1,12 +1,13 @@
 """The options of a run: one table serves the command line, config files and Python."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError, suggest
+from harness.core.registry import plain
 from harness.run.budgets import parse_budgets
 
 Reader = Callable[[Any], Any]
@@ -201,3 +202,21 @@ def split_assignment(text: str) -> tuple[str, Path]:
     """NAME=FILE, where the name may carry options (`capsnet:routing=1`) and the file an `=`."""
     cuts = [(text[:at], Path(text[at + 1 :]).expanduser()) for at, c in enumerate(text) if c == "="]
     return next((cut for cut in cuts if cut[1].is_file()), cuts[0])
+
+
+def for_each_name(
+    option: str, texts: Sequence[str], names: Collection[str], others: Collection[str] = ()
+) -> dict[str, str]:
+    """The values of a `[NAME=]VALUE` option. A bare one serves all `names`, but not `others`."""
+    known = {plain(name): name for name in (*others, *names)}
+    given: dict[str, str] = {}
+    for name, _, value in (text.rpartition("=") for text in texts):
+        if (name and plain(name) not in known) or not known:
+            raise InputError(
+                f"{flag(option)} {name or value} applies to no model of this run. "
+                + (suggest(name, known.values()) if known else "Give --weights too.")
+            )
+        if given.setdefault(known.get(plain(name), ""), value) != value:
+            raise InputError(f"{flag(option)} has two values for {name or 'one model'}. Give one.")
+    for_all = given.pop("", None)
+    return ({} if for_all is None else dict.fromkeys(names, for_all)) | given

@@ -1,30 +1,32 @@
 """Everything that is checked and loaded before long work starts, so that bad input fails early."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from harness.core.attack import Attack
-from harness.core.errors import InputError, ModelError, describe, suggest
+from harness.core.errors import InputError, ModelError, PluginError, describe, suggest
 from harness.core.info import DatasetInfo
 from harness.core.registry import ATTACKS, MODELS, plain
 from harness.data.loading import Loader
 from harness.data.splits import Dataset
 from harness.records.schema import RESERVED_ATTACKS
+from harness.run.crashes import watched
 from harness.run.environment import choose_device
 from harness.run.plugins import load_plugins
 from harness.run.progress import Messenger
 from harness.run.protocol import Protocol, protocol_for, requested_attacks
-from harness.run.settings import Settings, split_assignment
+from harness.run.settings import Settings, for_each_name, split_assignment
 from harness.subjects.building import Source, build, named_source, require_options
 from harness.subjects.subject import Subject
 
 DEFAULT_MODELS = ("kcn", "capsnet")
 DEFAULT_SURROGATE = "cnn"
+NO_ATTACK = "none"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Arena:
     protocol: Protocol
     subjects: list[Subject] = field(default_factory=list)
     surrogate: Subject | None = None
+    surrogate_failed: bool = False
 
     @property
     def everyone(self) -> list[Subject]:
@@ -66,7 +69,7 @@ class Setup:
         for problem in self._plugin_problems:
             self.note(problem)
         self.device = choose_device(settings.device)
-        self.attacks = dict(map(make_attack, requested_attacks(settings)))
+        self.attacks = self._find_attacks()
         self.sources, self._surrogate = self._find_models()
         loader = Loader(
             settings.downloads_off,
@@ -95,41 +98,79 @@ class Setup:
         )
         self.messenger.say(message)
 
-    @contextmanager
-    def guarding(self, model: str, dataset: str) -> Iterator[None]:
+    def attempt(self, model: str, dataset: str, action: Callable[[], object]) -> bool:
         """A model's failure is noted, and the others go on. Bad input and a full disk stop all."""
         try:
-            yield
+            watched((model, dataset), action)
         except InputError:
             raise
         except Exception as error:
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
                 raise
             self.fail(model, dataset, error)
+            return False
+        return True
 
     def build_models(self, *, with_surrogate: bool = True) -> None:
+        def add_model(source: Source, arena: Arena) -> None:
+            arena.subjects.append(self._subject(source, arena))
+
+        def add_surrogate(arena: Arena) -> None:
+            arena.surrogate = self._surrogate_for(arena)
+
         for arena in self.arenas:
-            for source in self.sources:
-                with self.guarding(source.name, arena.data.info.name):
-                    arena.subjects.append(self._subject(source, arena))
+            data = arena.data.info.name
+            failed = [
+                source.name
+                for source in self.sources
+                if not self.attempt(source.name, data, partial(add_model, source, arena))
+            ]
             if with_surrogate and any(a.family == "transfer" for a in self.attacks.values()):
-                with self.guarding(self._surrogate.name, arena.data.info.name):
-                    arena.surrogate = self._surrogate_for(arena)
+                name = self._surrogate.name
+                arena.surrogate_failed = name in failed or not self.attempt(
+                    name, data, partial(add_surrogate, arena)
+                )
 
     def for_each_model(self, step: Callable[[Subject, Arena], object]) -> None:
         """Take a step with every model, and drop those that fail it."""
         for arena in self.arenas:
             for subject in arena.everyone:
-                failures = len(self.failures)
-                with self.guarding(subject.name, arena.data.info.name):
-                    step(subject, arena)
-                if len(self.failures) > failures:
+                action = partial(step, subject, arena)
+                if not self.attempt(subject.name, arena.data.info.name, action):
                     arena.subjects = [other for other in arena.subjects if other is not subject]
-                    arena.surrogate = None if arena.surrogate is subject else arena.surrogate
+                    if arena.surrogate is subject:
+                        arena.surrogate, arena.surrogate_failed = None, True
+
+    def train_models(self) -> None:
+        def train(subject: Subject, _: Arena) -> None:
+            subject.weights.train(self.messenger)
+            for note in subject.weights.notes:
+                self.note(note)
+
+        self.for_each_model(train)
 
     def _subject(self, source: Source, arena: Arena) -> Subject:
         built = build(source, arena.data, self.settings)
-        return Subject(built, arena.data, self.device, self.settings)
+        built.adapter._logits_place = self._places.get(source.name)
+        subject = Subject(built, arena.data, self.device, self.settings)
+        for note in subject.notes:
+            self.note(note)
+        return subject
+
+    def _find_attacks(self) -> dict[str, Attack]:
+        texts = requested_attacks(self.settings)
+        if NO_ATTACK in map(plain, texts) and not ATTACKS.knows(NO_ATTACK):
+            if len(texts) > 1:
+                raise InputError(
+                    "--attacks has 'none' beside other attacks. Give one or the other."
+                )
+            return {}
+        try:
+            return dict(map(make_attack, texts))
+        except InputError as error:
+            if self._plugin_problems:
+                raise PluginError(str(error)) from error
+            raise
 
     def _surrogate_for(self, arena: Arena) -> Subject | None:
         source, settings = self._surrogate, self.settings
@@ -166,7 +207,7 @@ class Setup:
             if sources.setdefault(source.name, source).file != source.file:
                 raise InputError(f"Two models would be called '{source.name}'. Rename one file.")
         if not sources:
-            raise InputError(f"{missing[0][0]} cannot be used: {missing[0][1]}")
+            raise PluginError(f"{missing[0][0]} cannot be used: {missing[0][1]}")
         for text, problem in missing:
             self.fail(text, "", problem)
         surrogate = self._source(settings.surrogate or DEFAULT_SURROGATE)
@@ -178,8 +219,11 @@ class Setup:
                 raise InputError(f"--weights names '{name}', which is not in this run. {nearest}")
             if files.setdefault(known[plain(name)], file) != file:
                 raise InputError(f"--weights gives '{name}' two files. Give it one.")
+        keys = for_each_name("weights_key", settings.weights_key, files)
+        self._places = for_each_name("logits", settings.logits, sources, others=[surrogate.name])
         *models, surrogate = (
-            replace(s, weights=files.get(s.name)) for s in (*sources.values(), surrogate)
+            replace(s, weights=files.get(s.name), weights_key=keys.get(s.name))
+            for s in (*sources.values(), surrogate)
         )
         return models, surrogate
 
@@ -191,8 +235,8 @@ class Setup:
 
             return Source(text, given)
         try:
-            return named_source(text, self.settings.downloads_off)
-        except InputError:
+            return watched((text,), partial(named_source, text, self.settings.downloads_off))
+        except (InputError, ModelError):
             raise
         except Exception as error:
             module_name = MODELS.choose(text).entry.module
@@ -221,9 +265,9 @@ def make_attack(text: str) -> tuple[str, Attack]:
     if choice.name in RESERVED_ATTACKS:
         raise InputError(f"The attack name '{choice.name}' is the harness's own. Rename it.")
     try:
-        factory = choice.entry.load()
+        factory = watched((text,), choice.entry.load)
         require_options(choice, factory)
-        attack = factory(**choice.options)
+        attack = watched((text,), partial(factory, **choice.options))
     except InputError:
         raise
     except Exception as error:

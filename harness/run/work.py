@@ -1,9 +1,13 @@
 """Doing one work item: the attack proposes, and this checks, judges and records."""
 
 import io
+import json
+import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +20,18 @@ from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.errors import ModelError
 from harness.core.info import DatasetInfo
 from harness.core.losses import predicted, rivals
+from harness.core.repeatability import generator_states
+from harness.core.tally import Tally
 from harness.core.target import Target
 from harness.core.threat import Threat, pick
 from harness.data.splits import Indices
-from harness.records.schema import INPUT_ENERGY, MAX_SOFTMAX, signal_column
+from harness.records import saved_images
+from harness.records.evidence import Evidence
+from harness.records.manifest import Observed
+from harness.records.schema import INPUT_ENERGY, MAX_SOFTMAX, OBSERVED, signal_column
 from harness.run.environment import seed_everything
+from harness.run.watching import observe
+from harness.subjects.behaviour import sketch
 
 _EXAMPLES = 6
 Columns = dict[str, Any]
@@ -58,6 +69,9 @@ class Work:
     surrogate: tuple[str, Tensor] | None
     example_budgets: tuple[float, ...]
     save_images: bool
+    draws: int
+    is_sample: bool
+    """Return only evidence of what the attack does, and no records."""
 
 
 @dataclass(frozen=True)
@@ -65,18 +79,58 @@ class Outcome:
     """The contents of a work item's files."""
 
     records: bytes
-    examples: bytes | None
-    images: bytes | None
+    examples: bytes | None = None
+    images: IO[bytes] | None = None
+    evidence: Evidence | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open file cannot leave a worker, so its content does."""
+        images = self.images and io.BytesIO(self.images.read())
+        return Outcome, (self.records, self.examples, images, self.evidence)
 
 
-def perform(work: Work, cast: Cast, device: torch.device) -> Outcome:
+def perform(work: Work, cast: Cast, device: torch.device, scratch: Path | None = None) -> Outcome:
+    """Saved images wait in a nameless file in the folder `scratch`."""
     task = _task(work, cast, device)
+    task.model.tally, task.model.draws = Tally(), work.draws
+    proposals = _proposals(work, task, cast.attacks.get(work.attack))
+    if work.is_sample:
+        return Outcome(b"", evidence=_sample(task, proposals))
+    if not work.save_images:
+        return _judge_all(work, task, proposals, None)
+    others = {"eps": np.array(work.budgets), "index": work.indices, "clean": work.images.numpy()}
+    with ExitStack() as on_error:
+        file = on_error.enter_context(tempfile.TemporaryFile(dir=scratch))
+        with saved_images.writing(file, (len(work.budgets), *work.images.shape), others) as kept:
+            outcome = _judge_all(work, task, proposals, kept)
+        on_error.pop_all()
+    file.seek(0)
+    return replace(outcome, images=file)
+
+
+def _sample(task: AttackTask, proposals: Iterator[tuple[float, Proposal]]) -> Evidence:
+    """The passes tell a longer search from a shorter one, even if both find the same images."""
+    changes = [
+        sketch(_within_budget(proposal.images, task, eps)[0] - task.images)
+        for eps, proposal in proposals
+    ]
+    return {"perturbations": np.concatenate(changes), "passes": np.array(task.model.tally.passes)}
+
+
+def _judge_all(
+    work: Work,
+    task: AttackTask,
+    proposals: Iterator[tuple[float, Proposal]],
+    kept: IO[bytes] | None,
+) -> Outcome:
     rows: list[Columns] = []
     examples: list[Columns] = []
-    kept = []
-    for eps, proposal in _proposals(work, task, cast.attacks.get(work.attack)):
+    drew = False
+    for eps, proposal in proposals:
         images, size, repaired = _within_budget(proposal.images, task, eps)
+        generators = generator_states(images.device)
         prediction = judge(task.model, images, work.seed, work.with_signals)
+        drew = drew or generators != generator_states(images.device)
         count = len(images)
         columns = {
             "eps": np.full(count, eps),
@@ -94,14 +148,14 @@ def perform(work: Work, cast: Cast, device: torch.device) -> Outcome:
         rows.append({name: _to_numpy(values) for name, values in columns.items()})
         if eps in work.example_budgets:
             examples.append(_example(task.model, images[:_EXAMPLES], eps))
-        if work.save_images:
-            kept.append({"eps": eps, "images": _to_numpy(images)})
+        if kept:
+            kept.write(images.contiguous().cpu().numpy().data)
 
-    return Outcome(
-        _parquet(work, rows),
-        _npz(examples, index=work.indices[:_EXAMPLES]),
-        _npz(kept, index=work.indices, clean=work.images.numpy()),
-    )
+    def ask(batch: Tensor) -> Tensor:
+        return judge(task.model, batch, work.seed, work.with_signals).logits
+
+    observed = observe(task.model, ask, images, prediction.logits, drew=drew)
+    return Outcome(_parquet(work, rows, observed), _npz(examples, index=work.indices[:_EXAMPLES]))
 
 
 def judge(target: Target, images: Tensor, seed: int, with_signals: bool) -> Prediction:
@@ -168,13 +222,16 @@ def _within_budget(images: Any, task: AttackTask, eps: float) -> tuple[Tensor, T
     return images, size, ~legal
 
 
+def doubt(logits: Tensor) -> Tensor:
+    """One minus the top probability, summed from the others so that it does not round to zero."""
+    logits = logits.cpu().double()
+    others = rivals(logits, logits.argmax(1)).logsumexp(1)
+    return (others - logits.logsumexp(1)).exp()
+
+
 def _signals(prediction: Prediction, images: Tensor, work: Work) -> Columns:
     signals = {name: values.float() for name, values in prediction.signals.items()}
-    # One minus the top probability, summed from the others so that it does not round to zero.
-    # The calibration error needs it even without detection.
-    logits = prediction.logits.cpu().double()
-    others = rivals(logits, logits.argmax(1)).logsumexp(1)
-    signals[MAX_SOFTMAX] = (others - logits.logsumexp(1)).exp()
+    signals[MAX_SOFTMAX] = doubt(prediction.logits)  # the calibration error always needs it
     if work.with_baselines:
         mean, std = images.new_tensor(work.dataset.mean), images.new_tensor(work.dataset.std)
         lengths = torch.linalg.vector_norm(images.flatten(2) - mean.unsqueeze(1), dim=2) / std
@@ -193,14 +250,15 @@ def _to_numpy(values: Any) -> Any:
     return values.cpu().numpy().copy() if isinstance(values, Tensor) else values
 
 
-def _parquet(work: Work, rows: list[Columns]) -> bytes:
+def _parquet(work: Work, rows: list[Columns], observed: Observed) -> bytes:
     columns = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
     names = {"dataset": work.dataset.name, "split": work.split, "model": work.model}
     names |= {"attack": work.attack, "eps_units": work.units}
     shared = {name: pa.repeat(value, len(columns["eps"])) for name, value in names.items()}
     buffer = io.BytesIO()
     repeating = [*shared, "eps", "index", "label", "prediction", "radius"]
-    pq.write_table(pa.table(shared | columns), buffer, use_dictionary=repeating)
+    table = pa.table(shared | columns, metadata={OBSERVED: json.dumps(asdict(observed))})
+    pq.write_table(table, buffer, use_dictionary=repeating)
     return buffer.getvalue()
 
 

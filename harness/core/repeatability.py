@@ -1,0 +1,58 @@
+"""Whether a model gives the same answer for the same image."""
+
+import random
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.core.target import Target
+
+DRAWS = 16
+"""The passes that are averaged for a model with random outputs."""
+SAME_BATCH_ROUNDING = 1e-5
+_FEW_IMAGES = 4
+_REPEATS = 12
+_REPEATS_AFTER_A_DRAW = 150
+
+
+def rounding_of(target: Target) -> float:
+    """How far another batch size may move a logit, relative to the largest."""
+    return 1e-3 if target.dtype.itemsize >= 4 else 0.05
+
+
+def differing(one: Tensor, other: Tensor, tolerance: float) -> Tensor:
+    """Which rows differ by more than this share of their largest value."""
+    one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
+    return (one - other).abs().amax(1) > tolerance * (1 + one.abs().amax(1))
+
+
+def is_random(target: Target, images: Tensor) -> bool:
+    """A defence may toss one coin a batch, so a few equal passes prove little.
+
+    Many more are made if the model draws from a global generator. A draw alone is no proof either:
+    some layers draw a number and then ignore it.
+    """
+    before = generator_states(images.device)
+    if _changes_on_repeat(target, images, 2):
+        return True
+    drew = generator_states(images.device) != before
+    few = images[:_FEW_IMAGES]
+    return _changes_on_repeat(target, few, _REPEATS_AFTER_A_DRAW if drew else _REPEATS)
+
+
+def _changes_on_repeat(target: Target, images: Tensor, repeats: int) -> bool:
+    first = target.scores(images)
+    return any(
+        differing(first, target.scores(images), SAME_BATCH_ROUNDING).any() for _ in range(repeats)
+    )
+
+
+def generator_states(device: torch.device) -> tuple[object, ...]:
+    """Equal only if nothing was drawn from torch's, NumPy's or Python's global generator."""
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    _, words, position, *_ = np.random.get_state()  # noqa: NPY002
+    arrays = [np.asarray(words), *(state.numpy() for state in states)]
+    return (*(array.tobytes() for array in arrays), position, random.getstate())

@@ -1,0 +1,25 @@
+"""What a model's passes have shown so far. Counts stay on the device until they are read."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass
+class Tally:
+    passes: int = 0
+    gradients: int = 0
+    nan_gradients: Tensor | int = 0
+    zero_gradients: Tensor | int = 0
+    """Among the first gradients alone, which an attack takes at or near the clean images."""
+    non_probabilities: Tensor | int = 0
+    """Scores outside [0, 1], from a model that was taken to return probabilities."""
+
+    def note_gradients(self, gradient: Tensor) -> None:
+        if not self.gradients:
+            self.zero_gradients = (gradient.flatten(1) == 0).all(1).sum()
+        self.gradients += len(gradient)
+        self.nan_gradients = self.nan_gradients + gradient.flatten(1).sum(1).isnan().sum()
+
+    def note_probabilities(self, scores: Tensor) -> None:
+        self.non_probabilities = self.non_probabilities + ((scores - 0.5).abs() > 0.505).sum()

@@ -1,0 +1,47 @@
+"""Where `run.json` contradicts itself or the records, as after an edit or a bad merge."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import pandas as pd
+
+from harness.core.errors import some
+from harness.records.manifest import DatasetEntry, Manifest
+from harness.records.schema import CLEAN, RESERVED_ATTACKS
+
+
+def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
+    """`stored` names the record files that are in the folder."""
+    for name, default in (("norm", "linf"), ("seed", 0)):
+        if getattr(manifest, name) != manifest.settings.get(name, default):
+            yield f"it gives two values of {name}"
+    present = {(entry.model, entry.dataset) for entry in manifest.entries}
+    asked = {(model, data.name) for model in manifest.models for data in manifest.datasets}
+    failed = {(failure["model"], failure["dataset"]) for failure in manifest.failures}
+    for model, dataset in sorted(asked - present - failed):
+        yield f"it names {model} on {dataset}, which has no records"
+    for model, dataset in sorted(present - asked):
+        yield f"it leaves out {model} on {dataset}, which has records"
+    for entry in manifest.entries:
+        if CLEAN not in entry.attacks or not all(a.files for a in entry.attacks.values()):
+            yield f"it lists no records for a part of {entry.model}"
+        if entry.not_applied is not None:
+            broken = {f["attack"] for f in manifest.failures if f["model"] == entry.model}
+            if absent := set(manifest.attacks) - {*entry.attacks, *entry.not_applied, *broken}:
+                yield f"it names {some(sorted(absent))} on {entry.model}, which has no records"
+    listed = {stem for e in manifest.entries for a in e.attacks.values() for stem in a.files}
+    # After a failure, earlier records stay for the next attempt.
+    if not manifest.failures and (unlisted := set(stored) - listed):
+        yield f"it leaves out the records {some(sorted(unlisted), 2)}"
+
+
+def in_records(records: pd.DataFrame, attack: str, dataset: DatasetEntry) -> Iterator[str]:
+    """`records` are all those of one model and attack, sorted by budget."""
+    if attack in RESERVED_ATTACKS and attack != CLEAN:
+        return
+    budgets = [0.0] if attack == CLEAN else dataset.budgets
+    found, counts = np.unique(records["eps"], return_counts=True)
+    if found.tolist() != budgets:
+        yield f"the records of {attack} have the budgets {some(f'{eps:.4g}' for eps in found)}"
+    elif (counts != dataset.evaluated).any():
+        yield f"the records of {attack} do not have {dataset.evaluated:,} images at each budget"

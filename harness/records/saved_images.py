@@ -1,0 +1,37 @@
+"""Files of adversarial images. They may exceed memory, so they go one budget at a time."""
+
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_IMAGES = "images.npy"
+
+
+@contextmanager
+def writing(
+    file: IO[bytes], shape: tuple[int, ...], others: Mapping[str, NDArray[Any]]
+) -> Iterator[IO[bytes]]:
+    """An .npz of `others`, left open for the float32 bytes of `images`, which has this shape."""
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in others.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+        with archive.open(_IMAGES, "w", force_zip64=True) as member:
+            header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(member, header)
+            yield member
+
+
+def each_budget(path: Path) -> Iterator[NDArray[np.float32]]:
+    with zipfile.ZipFile(path) as archive, archive.open(_IMAGES) as member:
+        np.lib.format.read_magic(member)
+        (budgets, *shape), _, dtype = np.lib.format.read_array_header_1_0(member)
+        for _ in range(budgets):
+            content = member.read(math.prod(shape) * dtype.itemsize)
+            yield np.frombuffer(content, dtype).reshape(shape).astype(np.float32)

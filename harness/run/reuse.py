@@ -1,0 +1,110 @@
+"""Which stored records may serve again.
+
+A record is found by its key. A key cannot hash all that users' code depends on, so their models and
+attacks must also earn the reuse, by doing again what they did before.
+"""
+
+import io
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from harness.core.storage import digest
+from harness.data.splits import array_hash
+from harness.records.evidence import Evidence, agrees
+from harness.records.folder import RunFolder
+from harness.records.schema import MAX_SOFTMAX, signal_column
+from harness.run.plan import Item
+from harness.run.progress import Messenger
+from harness.run.work import Outcome
+from harness.subjects.behaviour import sample_behaviour
+from harness.subjects.subject import Subject
+
+_SIGNAL_TOLERANCE = 2e-3
+
+
+class StoredWork:
+    def __init__(self, folder: RunFolder, messenger: Messenger) -> None:
+        self.folder, self.messenger = folder, messenger
+        self._stems = folder.stems_by_key()
+        self._behaviour: dict[Subject, Evidence] = {}
+
+    def holds(self, item: Item) -> bool:
+        return item.key in self._stems
+
+    def usable(self, item: Item) -> tuple[list[str], tuple[float, ...]]:
+        """The item's sound files, and the budgets that they lack. Other files are set aside."""
+        stems, missing = [], set(item.budgets)
+        for stem in self._stems.get(item.key, []):
+            covered = self.folder.budgets_in(stem)
+            if covered is None or (item.has_examples and not _opens(self.folder.examples(stem))):
+                self.messenger.say(f"The record {stem} is damaged, and is made again.")
+            elif covered <= missing and (
+                not item.saves_images or _opens(self.folder.adversarial(stem))
+            ):
+                missing -= covered
+                stems.append(stem)
+                continue
+            self.folder.set_aside([stem])
+        return stems, tuple(sorted(missing))
+
+    def discard(self, items: Sequence[Item], reason: str) -> None:
+        self.messenger.say(f"{reason}, so its records are made again.")
+        self.folder.set_aside(stem for item in items for stem in self._stems.pop(item.key, []))
+
+    def replay_model(self, subject: Subject) -> bool:
+        """Give it its stored revision if it behaves as before. True if it was found random then."""
+        now = self._behaviour[subject] = sample_behaviour(subject)
+        stored = self.folder.evidence(_evidence_name(subject)) or {}
+        subject.revision, random = str(stored.pop("revision", "")), stored.pop("random", False)
+        if agrees(stored, now):
+            return bool(random)
+        self.revise(subject)
+        return False
+
+    def revise(self, subject: Subject) -> None:
+        """A new revision is part of every key of this model, so no earlier record is found."""
+        if subject.revision:
+            self.messenger.say(f"{subject.name} has changed, so its records are made again.")
+        hashes = {name: array_hash(values) for name, values in self._behaviour[subject].items()}
+        subject.revision = digest(subject.revision, hashes)
+        self.remember(subject, random=False)
+
+    def remember(self, subject: Subject, *, random: bool) -> None:
+        if subject in self._behaviour:
+            facts = {"revision": np.array(subject.revision), "random": np.array(random)}
+            self.folder.save_evidence(_evidence_name(subject), self._behaviour[subject] | facts)
+
+    def repeats(self, item: Item, outcome: Outcome) -> bool:
+        """Whether this clean pass gives the item's stored records. Damaged ones say nothing."""
+        now = pd.read_parquet(io.BytesIO(outcome.records)).sort_values("index", kind="stable")
+        stems = [stem for stem in self._stems[item.key] if self.folder.budgets_in(stem)]
+        return all(_same_answers(self.folder.read([stem]), now) for stem in stems)
+
+
+def _evidence_name(subject: Subject) -> str:
+    return digest(subject.fingerprint, subject.data.info.name, subject.data.test.fingerprint)
+
+
+def _same_answers(stored: pd.DataFrame, now: pd.DataFrame) -> bool:
+    if not np.array_equal(stored["prediction"], now["prediction"]):
+        return False
+    for column in (name for name in now if str(name).startswith(signal_column(""))):
+        before, after = stored[column].to_numpy(), now[column].to_numpy()
+        # One minus the top probability is tiny on most images, and its digits still count.
+        scale = 1e-9 if column == signal_column(MAX_SOFTMAX) else np.nan_to_num(abs(before)).mean()
+        floor = _SIGNAL_TOLERANCE * float(scale) / 10
+        if not np.allclose(before, after, _SIGNAL_TOLERANCE, floor, equal_nan=True):
+            return False
+    return True
+
+
+def _opens(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:
+        return False

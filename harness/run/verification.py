@@ -1,0 +1,164 @@
+"""`verify`: replaying saved images. It needs the model, but not the data, and trains nothing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from harness.analysis.outcomes import Outcomes, each_model
+from harness.core.errors import InputError, describe
+from harness.core.info import DatasetInfo
+from harness.core.losses import of_class, predicted
+from harness.core.registry import plain
+from harness.core.repeatability import DRAWS
+from harness.core.storage import file_digest
+from harness.core.target import Target
+from harness.core.threat import Threat
+from harness.records import saved_images
+from harness.records.completeness import gaps
+from harness.records.folder import RunFolder
+from harness.records.manifest import Manifest
+from harness.records.schema import MAX_SOFTMAX, signal_column
+from harness.run.crashes import watched
+from harness.run.environment import choose_device
+from harness.run.plugins import load_plugins
+from harness.run.settings import Settings, for_each_name, split_assignment
+from harness.run.work import doubt, judge, within
+from harness.subjects.building import Source, build_adapter, named_source
+from harness.subjects.feeding import find_feeding
+from harness.training import cache
+
+_CONFIDENCE_ROUNDING = 0.01
+_ROUNDING = 1e-4
+"""How far another device or kernel may move a logit, relative to the largest."""
+
+
+def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
+    """Whether each model's weights, and each attack's images, bear out the records."""
+    manifest = folder.finished_manifest()
+    if not manifest.adversarial:
+        raise InputError(f"{folder.path} has no saved images. Run it with --save-adversarial.")
+    recorded = Settings.read(manifest.settings)
+    inside = [p for p in recorded.plugin if Path(p).resolve().is_relative_to(folder.path.resolve())]
+    if inside and not given.plugin:
+        raise InputError(
+            f"The run brings its own code, {inside[0]}. Read it, then pass it to --plugin."
+        )
+    for problem in load_plugins(given.plugin or recorded.plugin):
+        yield False, problem
+    texts = given.models or recorded.models or manifest.models
+    never_found = {gap.model for gap in gaps(manifest) if not gap.dataset}
+    texts = [text for text in texts if text not in never_found]
+    offline = given.downloads_off
+    sources = {source.name: source for source in (named_source(text, offline) for text in texts)}
+    for gap in gaps(manifest):
+        if not given.models or gap.model in (*sources, *given.models):
+            yield False, gap.message
+    if unknown := sources.keys() - set(manifest.models):
+        raise InputError(
+            f"The run has no model '{unknown.pop()}'. It has: {', '.join(manifest.models)}."
+        )
+    files = {
+        plain(name): file for name, file in map(split_assignment, recorded.weights + given.weights)
+    }
+    everyone = [*manifest.models, recorded.surrogate or "cnn"]
+    keys = for_each_name("weights_key", given.weights_key or recorded.weights_key, everyone)
+    for model in each_model(folder):
+        entry = model.entry
+        if entry.model not in sources:
+            continue
+        weights = files.get(plain(entry.model))
+        key = keys.get(entry.model) if weights else None
+        if weights is None and entry.weights_file:
+            weights = cache.find(entry.weights_file, entry.weights_hash) or Path(entry.weights_file)
+        if weights and not weights.is_file():
+            raise InputError(
+                f"The weights {weights} are missing. Pass --weights {entry.model}=FILE."
+            )
+        source = replace(sources[entry.model], weights=weights, weights_key=key)
+        verdicts: list[tuple[bool, str]] = []
+        title = f"{entry.model} on {entry.dataset}"
+        try:
+            watched((title,), partial(verdicts.extend, _verdicts(source, model, manifest, given)))
+        except InputError:
+            raise
+        except Exception as error:
+            verdicts.append((False, f": it failed: {describe(error)}"))
+        yield from ((passed, title + message) for passed, message in verdicts)
+
+
+def _verdicts(
+    source: Source, model: Outcomes, manifest: Manifest, given: Settings
+) -> Iterator[tuple[bool, str]]:
+    target = _target(source, model, manifest, given)
+    if cache.state_hash(target.adapter.state_dict()) != model.entry.weights_hash:
+        yield False, ": these weights are not the ones that the run used."
+        return
+    for attack in model.attacks:
+        stems, count = model.entry.attacks[attack].files, len(model.records(attack))
+        faults = [f for stem in stems for f in _faults(model, stem, target, manifest, given)]
+        fine = f"{count:,} images are within budget and give the recorded predictions."
+        yield not faults, f", {attack}: {' '.join(faults[:3]) or fine}"
+
+
+def _target(source: Source, model: Outcomes, manifest: Manifest, given: Settings) -> Target:
+    data, seen = model.dataset, model.entry.diagnosis
+    shape = (data.shape[0], data.shape[1], data.shape[2])
+    names = tuple(data.class_names)
+    info = DatasetInfo(data.name, shape, len(names), tuple(data.mean), tuple(data.std), names)
+    adapter = build_adapter(source, info, manifest.seed)[0]
+    size = adapter.framing.size if adapter.framing else shape[1:]
+    grey = torch.full((2, shape[0], *size), 0.5, device=choose_device(given.device))
+    adapter._logits_place = model.entry.logits_place
+    batch_size = given.batch_size or manifest.settings.get("batch_size")
+    target = find_feeding(source.name, adapter, grey, batch_size).target
+    return replace(target, output=seen.output, draws=DRAWS if seen.random else 1)  # type: ignore[arg-type]
+
+
+def _faults(
+    model: Outcomes, stem: str, target: Target, manifest: Manifest, given: Settings
+) -> Iterator[str]:
+    path, device = model.folder.adversarial(stem), choose_device(given.device)
+    if not path.is_file() or file_digest(path) != manifest.adversarial.get(stem):
+        yield f"{path.name} is missing, or was changed after the run."
+        return
+    scale = tuple(model.dataset.std) if manifest.eps_units == "normalized" else (1.0,)
+    threat, records = (
+        Threat(manifest.norm, scale),
+        model.folder.read([stem]).set_index(["eps", "index"]),
+    )
+    with np.load(path) as file:
+        budgets, index, clean = file["eps"].tolist(), file["index"], torch.from_numpy(file["clean"])
+    if len(records) != len(budgets) * len(index):
+        yield f"{path.name} does not hold an image for every record."
+        return
+
+    def mismatches(images: Tensor, recorded: pd.DataFrame) -> int:
+        logits = judge(target, images.to(device), manifest.seed, bool(model.entry.signals)).logits
+        return _mismatches(logits.cpu(), recorded.loc[index])
+
+    if wrong := mismatches(clean, model.clean.set_index("index")):
+        yield f"{wrong} clean images of {path.name} give another prediction than the recorded one."
+    for eps, array in zip(budgets, saved_images.each_budget(path), strict=True):
+        images = torch.from_numpy(array)
+        legal = within(threat.size(images - clean), eps, threat).all()
+        if not (legal and 0 <= array.min() <= array.max() <= 1):
+            yield f"{path.name} holds images that are over budget or out of range."
+        if wrong := mismatches(images, records.xs(eps)):
+            yield f"{wrong} images of {path.name} give another prediction than the recorded one."
+
+
+def _mismatches(logits: Tensor, recorded: pd.DataFrame) -> int:
+    """The class must be the same but for a tie, and so must the confidence in it."""
+    expected = torch.tensor(recorded["prediction"].to_numpy())
+    slack = _ROUNDING * (1 + logits.amax(1).abs())
+    behind = logits.amax(1) - of_class(logits, expected.clamp_min(0))
+    same_class = (predicted(logits) == expected) | ((behind <= slack) & (expected >= 0))
+    before = torch.tensor(recorded[signal_column(MAX_SOFTMAX)].to_numpy())
+    moved = (doubt(logits) - before).abs() > _CONFIDENCE_ROUNDING + slack
+    return int((~same_class | moved).sum())

@@ -1,0 +1,46 @@
+"""Checks that go on during every work item, because a probe of a few images can miss a fault."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from harness.core.errors import ModelError
+from harness.core.repeatability import SAME_BATCH_ROUNDING, differing, rounding_of
+from harness.core.target import Target
+from harness.records.manifest import Observed
+
+_FEWEST_REPEATED = 32
+_REPEATS = 3
+
+
+def observe(
+    target: Target, ask: Callable[[Tensor], Tensor], images: Tensor, logits: Tensor, *, drew: bool
+) -> Observed:
+    """`ask(images)` gave `logits`. `drew` says that a verdict used a global random generator."""
+    tally = target.tally
+    if int(tally.non_probabilities):
+        raise ModelError(
+            "its scores looked like probabilities at first, and then left the range 0 to 1. "
+            "Return one logit for each class."
+        )
+    seen = Observed(tally.gradients, int(tally.nan_gradients), int(tally.zero_gradients))
+    if target.draws > 1:
+        return seen
+    stride = max(1, min(4, len(images) // _FEWEST_REPEATED))
+    rows = torch.arange(0, len(images), stride, device=images.device).roll(1)
+
+    def in_other_company() -> Tensor:
+        return torch.cat([ask(images[half]) for half in rows.chunk(2)])
+
+    again = in_other_company()
+    moved = int(differing(logits[rows], again, rounding_of(target)).sum())
+    if moved or drew:
+        seen.random = any(
+            differing(logits, ask(images), SAME_BATCH_ROUNDING).any()
+            or differing(again, in_other_company(), SAME_BATCH_ROUNDING).any()
+            for _ in range(_REPEATS)
+        )
+    # Rounding alone can move one image of a model that has steps in it.
+    seen.batch_dependent = moved > 1 and not seen.random
+    return seen

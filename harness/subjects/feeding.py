@@ -1,0 +1,160 @@
+"""Finding out how to feed a model and how to read it: precision, channels, batch sizes, outputs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from harness.core.adapter import ModelAdapter, expected_classes
+from harness.core.errors import InputError, ModelError, describe, some
+from harness.core.outputs import OutputKind, candidates, output_kind, usual_place
+from harness.core.repeatability import differing, is_random, rounding_of
+from harness.core.target import Target
+from harness.records.schema import RESERVED_SIGNALS
+
+_COMMON_BATCH_SIZES = (256, 128, 100, 64, 50, 32, 16, 10, 8, 4, 2, 1)
+_MOST_VALUES_IN_A_TRIAL = 2**24
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """What a few passes show: enough to refuse a mismatch before any training."""
+
+    target: Target
+    outputs: int
+    signals: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def find_feeding(
+    name: str, adapter: ModelAdapter, images: Tensor, batch_size: int | None
+) -> Feeding:
+    """Also freezes the adapter on the images' device."""
+    adapter.to(images.device).eval().requires_grad_(False)
+    usual = Target(adapter, batch_size or _default_batch_size(images), _precision(adapter, images))
+    target = _working_form(usual, images, batch_size)
+    notes = [*_choose_output(name, target, images), *_describe_form(name, target)]
+    target.columns = target.scores(images[:2]).shape[1]
+    prediction = target.predict(images)
+    target.signals = tuple(prediction.signals)
+    if taken := set(target.signals) & set(RESERVED_SIGNALS):
+        raise ModelError(f"the signal name '{taken.pop()}' is the harness's own. Rename it.")
+    return Feeding(target, prediction.logits.shape[1], target.signals, tuple(notes))
+
+
+def kind_of_output(target: Target, images: Tensor) -> OutputKind:
+    """Ask this of the trained model: before training, a lone logit may sit at zero."""
+    scores = target.scores(images)
+    # A lone logit may lie in [0, 1] on a few images, but not on extreme ones.
+    if scores.shape[1] == 1 and output_kind(scores) == "probabilities":
+        extremes = torch.cat([images[:1] * 0 + level for level in (0, 1, -9, 9)])
+        try:
+            scores = torch.cat([scores, target.scores(extremes)])
+        except (AssertionError, ValueError):  # it checks the range of its input
+            scores = torch.cat([scores, target.scores(extremes[:2])])
+    return output_kind(scores)
+
+
+def _precision(adapter: ModelAdapter, images: Tensor) -> torch.dtype:
+    tensors = [*adapter.parameters(), *adapter.buffers()]
+    dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+    if dtype.itemsize >= 4:
+        return dtype
+    try:  # half precision must not decide a verdict
+        _working_form(Target(adapter.float()), images[:2], None)
+    except ModelError:  # it casts its own input
+        adapter.to(dtype)
+        return dtype
+    return torch.float32
+
+
+def _working_form(usual: Target, images: Tensor, batch_size: int | None) -> Target:
+    """The first way of feeding it that works. If none does, the error is that of the usual one."""
+    errors: list[Exception] = []
+    for target in _forms(usual, images, batch_size):
+        try:
+            _try_out(target, images)
+        except InputError:
+            raise
+        except Exception as error:
+            errors.append(error)
+        else:
+            return target
+    if isinstance(errors[0], ModelError):
+        raise errors[0]
+    raise ModelError(
+        f"forward failed on images of shape {tuple(images.shape)} ({describe(errors[0])[:300]}). "
+        "It must take N×C×H×W floats in [0, 1]. If it takes one batch size only, give that as "
+        "--batch-size."
+    ) from errors[0]
+
+
+def _forms(usual: Target, images: Tensor, batch_size: int | None) -> Iterator[Target]:
+    channel_choices = (None, 3) if images.shape[1] == 1 else (None,)
+    for channels in channel_choices:
+        for smallest in (1, 2):
+            yield replace(usual, channels=channels, smallest_batch=smallest)
+    affordable = [
+        n for n in _COMMON_BATCH_SIZES if n * images[0].numel() <= _MOST_VALUES_IN_A_TRIAL
+    ]
+    for channels in channel_choices:
+        for size in dict.fromkeys(filter(None, [batch_size, *affordable])):
+            yield replace(usual, channels=channels, batch_size=size, smallest_batch=size)
+
+
+def _try_out(target: Target, images: Tensor) -> None:
+    """Raises unless batches of several sizes give each image its own scores."""
+    scores = target.scores(images)
+    if any(target.scores(images[:n]).shape[1] != scores.shape[1] for n in (1, 3)):
+        raise ModelError("the number of its scores changes with the batch. Return N × classes.")
+    if target.smallest_batch == 1:
+        # Some models get a lone image wrong without an error, as by squeezing before a softmax.
+        alone, doubled = target.scores(images[:1]), target.scores(images[:1].repeat(2, 1, 1, 1))
+        if _clearly_differ(target, alone, doubled[:1], images):
+            raise ModelError("it gives other scores for an image alone than in a batch.")
+    elif target.smallest_batch == target.batch_size:
+        # A transposed output has the right shape at the one size that equals its classes.
+        batch = images[torch.arange(target.batch_size) % len(images)]
+        if _clearly_differ(
+            target, target.scores(batch).flip(0), target.scores(batch.flip(0)), batch
+        ):
+            raise ModelError("its rows of scores do not follow its images. Return N × classes.")
+
+
+def _clearly_differ(target: Target, one: Tensor, other: Tensor, images: Tensor) -> bool:
+    """Whether they differ by more than rounding, and by more than the model's own noise."""
+    if not differing(one, other, rounding_of(target)).any():
+        return False
+    return not is_random(target, images)
+
+
+def _choose_output(name: str, target: Target, images: Tensor) -> Iterator[str]:
+    adapter = target.adapter
+    output, count = target.whole_output(images)
+    if adapter._logits_place is not None or isinstance(output, Tensor):
+        return
+    found = candidates(output, count)
+    place = adapter._logits_place = usual_place(found, count, expected_classes(adapter))
+    if (others := [other for other in found if other != place]) and place != "logits":
+        yield (
+            f"{name} returns several outputs, and '{place}' was taken for its logits. To take "
+            f"another ({some(others)}), pass --logits {name}={others[0]}."
+        )
+
+
+def _describe_form(name: str, target: Target) -> Iterator[str]:
+    if target.smallest_batch == target.batch_size > 2:
+        yield f"{name} takes batches of {target.batch_size} only, so shorter ones are padded."
+    if target.channels:
+        yield (
+            f"{name} takes three channels, so the grey images are repeated. The attacker changes "
+            "the one grey channel; with --channels 3 it changes each of the three."
+        )
+
+
+def _default_batch_size(images: Tensor) -> int:
+    """A CPU is fastest when a batch's activations fit its cache; a GPU wants large batches."""
+    values = math.prod(images.shape[1:])
+    return max(8, min(256, 2**19 // values)) if images.is_cpu else max(64, 2**24 // values)
