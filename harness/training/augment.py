@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from harness.core.adapter import logits_of
 from harness.core.info import Recipe
 
 PGD_STEPS = 7
@@ -27,7 +28,7 @@ def perturb(model: nn.Module, images: Tensor, labels: Tensor, eps: float) -> Ten
     low, high = (images - eps).clamp_min(0), (images + eps).clamp_max(1)
     current = (images + eps * (2 * torch.rand_like(images) - 1)).clamp(low, high)
     for _ in range(PGD_STEPS):
-        loss = nn.functional.cross_entropy(model(current.requires_grad_()), labels)
+        loss = nn.functional.cross_entropy(logits_of(model, current.requires_grad_()), labels)
         (gradient,) = torch.autograd.grad(loss, current)
         current = (current.detach() + 2 * eps / PGD_STEPS * gradient.sign()).clamp(low, high)
     return current

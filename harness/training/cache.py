@@ -1,26 +1,36 @@
-"""Trained weights, kept under a hash of the model, its recipe, the data and the seed."""
+"""Trained weights, kept under a hash of the model, its recipe, the data and the seed.
 
+Trainings that share that key but behave differently lie side by side, as KEY.VARIANT.
+"""
+
+import glob
 import hashlib
 import json
-import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
-import numpy as np
 import safetensors.torch
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
-from harness.core.errors import ModelError
-from harness.core.storage import cache_folder, digest, require_format, write_bytes
-from harness.data.splits import hold_out
-from harness.training.loop import History, Job, train
+from harness.core.storage import (
+    PARTIAL_SUFFIX,
+    atomic,
+    cache_folder,
+    digest,
+    file_digest,
+    require_format,
+)
+from harness.training.loop import Job
+from harness.training.stored import History, Stored
 
 FORMAT = 1
+_SUPERSEDED = "superseded"
 
 
 def weights_path(name: str, code: str, model: ModelAdapter, job: Job) -> Path:
@@ -36,59 +46,94 @@ def weights_path(name: str, code: str, model: ModelAdapter, job: Job) -> Path:
     return cache_folder() / f"{label}-{key}.safetensors"
 
 
-def load_or_train(
-    model: ModelAdapter,
-    job: Job,
-    path: Path,
-    device: torch.device,
-    report: Callable[[int, History], None],
-) -> History:
-    """Give `model` its trained weights, and return the history of their training."""
-    if (history := load(model, path)) is not None:
-        return history
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if (history := load(model, path)) is not None:  # another run trained it meanwhile
-            return history
-        checkpoint = path.with_suffix(".checkpoint")
-        history = train(model, job, device, checkpoint, report)
-        accuracy = history[-1]["validation_accuracy"]
-        if not _beats_guessing(accuracy, job):
-            checkpoint.unlink(missing_ok=True)
-            raise ModelError(
-                f"it failed to learn: {accuracy:.1%} on the validation images is no better than "
-                "guessing. Nothing was cached. Check the labels, or raise --epochs."
-            )
-        _save(model, history, path)
-        checkpoint.unlink(missing_ok=True)
-        return history
+def variant(path: Path, tag: str) -> Path:
+    return path.with_name(f"{_key_of(path)}.{tag}{path.suffix}")
 
 
-def load(model: ModelAdapter, path: Path) -> History | None:
-    """Load cached weights. None means that there are none, or that the file is damaged."""
+def variants(path: Path) -> list[Path]:
+    """The files of this kind under the same key, itself among them if it exists."""
+    return sorted(path.parent.glob(f"{glob.escape(_key_of(path))}*{path.suffix}"))
+
+
+def find(file_name: str, weights_hash: str) -> Path | None:
+    """The cached file with these weights, also if it was set aside."""
+    name = Path(file_name).name
+    for folder in (cache_folder(), cache_folder() / _SUPERSEDED):
+        for path in variants(folder / name):
+            if (stored := read(path)) and state_hash(stored.state) == weights_hash:
+                return path
+    return None
+
+
+def read(path: Path) -> Stored | None:
+    """None means that there is no such file, or that it is damaged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata()
         state = safetensors.torch.load(path.read_bytes())
         version, checksum = int(metadata["format"]), metadata.get("checksum")
+        evidence = json.loads(metadata.get("evidence", "null"))
     except Exception:
         return None
     require_format(version, FORMAT, path)
     if checksum != digest(state_hash(state), metadata.get("history")):
         return None
-    model.load_state_dict(state)
-    history: History = json.loads(metadata["history"])
-    return history
+    return Stored(state, json.loads(metadata["history"]), evidence)
 
 
-def find(file_name: str, weights_hash: str) -> Path | None:
-    """The cached file that holds these weights."""
-    path = cache_folder() / Path(file_name).name
-    try:
-        state = safetensors.torch.load(path.read_bytes())
-    except Exception:
+def load(model: ModelAdapter, path: Path) -> History | None:
+    """Give `model` the weights in this file, and return the history of their training."""
+    if (stored := read(path)) is None:
         return None
-    return path if state_hash(state) == weights_hash else None
+    model.load_state_dict(stored.state)
+    return stored.history
+
+
+def save(stored: Stored, path: Path, replaced: list[Path]) -> Path:
+    """Write to `path`, or beside it if other weights stay there. Hold its lock meanwhile."""
+    state = {
+        key: value.cpu().clone(memory_format=torch.contiguous_format)
+        for key, value in _tensors(stored.state).items()
+    }
+    history, weights_hash = json.dumps(stored.history), state_hash(state)
+    metadata = {
+        "format": str(FORMAT),
+        "history": history,
+        "checksum": digest(weights_hash, history),
+    }
+    if stored.evidence:
+        metadata["evidence"] = json.dumps(stored.evidence)
+    if path not in replaced and read(path):
+        path = variant(path, digest(weights_hash, stored.evidence))
+    with atomic(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(state, metadata))
+        set_aside(replaced)
+    return path
+
+
+def set_aside(paths: Iterable[Path]) -> None:
+    for path in paths:
+        folder = path.parent / _SUPERSEDED
+        folder.mkdir(exist_ok=True)
+        path.replace(variant(folder / path.name, file_digest(path)))
+
+
+def lock(path: Path) -> FileLock:
+    """Every writer of the files under this key holds it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_suffix(".lock"))
+
+
+def remove_leftovers() -> None:
+    """Remove the half-written files of killed runs. While any run trains, they may be its own."""
+    folder = cache_folder()
+    if leftovers := list(folder.glob(f".*{PARTIAL_SUFFIX}")):
+        with suppress(Timeout, OSError):  # the folder may be read-only
+            for path in folder.glob("*.lock"):
+                with FileLock(path, blocking=False):
+                    pass
+            for leftover in leftovers:
+                leftover.unlink(missing_ok=True)
 
 
 def state_hash(state: Mapping[str, object]) -> str:
@@ -103,19 +148,5 @@ def _tensors(state: Mapping[str, object]) -> dict[str, Tensor]:
     return {key: value for key, value in state.items() if isinstance(value, Tensor)}
 
 
-def _save(model: ModelAdapter, history: History, path: Path) -> None:
-    state = {
-        key: value.cpu().clone(memory_format=torch.contiguous_format)
-        for key, value in _tensors(model.state_dict()).items()
-    }
-    text = json.dumps(history)
-    metadata = {"format": str(FORMAT), "history": text, "checksum": digest(state_hash(state), text)}
-    write_bytes(path, safetensors.torch.save(state, metadata))
-
-
-def _beats_guessing(accuracy: float, job: Job) -> bool:
-    """Whether it beats always naming the commonest class, by a margin that luck rarely gives."""
-    labels = job.split.labels[hold_out(job.split)[1]]
-    guess = np.bincount(labels).max() / len(labels)
-    luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
-    return bool(accuracy >= min(guess + luck, (1 + guess) / 2))
+def _key_of(path: Path) -> str:
+    return path.name.partition(".")[0]

@@ -3,36 +3,57 @@
 import io
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from harness.core.storage import require_format, write_bytes
+from harness.training.counters import Counters, set_counters
+from harness.training.stored import Evidence, History, Stored
 
 FORMAT = 1
 
 
 def save_checkpoint(
-    path: Path, model: nn.Module, optimizer: Optimizer, history: list[dict[str, float]]
+    path: Path,
+    model: nn.Module,
+    optimizer: Optimizer,
+    history: History,
+    counters: Counters,
+    evidence: Evidence | None,
 ) -> None:
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "history": history}
     buffer = io.BytesIO()
-    torch.save({"format": FORMAT, **state}, buffer)
+    torch.save({"format": FORMAT, **state, "counters": counters, "evidence": evidence}, buffer)
     write_bytes(path, buffer.getvalue())
 
 
-def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> list[dict[str, float]]:
+def read_checkpoint(path: Path) -> Stored | None:
+    """None means that there is none, or that the file is damaged."""
+    saved = _contents(path)
+    return Stored(saved["model"], saved["history"], saved.get("evidence")) if saved else None
+
+
+def resume(path: Path, model: nn.Module, optimizer: Optimizer) -> History:
     """Restore the last finished epoch and return the history; empty if none or damaged."""
+    if not (saved := _contents(path)):
+        return []
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    set_counters(model, saved.get("counters", {}))
+    history: History = saved["history"]
+    return history
+
+
+def _contents(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:  # torch.load skips the checksums
-                return []
-        state = torch.load(path, map_location="cpu", weights_only=True)
+                return {}
+        saved: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:
-        return []
-    require_format(state["format"], FORMAT, path)
-    model.load_state_dict(state["model"])
-    optimizer.load_state_dict(state["optimizer"])
-    history: list[dict[str, float]] = state["history"]
-    return history
+        return {}
+    require_format(saved["format"], FORMAT, path)
+    return saved

@@ -9,18 +9,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import ModelError
+from harness.core.faults import out_of_memory
 from harness.core.info import Recipe
 from harness.core.losses import predicted
-from harness.core.target import Target, out_of_memory
+from harness.core.outputs import as_logits, output_kind
+from harness.core.target import Target
 from harness.data.splits import Indices, Split, hold_out, shuffled
 from harness.training.augment import augment, perturb
-from harness.training.checkpoints import load_checkpoint, save_checkpoint
-
-History = list[dict[str, float]]
+from harness.training.checkpoints import resume, save_checkpoint
+from harness.training.counters import read_counters
+from harness.training.stored import Evidence, History, State
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Job:
     def epochs(self) -> int:
         return max(self.recipe.epochs, math.ceil(self.recipe.min_steps / self.steps_per_epoch))
 
+    def batch(self, indices: Indices, device: torch.device) -> tuple[Tensor, Tensor]:
+        labels = torch.from_numpy(self.split.labels[indices])
+        return self.split.read(indices).to(device), labels.to(device)
+
 
 def train(
     model: ModelAdapter,
@@ -51,14 +58,16 @@ def train(
     device: torch.device,
     checkpoint: Path,
     report: Callable[[int, History], None],
+    evidence_for: Callable[[State], Evidence | None],
 ) -> History:
     """Train `model` in place. `report` hears the number of steps done after each one."""
     recipe, fit, steps = job.recipe, job.fit, job.steps_per_epoch
     total = steps * job.epochs
     model.to(device).start_training(len(fit))
     optimizer = _optimizer(model, recipe)
-    history: History = load_checkpoint(checkpoint, model, optimizer)
-    backward = _Backward(model, recipe.bfloat16 and _has_bfloat16(device))
+    at_start = read_counters(model)
+    history = resume(checkpoint, model, optimizer)
+    backward = Backward(model, recipe.bfloat16 and _has_bfloat16(device))
     for epoch in range(len(history), job.epochs):
         started = time.perf_counter()
         epoch_seed = (job.seed * 100_003 + epoch) % 2**32
@@ -70,10 +79,9 @@ def train(
             done = (step + 0.5) / total
             for group in optimizer.param_groups:
                 group["lr"] = recipe.learning_rate * _one_cycle(done)
-            images = job.split.read(indices).to(device)
+            images, labels = job.batch(indices, device)
             if epoch < job.epochs - recipe.plain_epochs:
                 images = augment(images, recipe)
-            labels = torch.from_numpy(job.split.labels[indices]).to(device)
             # The full budget from the first step makes small networks predict one class.
             loss = backward(images, labels, recipe.adversarial_eps * min(1, 3 * done))
             optimizer.step()
@@ -91,17 +99,26 @@ def train(
             {
                 "epoch": epoch + 1,
                 "loss": summed.item() / steps,
-                "validation_accuracy": _validation_accuracy(model, job, device),
+                "validation_accuracy": float(validate(model, job, device).mean()),
                 "seconds": time.perf_counter() - started,
             }
         )
-        save_checkpoint(checkpoint, model, optimizer, history)
+        counted = dict(read_counters(model).items() - at_start.items())
+        evidence = evidence_for(model.state_dict())
+        save_checkpoint(checkpoint, model, optimizer, history, counted, evidence)
     model.zero_grad()
+    accuracy = history[-1]["validation_accuracy"]
+    if not _beats_guessing(accuracy, job):
+        checkpoint.unlink(missing_ok=True)
+        raise ModelError(
+            f"it failed to learn: {accuracy:.1%} on the validation images is no better than "
+            "guessing. Nothing was cached. Check the labels, or raise --epochs."
+        )
     return history
 
 
 @dataclass
-class _Backward:
+class Backward:
     """Fills the gradients for one batch, in smaller pieces from when memory first runs out."""
 
     model: ModelAdapter
@@ -152,10 +169,18 @@ def _has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def _validation_accuracy(model: ModelAdapter, job: Job, device: torch.device) -> float:
+def validate(model: ModelAdapter, job: Job, device: torch.device) -> NDArray[np.bool_]:
+    """Whether each validation image is classified correctly."""
     target, held = Target(model.eval(), job.recipe.batch_size), hold_out(job.split)[1]
-    predictions = [
-        predicted(target.logits(job.split.read(part).to(device))).cpu().numpy()
-        for part in np.array_split(held, math.ceil(len(held) / job.recipe.batch_size))
-    ]
-    return float(np.mean(np.concatenate(predictions) == job.split.labels[held]))
+    parts = np.array_split(held, math.ceil(len(held) / job.recipe.batch_size))
+    scores = torch.cat([target.scores(job.split.read(part).to(device)).cpu() for part in parts])
+    predictions = predicted(as_logits(scores, output_kind(scores)))
+    return (predictions == torch.from_numpy(job.split.labels[held])).numpy()
+
+
+def _beats_guessing(accuracy: float, job: Job) -> bool:
+    """Whether it beats always naming the commonest class, by a margin that luck rarely gives."""
+    labels = job.split.labels[hold_out(job.split)[1]]
+    guess = np.bincount(labels).max() / len(labels)
+    luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
+    return bool(accuracy >= min(guess + luck, (1 + guess) / 2))

@@ -1,26 +1,16 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import harness
-from harness.data.loading import Loader
-from harness.data.splits import hold_out
 from harness.training import loop
 from harness.training.augment import augment
 from tests.support import counts, digits, measure
 
 TRAIN = "train --models cnn --dataset digits --epochs 3"
-
-
-@pytest.fixture
-def epochs(monkeypatch):
-    """Counts the epochs that are trained, with an empty cache."""
-    monkeypatch.setenv("HARNESS_CACHE", "cache")
-    done, save = [], loop.save_checkpoint
-    monkeypatch.setattr(loop, "save_checkpoint", lambda *a: (save(*a), done.append(len(a[3]))))
-    return done
 
 
 def weights():
@@ -92,9 +82,42 @@ def test_training_in_pieces_when_memory_runs_out_gives_the_same_losses():
     assert tight == pytest.approx(roomy, rel=1e-4)
 
 
-def test_validation_images_are_never_trained_on():
-    fit, held = hold_out(Loader().load("digits").train)
-    assert sorted([*fit, *held]) == list(range(1297))
+def test_validation_images_are_never_trained_on(cli, epochs):
+    """Each image carries its number, so the model itself tells which ones it was shown."""
+    trained_on, shown = set(), set()
+
+    def numbers(images):
+        return (images[:, 0, 0, 0] * 255).round().int().tolist()
+
+    class Witness(harness.ModelAdapter):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self.layer = torch.nn.Linear(144, 10)
+
+        def forward(self, images):
+            shown.update(numbers(images))
+            return self.layer(images.flatten(1))
+
+        def training_loss(self, images, labels):
+            trained_on.update(numbers(images))
+            return super().training_loss(images, labels)
+
+        def recipe(self):
+            return harness.Recipe(epochs=3, batch_size=20, learning_rate=0.1)
+
+    images, labels = (part[:220].copy() for part in digits()["train"])
+    images[:, 0, 0, 0] = np.arange(220) / 255
+    np.savez(
+        "numbered.npz",
+        x_train=images[:200],
+        y_train=labels[:200],
+        x_test=images[200:],
+        y_test=labels[200:],
+    )
+    harness.register_model("witness", Witness)
+    assert cli("train --models witness --dataset numbered.npz").status == 0
+    assert len(trained_on) == 180
+    assert trained_on < set(range(200)) <= shown
 
 
 def test_a_shift_moves_whole_images_by_at_most_its_size():
@@ -151,3 +174,53 @@ def test_bfloat16_training_sees_its_own_updates(monkeypatch):
     harness.register_model("net", Linear)
     history = measure("net", digits(), attacks="noise", eps=0).manifest.entries[0].history
     assert history[-1]["loss"] < history[0]["loss"] / 4
+
+
+OUTPUTS = {
+    "tuple": lambda logits: (logits, logits.sum(1)),
+    "dict": lambda logits: {"features": logits.exp(), "logits": logits},
+    "object": lambda logits: SimpleNamespace(logits=logits),
+    "one logit": lambda logits: logits[:, 1],
+}
+
+
+class ZeroOrOne(harness.ModelAdapter):
+    def __init__(self, dataset, form=None):
+        super().__init__(dataset)
+        self.form, self.layer = form, torch.nn.Linear(144, 1)
+
+    def forward(self, images):
+        logits = torch.nn.functional.pad(self.layer(images.flatten(1)), (1, 0))
+        return OUTPUTS[self.form](logits) if self.form else logits
+
+    def recipe(self):
+        return harness.Recipe(epochs=3, batch_size=32, learning_rate=0.05, adversarial_eps=0.1)
+
+
+@pytest.fixture
+def zeros_and_ones():
+    (x, y), (x_test, y_test) = ((x[y < 2], y[y < 2]) for x, y in digits().values())
+    np.savez("two.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
+
+
+@pytest.mark.parametrize("form", OUTPUTS)
+def test_any_form_of_output_trains_as_plain_logits_do(cli, epochs, zeros_and_ones, form):
+    harness.register_model("plain", ZeroOrOne)
+    harness.register_model("other", lambda dataset: ZeroOrOne(dataset, form))
+    assert cli("train --models plain --dataset two.npz").status == 0
+    file, plain = weights()
+    file.unlink()
+    assert cli("train --models other --dataset two.npz").status == 0
+    torch.testing.assert_close(weights()[1], plain)
+
+
+def test_a_lone_probability_is_validated_at_one_half(cli, epochs, zeros_and_ones):
+    class Sigmoid(ZeroOrOne):
+        def forward(self, images):
+            return self.layer(images.flatten(1)).sigmoid()
+
+        def training_loss(self, images, labels):
+            return torch.nn.functional.binary_cross_entropy(self(images)[:, 0], labels.float())
+
+    harness.register_model("sigmoid", Sigmoid)
+    assert "100.00%" in cli("train --models sigmoid --dataset two.npz").out
