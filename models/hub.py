@@ -1,7 +1,6 @@
 """Pretrained models from timm, Hugging Face and torchvision, each with its own preprocessing."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,12 @@ from harness.core.adapter import ModelAdapter, Normalize
 from harness.core.errors import InputError, describe
 from harness.core.extras import import_extra
 from harness.core.info import DatasetInfo, Framing
+from harness.models.preprocessing import (
+    Preprocessing,
+    hugging_face_framings,
+    matching_preprocessing,
+    timm_framing,
+)
 
 
 class Pretrained(ModelAdapter):
@@ -21,17 +26,40 @@ class Pretrained(ModelAdapter):
         self,
         dataset: DatasetInfo,
         network: nn.Module,
-        framing: Framing,
-        statistics: tuple[Sequence[float], Sequence[float]],
+        steps: Preprocessing,
         class_names: Sequence[str] | None,
+        patch_size: int | None = None,
     ) -> None:
+        """With a `patch_size`, the network takes a sequence of patches, as SigLIP 2 does."""
         super().__init__(dataset)
-        self.network, self.framing, self.class_names = network, framing, class_names
-        self.normalize = Normalize(*statistics, framing.size)
+        self.network, self.framing, self.class_names = network, steps.framing, class_names
+        self.order, self.patch_size = list(steps.order), patch_size
+        self.normalize = Normalize(steps.mean, steps.std, steps.framing.size)
 
     def forward(self, images: Tensor) -> Any:
         # A grey image broadcasts against the three means.
-        return self.network(self.normalize(images).contiguous(memory_format=torch.channels_last))
+        if images.shape[1] == 3 and self.order != sorted(self.order):
+            images = images[:, self.order]
+        inputs = self.normalize(images)
+        if self.patch_size:
+            return self.network(**_as_patches(inputs, self.patch_size))
+        return self.network(inputs.contiguous(memory_format=torch.channels_last))
+
+
+def _as_patches(images: Tensor, side: int) -> dict[str, Tensor]:
+    grid = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
+    patches = grid.flatten(3).flatten(1, 2)
+    return {
+        "pixel_values": patches,
+        "pixel_attention_mask": patches.new_ones(patches.shape[:2], dtype=torch.int32),
+        "spatial_shapes": torch.tensor([grid.shape[1:3]] * len(images), device=images.device),
+    }
+
+
+def _from_patches(inputs: Mapping[str, Tensor], side: int) -> Tensor:
+    rows, columns = inputs["spatial_shapes"][0].tolist()
+    grid = inputs["pixel_values"][0, : rows * columns].reshape(rows, columns, side, side, -1)
+    return grid.permute(4, 0, 2, 1, 3).reshape(-1, rows * side, columns * side)
 
 
 def from_timm(identifier: str, dataset: DatasetInfo, offline: bool) -> Pretrained:
@@ -39,18 +67,24 @@ def from_timm(identifier: str, dataset: DatasetInfo, offline: bool) -> Pretraine
     name = identifier.removeprefix("timm/")
     with _hub_offline(offline):
         network = timm.create_model(f"hf-hub:{name}" if "/" in name else name, pretrained=True)
+    if not network.num_classes:
+        raise InputError(
+            f"timm:{identifier} has no classification head, so it gives features and not class "
+            "scores. Choose weights that were trained to classify, such as those tagged in1k."
+        )
     config = timm.data.resolve_model_data_config(network)
-    size = tuple(config["input_size"][1:])
-    scaled = tuple(math.floor(side / config["crop_pct"]) for side in size)
-    keeps_shape = config["crop_mode"] == "center" and scaled[0] == scaled[1]
-    resize: Any = scaled[0] if keeps_shape else scaled
+    steps = matching_preprocessing(
+        f"timm:{identifier}",
+        timm.data.create_transform(**config),
+        [timm_framing(config)],
+        config["input_size"][0],
+    )
     names = network.pretrained_cfg.get("label_names")
     if names is None and (subset := timm.data.infer_imagenet_subset(network)):
         imagenet = timm.data.ImageNetInfo(subset)
         names = [imagenet.index_to_description(i, True) for i in range(imagenet.num_classes())]
         names = [name.partition(":")[0] for name in names]
-    framing = Framing((size[0], size[1]), resize, config["interpolation"])
-    return Pretrained(dataset, network, framing, (config["mean"], config["std"]), names)
+    return Pretrained(dataset, network, steps, names)
 
 
 def from_hugging_face(identifier: str, dataset: DatasetInfo, offline: bool) -> Pretrained:
@@ -64,27 +98,23 @@ def from_hugging_face(identifier: str, dataset: DatasetInfo, offline: bool) -> P
             f"hf:{identifier} has no trained weights for {sorted(missing)[0]}, so it would answer "
             "at random. Choose a model that was trained for image classification."
         )
-    config = transformers.AutoImageProcessor.from_pretrained(identifier, **options).to_dict()
-    statistics = ([0.0], [1.0])
-    if config.get("do_normalize", True):
-        statistics = (config["image_mean"], config["image_std"])
+    # Files are framed with Pillow, and so they are by this form of the processor.
+    is_recent = int(transformers.__version__.partition(".")[0]) >= 5
+    pillow: dict[str, object] = {"backend": "pil"} if is_recent else {"use_fast": False}
+    processor = transformers.AutoImageProcessor.from_pretrained(identifier, **options, **pillow)
+    config = processor.to_dict()
+    patch_size = config["patch_size"] if "max_num_patches" in config else None
+
+    def process(picture: Image.Image) -> Tensor:
+        inputs = processor(picture, return_tensors="pt")
+        return _from_patches(inputs, patch_size) if patch_size else inputs["pixel_values"][0]
+
+    channels = getattr(network.config, "num_channels", 3)
+    framings = hugging_face_framings(config, process, dataset.shape[1:], channels)
+    steps = matching_preprocessing(f"hf:{identifier}", process, framings, channels)
     names = [name for _, name in sorted(network.config.id2label.items())]
     placeholders = names[0] == "LABEL_0"
-    return Pretrained(
-        dataset, network, _hf_framing(config), statistics, None if placeholders else names
-    )
-
-
-def _hf_framing(config: dict[str, Any]) -> Framing:
-    size, method = config["size"], Image.Resampling(int(config.get("resample", 2))).name.lower()
-    edge = size.get("shortest_edge")
-    resize = edge or (size["height"], size["width"])
-    crop = (edge, edge) if edge else resize
-    if config.get("do_center_crop"):
-        crop = (config["crop_size"]["height"], config["crop_size"]["width"])
-    elif edge and config.get("crop_pct"):  # ConvNeXt's processor, which the ResNets use too
-        resize = int(edge / config["crop_pct"]) if edge < 384 else crop
-    return Framing(crop, resize, method, round_down=True)
+    return Pretrained(dataset, network, steps, None if placeholders else names, patch_size)
 
 
 def from_torchvision(identifier: str, dataset: DatasetInfo, offline: bool) -> Pretrained:
@@ -96,12 +126,11 @@ def from_torchvision(identifier: str, dataset: DatasetInfo, offline: bool) -> Pr
     file = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
     if offline and not file.exists():
         raise InputError(f"Downloads are off, and {file} is missing. Fetch {weights.url} to there.")
-    steps = weights.transforms()
-    framing = Framing((steps.crop_size[0],) * 2, steps.resize_size[0], steps.interpolation.value)
+    own = weights.transforms()
+    framing = Framing((own.crop_size[0],) * 2, own.resize_size[0], own.interpolation.value)
+    steps = matching_preprocessing(f"torchvision:{identifier}", own, [framing], channels=3)
     network = torchvision.models.get_model(name, weights=weights)
-    return Pretrained(
-        dataset, network, framing, (steps.mean, steps.std), weights.meta["categories"]
-    )
+    return Pretrained(dataset, network, steps, weights.meta["categories"])
 
 
 HUBS: dict[str, Callable[[str, DatasetInfo, bool], Pretrained]] = {

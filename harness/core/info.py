@@ -1,6 +1,7 @@
 """Plain descriptions of data and of training, importable without torch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Framing:
     interpolation: str = "bilinear"
     round_down: bool = False
     """Round an odd margin down, as Hugging Face does, and not to even, as torchvision does."""
+    fit: Literal["stretch", "inside", "cover"] = "stretch"
+    """Stretch to a `resize` of (H, W), or keep the proportions and fit inside it or cover it."""
+    fill: tuple[int, ...] = (0,)
+    """The colour, in 0–255, of the border around an image that ends up smaller than `size`."""
+    file_size: tuple[int, int] | None = None
+    """If the framing is right only for files of one (H, W): that size. Others are refused."""
 
 
 @dataclass(frozen=True, kw_only=True)
