@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from harness.core.errors import InputError, suggest
+from harness.core.options import typed_option
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -41,12 +42,34 @@ class Choice:
     """An entry with the options of `NAME:key=value,key=value`."""
 
     entry: Entry
-    options: dict[str, Any]
+    texts: dict[str, str]
+    """Each option as it was written."""
+    options: dict[str, Any] = field(init=False, default_factory=dict)
+    _spellings: dict[str, str] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.options.update({key: _literal(text) for key, text in self.texts.items()})
+        self._spellings.update({key: str(value) for key, value in self.options.items()})
 
     @property
     def name(self) -> str:
-        options = ",".join(f"{key}={value}" for key, value in sorted(self.options.items()))
+        options = ",".join(f"{key}={text}" for key, text in sorted(self._spellings.items()))
         return f"{self.entry.name}:{options}" if options else self.entry.name
+
+    def apply_types(self, factory: Callable[..., Any]) -> None:
+        """Give each option the type that the factory declares, or refuse it."""
+        for key, text in self.texts.items():
+            literal = _literal(text)
+            try:
+                value = self.options[key] = typed_option(factory, key, literal, text)
+            except ValueError as wanted:
+                raise InputError(
+                    f"The option {key} of '{self.entry.name}' cannot be '{text}'. Give {wanted}."
+                ) from None
+            # Weights are cached under the name, so it changes only where the type changes what
+            # the option means: untyped, "no" is true.
+            if isinstance(value, str) or (literal and not value):
+                self._spellings[key] = str(value)
 
 
 class Registry:
@@ -137,14 +160,18 @@ class Registry:
         )
 
 
-def _option(item: str, text: str) -> tuple[str, Any]:
+def _option(item: str, text: str) -> tuple[str, str]:
     key, equals, value = (part.strip() for part in item.partition("="))
     if not equals:
         raise InputError(f"'{item}' in '{text}' is no option. Write NAME:key=value,key=value.")
+    return key, value
+
+
+def _literal(text: str) -> Any:
     try:
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError):
-        return key, value
+        return text
 
 
 MODELS = Registry("model")

@@ -5,9 +5,11 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from itertools import product
 
 import numpy as np
 import torch
+from torch.backends import cudnn
 
 from harness import __version__
 from harness.core.errors import InputError
@@ -20,19 +22,27 @@ _PACKAGES = (
     "numpy",
     "pandas",
 )
+_PRECISION_SCOPES = (
+    ("generic", "all"),
+    *product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn")),
+)
 
 
 def choose_device(name: str | None) -> torch.device:
-    # Apple's MPS is never the default: it has no float64, which the GP needs.
     if name is None or name.lower() == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name.lower().partition(":")[0] == "mps":
+        raise InputError(
+            f"--device {name} is not supported: Apple's MPS has no float64, which parts of the "
+            "evaluation need. Use --device cpu."
+        )
     try:
         device = torch.device(name.lower())
         torch.zeros(1, device=device).cpu()
     except Exception as error:
         raise InputError(
-            f"--device {name} is not available on this machine (GPUs found: "
-            f"{torch.cuda.device_count()}). Use --device cpu, or leave it out."
+            f"--device {name} is not available on this machine (usable GPUs: "
+            f"{_usable_gpus()}). Use --device cpu, or leave it out."
         ) from error
     return device
 
@@ -56,22 +66,61 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Full precision and gradients inside; the caller's modes and random state afterwards."""
+    """Exact kernels and gradients inside; the caller's modes and random state afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-    precisions = [backend.fp32_precision for backend in backends]
     try:
-        for backend in backends:  # TF32 and bfloat16 must never decide a verdict
-            backend.fp32_precision = "ieee"
         with (
-            torch.random.fork_rng(range(torch.cuda.device_count())),
+            _keeping_kernel_flags(),
+            torch.random.fork_rng(range(_usable_gpus()), device_type="cuda"),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
         ):
+            use_exact_kernels()
             yield
     finally:
-        for backend, precision in zip(backends, precisions, strict=True):
-            backend.fp32_precision = precision
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+def use_exact_kernels() -> None:
+    """TF32 and bfloat16 must never decide a verdict, and a second pass must repeat the first."""
+    # torch has old and new flags for precision, and refuses to read the old if the two disagree.
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
+    for scope in _PRECISION_SCOPES:
+        _set_precision(scope, "ieee")
+    cudnn.deterministic, cudnn.benchmark = True, False
+
+
+@contextmanager
+def _keeping_kernel_flags() -> Iterator[None]:
+    """Clears the precision flags, as only that shows their own values, and puts all flags back."""
+    switches = cudnn.enabled, cudnn.deterministic, cudnn.benchmark
+    precisions = {}
+    for scope in _PRECISION_SCOPES:  # one that is unset reads as the scope above it
+        precisions[scope] = torch._C._get_fp32_precision_getter(*scope)
+        _set_precision(scope, "none")
+    matmul_precision = torch.get_float32_matmul_precision()
+    try:
+        allow_tf32 = cudnn.allow_tf32
+    except RuntimeError:  # it disagrees with the cleared flags
+        allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul_precision)
+        cudnn.allow_tf32 = allow_tf32
+        for scope, precision in precisions.items():
+            _set_precision(scope, precision)
+        cudnn.enabled, cudnn.deterministic, cudnn.benchmark = switches
+
+
+def _set_precision(scope: tuple[str, str], precision: str) -> None:
+    # torch.backends has no attribute that sets ("mkldnn", "all").
+    torch._C._set_fp32_precision_setter(*scope, precision)
+
+
+def _usable_gpus() -> int:
+    """A driver that is too old for this torch still counts its GPUs."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -1,6 +1,5 @@
 """From a name, a file or a module to an adapter."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import InputError, ModelError
@@ -19,9 +22,11 @@ from harness.core.storage import digest, file_digest
 from harness.data.splits import Dataset
 from harness.models.exported import load_exported
 from harness.models.hub import HUBS, load_pretrained
-from harness.run.environment import seed_everything
+from harness.run.environment import seed_everything, use_exact_kernels
 from harness.run.settings import Settings
+from harness.subjects.checkpoint_files import is_torchscript
 from harness.subjects.checkpoints import load_weights
+from harness.subjects.copying import private_copy
 from harness.training.loop import Job
 
 _QUICK_EPOCHS = 2
@@ -78,6 +83,11 @@ def named_source(text: str, offline: bool) -> Source:
     if path.suffix.lower() == ".pt2":
         return Source(path.stem, partial(load_exported, path), file=path)
     if path.is_file() and not MODELS.knows(text):
+        if is_torchscript(path):
+            raise InputError(
+                f"{text} is TorchScript, which runs code as it loads. If you trust it, register a "
+                f"function that returns torch.jit.load({text!r}) with --plugin."
+            )
         raise InputError(
             f"{text} is not a torch.export program (.pt2), so it lacks its architecture. Register "
             f"that with --plugin, and pass --weights NAME={text}."
@@ -89,6 +99,7 @@ def named_source(text: str, offline: bool) -> Source:
 
 
 def require_options(choice: Choice, factory: Callable[..., Any], *arguments: object) -> None:
+    """Refuse options that the factory does not take, and give the others their declared types."""
     try:
         inspect.signature(factory).bind(*arguments, **choice.options)
     except TypeError as error:
@@ -97,13 +108,14 @@ def require_options(choice: Choice, factory: Callable[..., Any], *arguments: obj
         if arguments and not choice.options:
             fix = "A model's factory takes one argument, the DatasetInfo."
         raise InputError(f"Cannot build '{choice.name}': {error}. {fix}") from error
+    choice.apply_types(factory)
 
 
 def build(source: Source, data: Dataset, settings: Settings) -> Built:
-    adapter, code = build_adapter(source, data.info, settings.seed)
+    adapter, code, notes = build_adapter(source, data.info, settings.seed)
     recipe = None if source.weights else adapter.recipe()
     if recipe is None:
-        return Built(source.name, adapter, code, None, source)
+        return Built(source.name, adapter, code, None, source, notes)
     if data.train is None or len(data.train) < 2:
         raise InputError(
             f"{source.name} must be trained, but {data.info.name} has no training split. Add one "
@@ -112,41 +124,43 @@ def build(source: Source, data: Dataset, settings: Settings) -> Built:
     train = data.train.framed(adapter.framing) if adapter.framing else data.train
     most_images = _QUICK_IMAGES if settings.quick else None
     job = Job(_adjusted(recipe, settings), train, settings.seed, most_images)
-    return Built(source.name, adapter, code, job, source)
+    return Built(source.name, adapter, code, job, source, notes)
 
 
-def build_adapter(source: Source, info: DatasetInfo, seed: int) -> tuple[ModelAdapter, str]:
-    """A private adapter, and a hash of its code."""
+def build_adapter(
+    source: Source, info: DatasetInfo, seed: int
+) -> tuple[ModelAdapter, str, tuple[str, ...]]:
+    """A private adapter, a hash of its code, and notes on the choices made in loading it."""
     seed_everything(seed)
-    module = source.factory(info)
+    module = _private_module(source, info)
+    use_exact_kernels()  # training code often asks for fast ones as it is imported
+    adapter = module if isinstance(module, ModelAdapter) else Plain(info, module)
+    notes: tuple[str, ...] = ()
+    if source.weights:
+        notes = load_weights(adapter, source.weights, source.name, source.weights_key)
+    if source.file:
+        return adapter, digest(file_digest(source.file)), notes
+    parts = {type(part) for part in adapter.modules()}
+    return adapter, code_hash([*parts, *filter(None, [source.defined_by])]), notes
+
+
+def _private_module(source: Source, info: DatasetInfo) -> nn.Module:
+    """The factory's module, or a copy if it may be, or may hold, an object of the user's."""
+    created: set[int] = set()
+
+    def note(_module: nn.Module, _name: str, tensor: Tensor) -> None:
+        created.add(id(tensor))
+
+    with (
+        register_module_parameter_registration_hook(note),
+        register_module_buffer_registration_hook(note),
+    ):
+        module = source.factory(info)
     if not isinstance(module, nn.Module):
         raise ModelError(f"its factory returned {type(module).__name__}. Return a torch.nn.Module.")
-    if source.file is None and not inspect.isclass(source.defined_by):
-        module = _private_copy(module)
-    adapter = module if isinstance(module, ModelAdapter) else Plain(info, module)
-    if source.weights:
-        load_weights(adapter, source.weights, source.name)
-    if source.file:
-        return adapter, digest(file_digest(source.file))
-    parts = {type(part) for part in adapter.modules()}
-    return adapter, code_hash([*parts, *filter(None, [source.defined_by])])
-
-
-def _private_copy(module: nn.Module) -> nn.Module:
-    """The module may be the user's own object, which must keep its mode, device and weights."""
-    derived = {  # weight_norm and the like leave tensors that deepcopy refuses
-        id(value): value.detach().clone()
-        for part in module.modules()
-        for value in vars(part).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        return copy.deepcopy(module, derived)
-    except Exception as error:
-        raise ModelError(
-            f"it cannot be copied ({error}), and your own object is never changed. Register a "
-            "harness.ModelAdapter class that builds the network in its __init__."
-        ) from error
+    tensors = set(map(id, [*module.parameters(), *module.buffers()]))
+    is_new = inspect.isclass(source.defined_by) and tensors <= created
+    return module if source.file or source.is_built_in or is_new else private_copy(module)
 
 
 def _adjusted(recipe: Recipe, settings: Settings) -> Recipe:
