@@ -10,11 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_map, tree_map_only
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import InputError, describe
 from harness.core.info import DatasetInfo
-from harness.core.outputs import raw_scores
 
 # torch hands size expressions to sympify, which evaluates them. Real ones are this plain.
 _SIZE_EXPRESSION = re.compile(r"(?:Symbol\('\w+'|[A-Z][A-Za-z]*+|[a-z]++=|[su]?\d++|[-+*/(), ])*")
@@ -30,20 +30,34 @@ class Exported(ModelAdapter):
 
     def forward(self, images: Tensor) -> Any:
         if images.device != self.device:  # the graph names devices too, so `.to` is not enough
+            weights = self.program.state_dict()
             self._load(images.device)
-        scores = []
-        for batch in images.split(self.largest):
-            padding = batch[:1].expand(max(0, self.smallest - len(batch)), -1, -1, -1)
-            padded = torch.cat([batch, padding])
-            scores.append(raw_scores(self.program(padded), len(padded))[: len(batch)])
-        return torch.cat(scores)
+            self.__setstate__(weights)
+        outputs = [self._run(batch) for batch in images.split(self.largest)]
+        return tree_map(_joined, *outputs)
 
     def train(self, mode: bool = True) -> Self:
         """The mode was fixed on export, and the program refuses to change it."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.dataset, self.content)
+        # The weights may no longer be the file's.
+        return type(self), (self.dataset, self.content), self.program.state_dict()
+
+    def __setstate__(self, weights: dict[str, Tensor]) -> None:
+        moved = {key: value.to(self.device) for key, value in weights.items()}
+        self.program.load_state_dict(moved, assign=True)
+
+    def _run(self, batch: Tensor) -> Any:
+        padding = batch[:1].expand(max(0, self.smallest - len(batch)), -1, -1, -1)
+        padded = torch.cat([batch, padding])
+
+        def unpadded(output: Tensor) -> Tensor:
+            if output.shape[:1] == padded.shape[:1]:
+                return output[: len(batch)]
+            return output[None] if len(padded) == 1 else output  # squeeze() drops a batch of one
+
+        return tree_map_only(Tensor, unpadded, self.program(padded))
 
     def _load(self, device: torch.device) -> None:
         exported = move_to_device_pass(torch.export.load(io.BytesIO(self.content)), device)
@@ -61,23 +75,45 @@ class Exported(ModelAdapter):
         self.device = device
 
 
+def _joined(*parts: Any) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].ndim else parts[0]
+
+
 def load_exported(path: Path, dataset: DatasetInfo) -> Exported:
     try:
-        content = path.read_bytes()
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            members = archive.infolist()
-            if risky := [m.filename for m in members if _runs_code(m.filename, archive.read(m))]:
-                raise InputError(
-                    f"{path} holds pickled or compiled code ({risky[0]}), which is never run. "
-                    "Export a model of plain tensors, or register it with --plugin."
-                )
-        return Exported(dataset, content)
+        with zipfile.ZipFile(path) as archive:
+            members = {member.filename: archive.read(member) for member in archive.infolist()}
+        if risky := [name for name, content in members.items() if _runs_code(name, content)]:
+            raise InputError(
+                f"{path} holds pickled or compiled code ({risky[0]}), which is never run. "
+                "Export a model of plain tensors, or register it with --plugin."
+            )
+        return Exported(dataset, _archive_for_cpu(members))
     except InputError:
         raise
     except Exception as error:
         raise InputError(
             f"Cannot load {path} ({describe(error)[:200]}). Save it with torch.export.save."
         ) from error
+
+
+def _archive_for_cpu(members: dict[str, bytes]) -> bytes:
+    """`torch.export.load` has no `map_location`, and fails without the GPU of the export."""
+
+    def on_cpu(node: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "cpu", "index": None} if node.keys() == {"type", "index"} else node
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            if name.endswith(".json"):
+                content = json.dumps(json.loads(content, object_hook=on_cpu)).encode()
+            elif content and name.endswith(".pt"):
+                saved = io.BytesIO()
+                torch.save(torch.load(io.BytesIO(content), "cpu", weights_only=True), saved)
+                content = saved.getvalue()
+            archive.writestr(name, content)
+    return buffer.getvalue()
 
 
 def _runs_code(name: str, content: bytes) -> bool:
