@@ -3,7 +3,6 @@ so the machines share no folder."""
 
 import logging
 import os
-import sys
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
@@ -15,28 +14,39 @@ import cloudpickle
 import distributed
 import torch
 
-from harness.core.errors import InputError, describe
-from harness.core.sources import IMPORTED_WITH, is_users, modules_behind
+from harness.core.errors import InputError, ModelError, describe
 from harness.run.environment import choose_device, isolated
 from harness.run.executors import Tag
+from harness.run.packing import pack
 from harness.run.settings import Settings
 from harness.run.work import Cast, Outcome, Work, perform
 
 _WAIT_SECONDS = 60
 _LOOPBACK = "127.0.0.1"
 _ONE_AT_A_TIME = threading.Lock()  # seeds and precision are global to a worker's process
+_OWN_GPU = "HARNESS_WORKER_GPU"
+_LOST = "The cluster was lost. The same command resumes the run."
+_KILLS_WORKERS = (
+    "it ended its worker's process each time, as a crash or a lack of memory does. Try a smaller "
+    "--batch-size, or run it without --workers and --scheduler to see more."
+)
+_NO_WORKERS = (
+    "the cluster's workers died and none came back. Start them again: the same command resumes "
+    "the run."
+)
 
 
 class _Stage(distributed.WorkerPlugin):
     """Holds the models on a worker. Dask gives it to restarted and late workers too."""
 
-    def __init__(self, payload: bytes, device: str | None) -> None:
-        self.payload, self.device_name = payload, device
+    def __init__(self, payload: bytes, device: str | None, local_gpus: list[str]) -> None:
+        self.payload, self.device_name, self.local_gpus = payload, device, local_gpus
         self.loaded: tuple[Cast, torch.device] | None = None
 
     def load(self) -> tuple[Cast, torch.device]:
         if self.loaded is None:
-            cast, device = cloudpickle.loads(self.payload), choose_device(self.device_name)
+            device = choose_device(claim_gpu(self.local_gpus) or self.device_name)
+            cast = cloudpickle.loads(self.payload)
             for target in cast.targets.values():
                 target.adapter.to(device)
             self.loaded = cast, device
@@ -45,8 +55,15 @@ class _Stage(distributed.WorkerPlugin):
 
 def _perform_remotely(stage: str, packed: bytes) -> Outcome:
     plugin: Any = distributed.get_worker().plugins[stage]
-    with _ONE_AT_A_TIME, isolated():
-        return perform(cloudpickle.loads(packed), *plugin.load())
+    with _ONE_AT_A_TIME:
+        try:
+            cast, device = plugin.load()
+            with isolated():
+                return perform(cloudpickle.loads(packed), cast, device)
+        except (SystemExit, KeyboardInterrupt) as error:  # Dask would shut the worker down
+            raise ModelError(
+                f"it tried to end the process with {error!r}. Raise an error in place of exiting."
+            ) from None
 
 
 class Cluster:
@@ -55,34 +72,63 @@ class Cluster:
         self.stage = f"advharness-{uuid.uuid4().hex}"
         self._resources = ExitStack()
         self._client: Any = None
+        self._one_finished = threading.Event()
+        self._fatal: set[tuple[str, str, str]] = set()
 
     def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, Outcome | Exception]]:
-        client = self._client = self._client or self._connect()
+        self._client = self._client or self._connect()
         waiting = iter(jobs)
-        running: dict[Any, Tag] = {}
-        finished = distributed.as_completed(loop=client.loop)
-
-        def top_up() -> None:
+        running: dict[Any, tuple[Tag, Work]] = {}
+        suspects: list[tuple[Tag, Work]] = []
+        while True:
             # Only a few items are in flight, so memory does not grow with the data.
-            room = 2 * max(len(client.nthreads()), 1) - len(running)
-            for tag, work in islice(waiting, max(room, 0)):
-                future = client.submit(
-                    _perform_remotely, self.stage, cloudpickle.dumps(work), pure=False
-                )
-                running[future] = tag
-                finished.add(future)
+            room = 0 if suspects else 2 * max(self._workers(), 1) - len(running)
+            running |= {self._submit(job[1]): job for job in islice(waiting, max(room, 0))}
+            if running:
+                for future, outcome in self._finished(list(running)):
+                    job = running.pop(future)
+                    if isinstance(outcome, distributed.KilledWorker):
+                        suspects.append(job)
+                    else:
+                        yield job[0], outcome
+            elif suspects:
+                tag, work = suspects.pop(0)
+                yield tag, self._run_alone(work)
+            else:
+                return
 
-        top_up()
-        for future in finished:
-            try:
-                outcome = future.result()
-            except Exception as error:
-                outcome = error
-                if future.status == "cancelled":
-                    outcome = InputError("The cluster was lost. The same command resumes the run.")
-            tag = running.pop(future)
-            top_up()
-            yield tag, outcome
+    def _submit(self, work: Work) -> Any:
+        packed = cloudpickle.dumps(work)
+        future = self._client.submit(_perform_remotely, self.stage, packed, pure=False)
+        future.add_done_callback(lambda _: self._one_finished.set())
+        return future
+
+    def _finished(self, futures: list[Any]) -> list[tuple[Any, Outcome | Exception]]:
+        """Waits for at least one of them, or until the cluster has no workers left."""
+        checks_without_workers = 0
+        while not (done := [future for future in futures if future.done()]):
+            if self._one_finished.wait(_WAIT_SECONDS / 2):
+                self._one_finished.clear()
+            else:
+                checks_without_workers = 0 if self._workers() else checks_without_workers + 1
+            if checks_without_workers > 2:
+                return [(future, ModelError(_NO_WORKERS)) for future in futures]
+        return [(future, _result(future)) for future in done]
+
+    def _workers(self) -> int:
+        try:
+            return len(self._client.nthreads())
+        except Exception as error:
+            raise InputError(_LOST) from error
+
+    def _run_alone(self, work: Work) -> Outcome | Exception:
+        """Dask blames every item that a dead worker held, so only this tells which one kills."""
+        if (work.dataset.name, work.model, work.attack) not in self._fatal:
+            outcome = self._finished([self._submit(work)])[0][1]
+            if not isinstance(outcome, distributed.KilledWorker):
+                return outcome
+            self._fatal.add((work.dataset.name, work.model, work.attack))
+        return ModelError(_KILLS_WORKERS)
 
     def close(self) -> None:
         self._resources.close()
@@ -103,7 +149,9 @@ class Cluster:
                 "and its workers, or use --workers N."
             ) from error
         device = self.settings.device and self.device.type
-        client.register_plugin(_Stage(self._pack(), device), name=self.stage)
+        shares_out_gpus = self.device.type == "cuda" and not self.settings.scheduler
+        stage = _Stage(self._pack(), device, _visible_gpus() if shares_out_gpus else [])
+        client.register_plugin(stage, name=self.stage)
         self._resources.callback(_dismiss, client, self.stage)
         return client
 
@@ -114,14 +162,16 @@ class Cluster:
         for number in range(count):
             environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
             if self.device.type == "cuda":
-                environment["CUDA_VISIBLE_DEVICES"] = gpu_for(number, self.device)
+                gpu = gpu_for(number, self.device)
+                environment |= {"CUDA_VISIBLE_DEVICES": gpu, _OWN_GPU: gpu}
             options = {"nthreads": 1, "host": _LOOPBACK, "memory_limit": 0, "env": environment}
             options |= {"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
             workers[number] = {
                 "cls": distributed.Nanny,
                 "options": options | {"silence_logs": logging.ERROR},
             }
-        scheduler = {"host": _LOOPBACK, "port": 0, "dashboard": False}
+        # Dask need not retry the items of a dead worker, because `map` does.
+        scheduler = {"host": _LOOPBACK, "port": 0, "dashboard": False, "allowed_failures": 0}
         scheduler["dashboard_address"] = f"{_LOOPBACK}:0"
         return distributed.SpecCluster(
             workers,
@@ -130,33 +180,54 @@ class Cluster:
         )
 
     def _pack(self) -> bytes:
-        """The cast on the CPU, with the user's code by value, which workers could not import."""
+        """The cast, on the CPU."""
         adapters = [target.adapter for target in self.cast.targets.values()]
         classes = {type(part) for adapter in adapters for part in adapter.modules()}
         classes |= set(map(type, self.cast.attacks.values()))
-        plugins = [sys.modules[name] for name in IMPORTED_WITH if name in sys.modules]
-        modules = {module for module in modules_behind([*classes, *plugins]) if is_users(module)}
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
         try:
             for adapter in adapters:
                 adapter.cpu()
-            return bytes(cloudpickle.dumps(self.cast))
+            return pack(self.cast, classes)
         except Exception as error:
             raise InputError(
                 f"The models cannot be sent to workers ({describe(error)[:200]}). Remove open "
                 "files and locks from them, or run without --workers and --scheduler."
             ) from error
-        finally:
-            for module in modules:
-                cloudpickle.unregister_pickle_by_value(module)
+
+
+def _result(future: Any) -> Outcome | Exception:
+    if future.status == "cancelled":
+        return InputError(_LOST)
+    try:
+        outcome: Outcome = future.result()
+    except Exception as error:
+        return error
+    return outcome
 
 
 def gpu_for(worker: int, device: torch.device) -> str:
     """The worker's GPU, among those that this process may see."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",") if visible else [*map(str, range(torch.cuda.device_count()))]
+    gpus = _visible_gpus()
     return gpus[worker % len(gpus) if device.index is None else device.index]
+
+
+def claim_gpu(gpus: list[str]) -> str | None:
+    """On a local worker that sees all of `gpus` and not just its own: the device to use.
+
+    Dask sets the variable that hides the others only after it has imported the user's script,
+    which is too late if that script asks whether there is a GPU.
+    """
+    if len(gpus) < 2 or torch._C._cuda_getDeviceCount() < 2:  # device_count() trusts the variable
+        return None
+    index = gpus.index(os.environ[_OWN_GPU])
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    torch.cuda.set_device(index)
+    return f"cuda:{index}"
+
+
+def _visible_gpus() -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",") if visible else [*map(str, range(torch.cuda.device_count()))]
 
 
 def _dismiss(client: Any, stage: str) -> None:
