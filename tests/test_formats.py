@@ -1,6 +1,7 @@
 """What format 1 stored must open, whole, in every later release. Never regenerate tests/formats."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from harness.data.splits import ArraySplit
 from harness.run.config import read_config
 from harness.training import cache
 from harness.training.loop import Job
-from tests.support import KNOWN_COUNTS, ROOT, json_counts, results_json, write_known
+from tests.support import KNOWN_COUNTS, ROOT, json_counts, record_files, results_json, write_known
 
 FORMATS = ROOT / "tests/formats"
 
@@ -31,6 +32,8 @@ def test_a_format_1_run_gives_every_value_that_it_gave(cli, run):
     for table in ("clean", "robustness", "detection", "radii", "classes"):
         for old, new in zip(stored[table], fresh[table], strict=True):
             assert old.pop("signals", {}) == pytest.approx(new.get("signals", {}))
+            # The intervals of an AUC were too short then.
+            old = {key: old[key] for key in old if not re.fullmatch("auc.*_(low|high)", key)}
             assert old == pytest.approx({key: new[key] for key in old})
     assert "gallery" in (run / "report.md").read_text()
     assert cli("gate run --baseline run").status == 0
@@ -38,18 +41,16 @@ def test_a_format_1_run_gives_every_value_that_it_gave(cli, run):
     assert read_config(run / "config.toml")["eps"][1] == 8 / 255
 
 
-def test_resuming_a_format_1_run_keeps_its_records(cli, run):
+def test_resuming_a_format_1_run_attacks_again_once_and_loses_nothing(cli, run):
     before = {file.name: file.read_bytes() for file in (run / "records").iterdir()}
     write_known()
-    assert (
-        cli(
-            "evaluate --config run/config.toml --out run --plugin known.py --dataset known.npz"
-        ).status
-        == 0
-    )
+    command = "evaluate --config run/config.toml --out run --plugin known.py --dataset known.npz"
+    assert cli(command).status == 0
     assert json_counts(run) == KNOWN_COUNTS
-    after = {file.name: file.read_bytes() for file in run.rglob("*.parquet")}
-    assert before.items() <= after.items()
+    assert before == {file.name: file.read_bytes() for file in run.glob("superseded/records/*")}
+    files = record_files(run)
+    assert cli(command).status == 0
+    assert record_files(run) == files
 
 
 def test_a_later_format_is_refused(cli, run):

@@ -55,9 +55,30 @@ def test_every_model_learns_digits_and_the_report_says_why_digits(run):
         )
 
 
+def combined_signal(records):
+    """KCN's largest signal, each scaled so that its clean median is 0 and its threshold 1."""
+    own = records[["signal_l2", "signal_entropy"]].astype(float)
+    held = own[(records["model"] == "kcn") & (records["attack"] == "calibration")]
+    return ((own - held.median()) / (np.sort(held, 0)[123] - held.median())).max(axis=1)
+
+
+def test_the_headline_detection_figures_can_be_recomputed_from_the_records(run):
+    records = all_records(run)
+    records["signal_combined"] = combined_signal(records)
+    headlines = [row for row in results_json(run)["detection"] if row["attack"] == "worst-case"]
+    assert {(row["model"], row["signal"]) for row in headlines} >= {("kcn", "combined")}
+    for row in (row for row in headlines if row["eps"] in (0, 0.3, 1)):
+        own, column = records[records["model"] == row["model"]], f"signal_{row['signal']}"
+        threshold = sorted(own[column][own["attack"] == "calibration"])[123]
+        rows = own[(own["attack"] != "calibration") & (own["eps"] <= row["eps"])]
+        won = (rows["label"] != rows["prediction"]) & (rows[column] <= threshold)
+        assert row["wrong_and_unflagged"] == won.groupby(rows["index"]).any().mean()
+
+
 def test_every_result_can_be_recomputed_from_the_records(run):
     records, results = all_records(run), results_json(run)
     records["ok"] = records["label"] == records["prediction"]
+    records["signal_combined"] = combined_signal(records)
     groups = dict(iter(records.groupby(["model", "attack"])))
     for row in results["clean"]:
         clean = groups[row["model"], "clean"]
@@ -74,11 +95,7 @@ def test_every_result_can_be_recomputed_from_the_records(run):
             ok = rows["ok"][rows["eps"] == row["eps"]]
         assert (row["n"], row["correct"], row["accuracy"]) == (500, ok.sum(), ok.mean())
     for row in results["detection"]:
-        if (
-            row["attack"] == "worst-case"
-            or row["signal"] == "combined"
-            or row["eps"] not in (None, 0.1, 0.3)
-        ):
+        if row["attack"] == "worst-case" or row["eps"] not in (None, 0.1, 0.3):
             continue
         column, rows = f"signal_{row['signal']}", groups[row["model"], row["attack"]]
         rows = rows[rows["eps"] == row["eps"]] if row["eps"] else rows[rows["eps"] > 0]

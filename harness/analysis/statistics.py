@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import optimize, special, stats
 
 Array = NDArray[Any]
 _Z = float(stats.norm.ppf(0.975))
@@ -48,7 +48,8 @@ def auc(clean: Array, attacked: Array, origins: Array) -> tuple[float, float, fl
 
     `origins` gives, for each attacked score, a number for the image it came from: that image's
     position in `clean`, or a larger one. Scores of one image are not independent, so DeLong's
-    variance is summed by image (Obuchowski, 1997).
+    variance is summed by image (Obuchowski, 1997). The interval is symmetric on the logit scale,
+    because a plain one is far too short near 0 and 1.
     """
     if not len(clean) or not len(attacked):
         return None
@@ -56,8 +57,26 @@ def auc(clean: Array, attacked: Array, origins: Array) -> tuple[float, float, fl
     area = float(above.mean())
     influence = np.bincount(origins, (above - area) / len(attacked), minlength=len(clean))
     influence[: len(clean)] += (1 - _placements(clean, attacked) - area) / len(clean)
-    half = _Z * math.sqrt((influence**2).sum() * len(influence) / max(len(influence) - 1, 1))
-    return area, max(area - half, 0.0), min(area + half, 1.0)
+    variance = (influence**2).sum() * len(influence) / max(len(influence) - 1, 1)
+    if area in (0, 1):
+        bound = _bound_after_no_overlap(min(len(clean), len(np.unique(origins))))
+        return (area, bound, 1.0) if area else (area, 0.0, 1 - bound)
+    half = _Z * math.sqrt(variance) / (area * (1 - area))
+    low, high = special.expit(special.logit(area) + np.array([-half, half])).tolist()
+    return area, low, high
+
+
+def _bound_after_no_overlap(images: int) -> float:
+    """Scores that never overlap show no variance. The lower bound then comes from the count alone.
+
+    It is where 1 leaves the interval, with Hanley and McNeil's variance.
+    """
+
+    def excess(area: float) -> float:
+        spread = 1 + (images - 1) * ((1 - area) / (2 - area) + area / (1 + area))
+        return (1 - area) - _Z**2 * area * spread / images**2
+
+    return float(optimize.brentq(excess, 0, 1))
 
 
 def _placements(scores: Array, others: Array) -> Array:

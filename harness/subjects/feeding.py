@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -47,14 +48,14 @@ def find_feeding(
 def kind_of_output(target: Target, images: Tensor) -> OutputKind:
     """Ask this of the trained model: before training, a lone logit may sit at zero."""
     scores = target.scores(images)
-    # A lone logit may lie in [0, 1] on a few images, but not on extreme ones.
-    if scores.shape[1] == 1 and output_kind(scores) == "probabilities":
-        extremes = torch.cat([images[:1] * 0 + level for level in (0, 1, -9, 9)])
-        try:
-            scores = torch.cat([scores, target.scores(extremes)])
-        except (AssertionError, ValueError):  # it checks the range of its input
-            scores = torch.cat([scores, target.scores(extremes[:2])])
-    return output_kind(scores)
+    if output_kind(scores) == "logits":
+        return "logits"
+    # Logits may pass for probabilities on a few images, but not on extreme ones too.
+    extremes = torch.cat([images[:1] * 0 + level for level in (0, 1, -9, 9)])
+    if scores.shape[1] == 1:
+        with suppress(AssertionError, ValueError):  # it may check the range of its input
+            scores = torch.cat([scores, target.scores(extremes[2:])])
+    return output_kind(torch.cat([scores, target.scores(extremes[:2])]))
 
 
 def _precision(adapter: ModelAdapter, images: Tensor) -> torch.dtype:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import harness
@@ -213,6 +214,17 @@ def test_a_detector_no_better_than_a_baseline_is_said_to_be():
         def predict(self, images):
             return harness.Prediction(self(images), {"constant": images.sum((1, 2, 3)) * 0})
 
-    results = measure(Useless(), digits()["test"], attacks="fgsm", eps=0.1, ood="digits")
+    results = measure(Useless(), digits()["test"], attacks="fgsm", eps=0.1)
     assert "weak-detector" in codes(results)
-    assert results.ood.set_index("signal")["auc"]["constant"] == 0.5
+
+
+def test_other_data_is_scored_as_scikit_learn_scores_it():
+    images, labels = first(digits()["test"], 100)
+    others = np.random.default_rng(0).random((100, 1, 12, 12), np.float32) ** 3
+    np.savez("others.npz", x_test=others, y_test=labels)
+    results = measure(linear_model(), (images, labels), attacks="fgsm", eps=0.1, ood="others.npz")
+    with torch.no_grad():
+        logits = linear_model()(torch.from_numpy(np.concatenate([images, others])))
+    expected = roc_auc_score([0] * 100 + [1] * 100, 1 - logits.double().softmax(1).amax(1))
+    assert 0.6 < expected < 0.99
+    assert results.ood.set_index("signal")["auc"]["max-softmax"] == pytest.approx(expected)

@@ -45,6 +45,14 @@ def test_auc_interval_covers_95_percent_when_budgets_share_images():
     assert 0.92 < covered / 400 < 0.98
 
 
+@pytest.mark.parametrize("truth", [0.03, 0.97, 0.995])
+def test_auc_interval_covers_near_the_ends_with_few_images(truth):
+    random, shift = np.random.default_rng(0), 2**0.5 * stats.norm.ppf(truth)
+    samples = random.normal(size=(400, 2, 16))
+    intervals = [auc(clean, other + shift, np.arange(16)) for clean, other in samples]
+    assert 0.93 < np.mean([low <= truth <= high for _, low, high in intervals]) < 0.995
+
+
 def test_paired_difference_equals_mcnemars_exact_test():
     first = np.array([True] * 60 + [True] * 15 + [False] * 5 + [False] * 20)
     second = np.array([True] * 60 + [False] * 15 + [True] * 5 + [False] * 20)
