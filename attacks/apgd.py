@@ -15,6 +15,7 @@ from harness.core.search import (
     Walk,
     every_row,
     has_closed,
+    random_start,
     require_counts,
     side_by_side,
 )
@@ -24,6 +25,7 @@ from harness.core.threat import per_image, pick
 _MOMENTUM = 0.25
 _RISING_SHARE = 0.75
 _PROBE_STEPS = 10
+_FIRST_PROBE_STREAM = 1_000_000  # past the random streams of the full runs
 _CLOSED_FOR_FULL_RUN = 0.5
 _CLOSED_FOR_TARGETED_RUNS = 0.75
 _FULL_TARGETED_RUNS = 3
@@ -131,14 +133,21 @@ class _Search:
         task = self.task
         clean, labels = task.images[rows], task.labels[rows]
         walk = _Ascent(task, self.eps, self.steps, clean, labels, start, loss, targets)
-        return self.best.pursue(walk, rows, stop_early=not task.thorough)
+        return self.best.pursue(walk, rows, stop_early=not task.thorough).score
 
     def probe(self, rows: Tensor, loss: Loss, targets: Tensor) -> Tensor:
-        """A short run from the clean images."""
+        """A short run for each of the `targets`, which are targets × rows."""
         short, late = replace(self, steps=min(_PROBE_STEPS, self.steps)), self.best.late.clone()
-        reached = short.run(rows, loss, targets, self.task.images[rows])
+        starts = torch.cat([self._probe_start(rows, place) for place in range(len(targets))])
+        reached = short.run(rows.repeat(len(targets)), loss, targets.flatten(), starts)
         self.best.late = late  # the end of a short run says nothing about convergence
-        return reached
+        return reached.view_as(targets)
+
+    def _probe_start(self, rows: Tensor, place: int) -> Tensor:
+        if self.task.threat.norm == "linf":
+            return self.task.images[rows]
+        # An ℓ2 step follows the few largest slopes, so runs from one start all stay near it.
+        return random_start(self.task, self.eps, _FIRST_PROBE_STREAM + place, rows)
 
 
 class APGD(SearchAttack):
@@ -162,9 +171,9 @@ class APGD(SearchAttack):
             rows = every_row(task)
         else:
             rows = best.standing()
-            reached = search.probe(rows, _untargeted, task.labels[rows])
+            (reached,) = search.probe(rows, _untargeted, task.labels[rows][None])
             rows = rows[self._promising(search, rows, reached)]
-        search.run(rows, _untargeted, task.labels[rows], task.random_start(eps, 0, rows))
+        search.run(rows, _untargeted, task.labels[rows], random_start(task, eps, 0, rows))
 
         ranked = likeliest_rivals(task.model.logits(task.images), task.labels, self.targets)
         for rows in side_by_side(task, best.standing(), len(ranked)):
@@ -174,14 +183,14 @@ class APGD(SearchAttack):
         """Targeted runs. `rows` and `targets` are both targets × images."""
         task, best = search.task, search.best
         # The plain lead is linear in the logits, so the short runs are exact on a linear model.
-        reached = search.probe(rows.flatten(), _target_lead, targets.flatten()).view(rows.shape)
+        reached = search.probe(rows[0], _target_lead, targets)
         chosen = self._promising(search, rows, reached)
         if self.gives_up(task):
             places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
             chosen &= places < _FULL_TARGETED_RUNS
             chosen &= has_closed(_CLOSED_FOR_TARGETED_RUNS, best.score, best.clean_score)[rows]
         starts = [
-            task.random_start(search.eps, stream, rows[0, wanted])
+            random_start(task, search.eps, stream, rows[0, wanted])
             for stream, wanted in enumerate(chosen, start=1)
         ]
         search.run(rows[chosen], targeted_dlr, targets[chosen], torch.cat(starts))

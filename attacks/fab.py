@@ -1,30 +1,36 @@
-"""The Fast Adaptive Boundary attack (Croce and Hein, 2020).
+"""The Fast Adaptive Boundary attack (Croce and Hein, 2020, algorithm 1).
 
 It steps onto the boundary of the linearised model, however far away, and then works back towards
-the clean image. So it crosses flat regions that hold an attack inside the ball. Unlike the paper,
-a step takes one pass: the value after a backward step is read from the same linearisation. And the
-backward step shortens during a run, to cover ground first and to settle last.
+the clean image. So it crosses flat regions that hold an attack inside the ball. Its long steps
+never settle on a rugged boundary, so each run is followed by a search in a shrinking ball, which
+starts from the run's smallest hit.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from harness.attacks.shrinking import NearestHit, ShrinkingBall, clean_hits
 from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.losses import likeliest_rivals, margin, of_class, rivals
-from harness.core.search import Best, Walk, require_counts, rows_where, side_by_side
+from harness.core.losses import likeliest_rivals
+from harness.core.search import Best, require_counts, side_by_side
 from harness.core.threat import Threat, per_image, pick
 
-_MOST_BIAS = 0.1
-_OVERSHOOT = 1.05
-_BACKWARD = (0.7, 0.98)
-"""The share of the perturbation that a backward step keeps, at the start and the end of a run."""
+_MOST_BIAS = 0.1  # the paper's α_max
+_OVERSHOOT = 1.05  # its η
+_KEPT_IN_FULL_RUN = 0.9  # its β
+_KEPT_IN_SHORT_RUN = 0.7
+_SHORT_RUN = 0.15
+"""The steps of a short run, as a share of a full one's."""
+_SHRINKING_RUN = 0.3
+"""The steps of the search that follows each run, likewise."""
+_FIRST_SHRINK = 0.3
+_NEAR = 1.4
+"""A target gets a full run if its short one came within this many times a budget."""
 _NEWTON_STEPS = 10
-_NEAR = 1.5
-"""Images whose smallest hit is within this many times a budget get the targeted runs."""
 
 
 def shortest_step(images: Tensor, gradient: Tensor, rise: Tensor, threat: Threat) -> Tensor:
@@ -47,44 +53,69 @@ def shortest_step(images: Tensor, gradient: Tensor, rise: Tensor, threat: Threat
     return direction.sign() * moved.view_as(images)
 
 
-def _lead(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    best_rival = rivals(logits, labels).amax(1)
-    aim = torch.where(targets == labels, best_rival, of_class(logits, targets))
-    return aim - of_class(logits, labels)
-
-
 def _dot(one: Tensor, other: Tensor) -> Tensor:
     return (one * other).sum((1, 2, 3))
 
 
 @dataclass
-class _Approach(Walk[float]):
-    """A misclassified image scores by how far inside `eps` it lies."""
+class BoundaryWalk(NearestHit):
+    """The paper's iteration."""
 
-    targets: Tensor
-    """The class to aim at; an image's own label stands for any other class."""
+    kept: float
+    """The share of the perturbation that a backward step keeps."""
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         images, clean, threat = self.current, self.clean, self.task.threat
-        logits, lead, gradient = self.task.model.differentiate(
-            images, _lead, self.labels, self.targets
-        )
-        lead, wrong = lead.float().nan_to_num(0, 0, 0), margin(logits, self.labels) > 0
-        kept = float(np.interp(step, (0, self.steps), _BACKWARD))
-        origin = pick(wrong, clean.lerp(images, kept), images)
-        onward, afresh = (
-            shortest_step(start, gradient, -lead - _dot(gradient, start - images), threat)
-            for start in (origin, clean)
-        )
+        _, lead, gradient = self.linearise()
+        onward = shortest_step(images, gradient, -lead, threat)
+        afresh = shortest_step(clean, gradient, -lead - _dot(gradient, clean - images), threat)
         near, far = threat.size(onward), threat.size(afresh)
         bias = (near / (near + far).clamp_min(1e-12)).clamp_max(_MOST_BIAS)
-        moved = (origin + _OVERSHOOT * onward).lerp(clean + _OVERSHOOT * afresh, per_image(bias))
-        self.current = moved.clamp_(0, 1)
-        return images, torch.where(wrong, self.eps - threat.size(images - clean), -torch.inf)
+        moved = (images + _OVERSHOOT * onward).lerp(clean + _OVERSHOOT * afresh, per_image(bias))
+        size = self.size_of_hit(moved.clamp_(0, 1), self.task.model.logits(moved))
+        # The next gradient must be taken after the backward step. That of the hit itself would
+        # save a pass, but it is often flat, or belongs to another piece of the boundary.
+        self.current = pick(size.isinf(), moved, clean.lerp(moved, self.kept))
+        return moved, self.eps - size
+
+
+@dataclass
+class BoundarySearch:
+    """Runs that improve `best`. An image leaves them once it has a hit within `eps`."""
+
+    task: AttackTask
+    eps: float
+    best: Best
+    steps: int
+
+    def full_run(self, rows: Tensor, targets: Tensor) -> Tensor:
+        return self._run(rows, targets, self.steps, _KEPT_IN_FULL_RUN)
+
+    def short_run(self, rows: Tensor, targets: Tensor) -> Tensor:
+        return self._run(rows, targets, math.ceil(_SHORT_RUN * self.steps), _KEPT_IN_SHORT_RUN)
+
+    def smallest(self, rows: Tensor) -> Tensor:
+        """The size of each row's smallest hit so far."""
+        return self.eps - self.best.score[rows]
+
+    def _run(self, rows: Tensor, targets: Tensor, steps: int, kept: float) -> Tensor:
+        """The size of each run's smallest hit, which is infinite if it had none."""
+        task, eps, best = self.task, self.eps, self.best
+        clean, labels = task.images[rows], task.labels[rows]
+        walk = BoundaryWalk(task, eps, steps, clean, labels, clean, targets, kept)
+        start, score = best.pursue(walk, rows, stop_early=True)
+
+        left, steps = best.score[rows] <= 0, math.ceil(_SHRINKING_RUN * self.steps)
+        ball = ShrinkingBall(task, eps, steps, clean, labels, start, targets, _FIRST_SHRINK)
+        ball.keep(left)
+        score[left] = score[left].maximum(best.pursue(ball, rows[left], stop_early=True).score)
+        return eps - score
 
 
 class FAB(Attack):
-    """A run at the nearest class, then runs at the likeliest `targets`. They serve all budgets."""
+    """Short runs at the nearest class and the likeliest `targets`, then full runs at those that
+    came near a budget. They serve all budgets.
+    """
 
     family = "iterative"
     passes = 1500
@@ -95,18 +126,20 @@ class FAB(Attack):
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         logits = task.model.logits(task.images)
-        best = Best(task, torch.where(margin(logits, task.labels) > 0, budgets[0], -torch.inf))
-
-        def run(rows: Tensor, targets: Tensor) -> None:
-            clean, labels = task.images[rows], task.labels[rows]
-            walk = _Approach(task, budgets[0], self.steps, clean, labels, clean, targets)
-            best.pursue(walk, rows, stop_early=True)
+        best = clean_hits(task, logits, budgets[0])
+        search = BoundarySearch(task, budgets[0], best, self.steps)
 
         rows = best.standing()
-        run(rows, task.labels[rows])
+        search.short_run(rows, task.labels[rows])
         ranked = likeliest_rivals(logits, task.labels, self.targets)
-        for rows in side_by_side(task, self._worth_more(task, budgets, best), len(ranked)):
-            run(rows.flatten(), ranked[:, rows[0]].flatten())
+        for group in side_by_side(task, best.standing(), len(ranked)):
+            rows, targets = group.flatten(), ranked[:, group[0]].flatten()
+            reached = search.short_run(rows, targets)
+            chosen = best.score[rows] <= 0
+            if not (self.exhaustive or task.exhaustive):
+                chosen &= _is_promising(reached, search.smallest(rows), budgets)
+            search.full_run(rows[chosen], targets[chosen])
+
         size = task.threat.size(best.images - task.images)
         for eps in budgets:
             yield Proposal(pick(size <= eps, best.images, task.images))
@@ -117,11 +150,13 @@ class FAB(Attack):
     def full_effort(self, thorough: bool) -> bool:
         return False
 
-    def _worth_more(self, task: AttackTask, budgets: Sequence[float], best: Best) -> Tensor:
-        if self.exhaustive or task.exhaustive:
-            return best.standing()
-        size = budgets[0] - best.score
-        wanted = size.isinf()
-        for eps in budgets:
-            wanted |= (size > eps) & (size <= _NEAR * eps)
-        return rows_where(wanted)
+
+def _is_promising(reached: Tensor, smallest: Tensor, budgets: Sequence[float]) -> Tensor:
+    """Whether each short run came near a budget that its image has withstood.
+
+    One without any hit says nothing about how far its target is, so it is promising too.
+    """
+    promising = reached.isinf()
+    for eps in budgets:
+        promising |= (smallest > eps) & (reached <= _NEAR * eps)
+    return promising

@@ -8,7 +8,7 @@ from torch import Tensor
 from harness.core.attack import AttackTask, Proposal
 from harness.core.frontier import Frontier
 from harness.core.losses import margin
-from harness.core.search import Best, SearchAttack, Walk, every_row, require_counts
+from harness.core.search import Best, SearchAttack, Walk, every_row, random_start, require_counts
 from harness.core.threat import per_image
 
 _CLIMB_STEPS = 2
@@ -68,7 +68,7 @@ class PGD(SearchAttack):
         run(rows, best.images[rows])
         for restart in range(1, self.restarts):
             rows = best.standing(self.needed(task, _CLOSED_FOR_THOROUGH_RESTART))
-            run(rows, task.random_start(eps, restart, rows))
+            run(rows, random_start(task, eps, restart, rows))
 
     def _frontier(self, task: AttackTask, budgets: Sequence[float]) -> Frontier:
         """A few steps at every budget, then longer runs at one budget for each image."""
@@ -81,14 +81,20 @@ class PGD(SearchAttack):
             best.pursue(walk, rows, stop_early=True)
             frontier.climb(best)
 
-        rows, eps, start = frontier.standing(0)
-        probe = _walk(task, eps, min(_PROBE_STEPS, self.steps), rows, start)
-        frontier.descend(probe, rows, notes_late=False)
+        def probe(rows: Tensor, eps: Tensor, start: Tensor) -> None:
+            walk = _walk(task, eps, min(_PROBE_STEPS, self.steps), rows, start)
+            frontier.descend(walk, rows, notes_late=False)
+
+        probe(*frontier.standing(0))
+        if task.threat.norm == "l2" and self.restarts > 1:
+            # Under ℓ2 a run can stall far from the boundary that another start reaches at once.
+            rows, eps, _ = frontier.standing(0)
+            probe(rows, eps, random_start(task, eps, 0, rows))
         for run in range(self.restarts):
             rows, eps, start = frontier.standing(
                 _CLOSED_FOR_RESTART if run else _CLOSED_FOR_FULL_RUN
             )
             if run:
-                start = task.random_start(eps, run, rows)
+                start = random_start(task, eps, run, rows)
             frontier.descend(_walk(task, eps, self.steps, rows, start), rows, notes_late=True)
         return frontier

@@ -18,10 +18,14 @@ from harness.attacks.pgd import PGD
 from harness.core.attack import AttackTask, Proposal
 from harness.core.losses import margin
 from harness.core.search import Best, SearchAttack, Walk, require_counts
-from harness.core.threat import pick, unit_length
+from harness.core.threat import movable, per_image, pick
 
 _FIRST_AREA = 0.8
-_HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+"""The steps of the paper's run after which the squares' area is halved."""
+_STEPS_IN_PAPER = 10_000
+_ADDED_SHARE = 0.7
+"""The size of a pattern that is added, against a square's even share of the budget."""
 # The share of its gap that an image must have closed rises from the first value to the second.
 _PACE = (0.1, 0.9)
 _QUERIES_FOR_EVERY_IMAGE = 200
@@ -40,11 +44,7 @@ class _Squares(Walk[float]):
             self.current = self.first()
             self.score = margin(self.task.model.logits(self.current), self.labels)
             return self.current, self.score
-        height, width = self.clean.shape[2:]
-        area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step / self.steps)
-        candidates = self.mutate(
-            min(max(round(math.sqrt(area * height * width)), 1), height, width)
-        )
+        candidates = self.mutate(step)
         score = margin(self.task.model.logits(candidates), self.labels)
         better = score > self.score
         self.current = pick(better, candidates, self.current)
@@ -59,8 +59,14 @@ class _Squares(Walk[float]):
     def first(self) -> Tensor:
         raise NotImplementedError
 
-    def mutate(self, side: int) -> Tensor:
+    def mutate(self, step: int) -> Tensor:
         raise NotImplementedError
+
+    def side_at(self, step: float) -> int:
+        """The side of the squares at this step of the paper's run."""
+        height, width = self.clean.shape[2:]
+        area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, step)
+        return min(max(round(math.sqrt(area * height * width)), 1), height, width)
 
     def window(self, side: int) -> tuple[slice, slice, slice, slice]:
         top, left = (int(self.random.integers(size - side + 1)) for size in self.clean.shape[2:])
@@ -68,7 +74,8 @@ class _Squares(Walk[float]):
 
     def signs(self, width: int = 1) -> Tensor:
         signs = 2 * self.random.integers(2, size=(self.clean.shape[1], 1, width)) - 1
-        return torch.from_numpy(signs).to(self.clean, non_blocking=True)
+        # Only CUDA has read a temporary by the time that a non-blocking copy returns.
+        return torch.from_numpy(signs).to(self.clean, non_blocking=self.clean.is_cuda)
 
 
 class _LinfSquares(_Squares):
@@ -76,7 +83,8 @@ class _LinfSquares(_Squares):
         stripes = self.task.threat.to_pixels(self.eps * self.signs(self.clean.shape[3]))
         return (self.clean + stripes).clamp_(0, 1)
 
-    def mutate(self, side: int) -> Tensor:
+    def mutate(self, step: int) -> Tensor:
+        side = self.side_at(step * _STEPS_IN_PAPER / self.steps)  # a short run gets every size
         window, shift = self.window(side), self.task.threat.to_pixels(self.eps * self.signs())
         patch = (self.clean[window] + shift).clamp_(0, 1)
         # A square that is already in place would waste the query, so it takes the other sign.
@@ -87,30 +95,59 @@ class _LinfSquares(_Squares):
 
 
 class _L2Squares(_Squares):
+    """The paper's algorithm 3, with two additions.
+
+    No part of the budget goes to pixels that cannot move. And every other step adds a pattern and
+    empties no square, which pays once most squares hold something useful.
+    """
+
     def first(self) -> Tensor:
         height, width = self.clean.shape[2:]
         side = max(min(height, width) // 5, 1)
         delta = torch.zeros_like(self.clean[:1])
-        for top in range(0, height - side + 1, side):
-            for left in range(0, width - side + 1, side):
+        for top in range(height % side // 2, height - side + 1, side):
+            for left in range(width % side // 2, width - side + 1, side):
                 delta[..., top : top + side, left : left + side] = self._pattern(side)
-        return self.project(self.clean + self.eps * self.task.threat.steepest(delta))
+        return self._spend(self._resized(delta, self.eps))
 
-    def mutate(self, side: int) -> Tensor:
+    def mutate(self, step: int) -> Tensor:
+        # As in AutoAttack, a short run keeps the paper's steps: small squares move too little.
+        side = self.side_at(step)
+        side = min(max(side + 1 - side % 2, 3), *self.clean.shape[2:])
+        return self._spend(self._moved(side) if step % 2 else self._added(side))
+
+    def _moved(self, side: int) -> Tensor:
         """Empty one square, and spend all of the budget that is then free in another."""
-        threat = self.task.threat
-        side = min(max(side, 3), *self.clean.shape[2:])
         filled, emptied = self.window(side), self.window(side)
         delta = self.current - self.clean
-        patch = unit_length(self._pattern(side)[None]) + unit_length(delta[filled])
+        patch = self._resized(self._pattern(side), 1) + self._resized(delta[filled], 1)
         delta[filled] = delta[emptied] = 0
-        free = (self.eps**2 - threat.size(delta).square()).clamp_min(0).sqrt()
-        delta[filled] = threat.to_pixels(unit_length(patch)) * free.view(-1, 1, 1, 1)
-        return self.project(self.clean + delta)
+        free = (self.eps**2 - self.task.threat.size(delta).square()).clamp_min(0).sqrt()
+        delta[filled] = self._resized(movable(patch, self.clean[filled]), free)
+        return delta
+
+    def _added(self, side: int) -> Tensor:
+        window, delta = self.window(side), self.current - self.clean
+        even_share = self.eps * side / math.sqrt(math.prod(self.clean.shape[2:]))
+        patch = movable(self._pattern(side), self.current[window])
+        delta[window] += self._resized(patch, _ADDED_SHARE * even_share)
+        return delta
+
+    def _spend(self, delta: Tensor) -> Tensor:
+        """The images that this perturbation gives, cut to [0, 1] and scaled to the budget."""
+        delta = (self.clean + delta).clamp_(0, 1) - self.clean
+        return (self.clean + self._resized(delta, self.eps)).clamp_(0, 1)
+
+    def _resized(self, delta: Tensor, size: Tensor | float) -> Tensor:
+        return delta * per_image(size / self.task.threat.size(delta).clamp_min(1e-12))
 
     def _pattern(self, side: int) -> Tensor:
+        """Upright or turned, and with the trough as a second peak half of the time."""
         pattern = _twin_peaks(side, self.clean.device)
-        return (pattern.T if self.random.integers(2) else pattern) * self.signs()
+        turned, one_sign = self.random.integers(2, size=2)
+        pattern = pattern.T if turned else pattern
+        pattern = pattern.abs() if one_sign else pattern
+        return self.task.threat.to_pixels(pattern * self.signs())[None]
 
 
 @cache

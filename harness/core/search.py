@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.losses import margin
-from harness.core.threat import pick
+from harness.core.threat import per_image, pick
 
 _LATE = 0.8
 # Dropping rows makes a GPU wait for a count. In between, finished rows are frozen.
@@ -50,6 +50,13 @@ class Walk(Generic[Eps]):
                 setattr(self, item.name, value[kept])
 
 
+class Reached(NamedTuple):
+    """The best candidate of each run."""
+
+    images: Tensor
+    score: Tensor
+
+
 class Best:
     """For each image of a task, the candidate with the highest score so far."""
 
@@ -68,14 +75,14 @@ class Best:
         self.images = pick(score > self.score, images, self.images)
         self.score = self.score.maximum(score)
 
-    def pursue(self, walk: Walk[Eps], rows: Tensor, *, stop_early: bool) -> Tensor:
-        """Run `walk` on these rows, and return the best score of each.
+    def pursue(self, walk: Walk[Eps], rows: Tensor, *, stop_early: bool) -> Reached:
+        """Run `walk` on these rows, and return what each run reached.
 
         A row may be given several times. With `stop_early`, one hit ends all of its runs.
         """
-        reached = self.score.new_full((len(rows),), -torch.inf)
+        images, score = walk.current, self.score.new_full((len(rows),), -torch.inf)
+        reached = Reached(images.clone(), score.clone())
         runs = torch.arange(len(rows), device=rows.device)
-        images, score = walk.current, reached.clone()
         done = late = torch.zeros_like(score, dtype=torch.bool)
         for step in range(walk.steps + 1):
             if not len(rows):
@@ -94,7 +101,7 @@ class Best:
             elif not (stop_early and time_to_drop(step, done)):
                 continue
             ended, kept = rows_where(done), rows_where(~done)
-            reached[runs[ended]] = score[ended]
+            reached.images[runs[ended]], reached.score[runs[ended]] = images[ended], score[ended]
             self._offer(rows[ended], images[ended], score[ended], late[ended])
             rows, runs, images, score, late, done = (
                 values[kept] for values in (rows, runs, images, score, late, done)
@@ -172,6 +179,13 @@ def rows_where(mask: Tensor) -> Tensor:
 
 def every_row(task: AttackTask) -> Tensor:
     return torch.arange(len(task.images), device=task.images.device)
+
+
+def random_start(task: AttackTask, eps: Tensor | float, stream: int, rows: Tensor) -> Tensor:
+    """A random image within the budget, for each of these rows."""
+    clean = task.images[rows]
+    step = task.threat.random_step(task.uniform(stream, rows))
+    return task.threat.project(clean + per_image(eps) * step, clean, eps)
 
 
 def side_by_side(task: AttackTask, rows: Tensor, runs: int) -> Iterator[Tensor]:

@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_BELOW_ONE = 1 - 1e-7
+
 
 def per_image(values: Tensor | float) -> Tensor | float:
     """N values, shaped to multiply N×C×H×W images."""
@@ -22,6 +24,11 @@ def unit_length(vectors: Tensor) -> Tensor:
     # Dividing by the largest entry first keeps the squares of a tiny gradient from vanishing.
     vectors = vectors / vectors.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-37)
     return vectors / vectors.square().sum((1, 2, 3), keepdim=True).sqrt().clamp_min(1e-12)
+
+
+def movable(step: Tensor, images: Tensor) -> Tensor:
+    """The step, without the pixels that are at 0 or 1 already and that it would push further."""
+    return step * torch.where(step > 0, images < 1, images > 0)
 
 
 @cache
@@ -53,8 +60,16 @@ class Threat:
         if self.norm == "linf":
             return self.to_pixels(gradient.sign())
         if at is not None:  # an ℓ2 step would waste length on pixels that are at 0 or 1 already
-            gradient = gradient * torch.where(gradient > 0, at < 1, at > 0)
+            gradient = movable(gradient, at)
         return self.to_pixels(unit_length(self.to_pixels(gradient)))
+
+    def random_step(self, uniform: Tensor) -> Tensor:
+        """From noise in [−1, 1], a point in the ℓ∞ ball or on the ℓ2 sphere of size 1."""
+        if self.norm == "linf":
+            return self.to_pixels(uniform)
+        # Gaussian noise moves a few pixels far. Uniform noise of the same length can stay under
+        # the thresholds of a model trained against ℓ∞ in every pixel, where it has no effect.
+        return self.to_pixels(unit_length(uniform.clamp(-_BELOW_ONE, _BELOW_ONE).erfinv()))
 
     def project(self, images: Tensor, clean: Tensor, eps: Tensor | float) -> Tensor:
         """Bring `images` within `eps` of `clean`, and within [0, 1]."""
