@@ -8,37 +8,51 @@ import torch
 from numpy.typing import NDArray
 
 from harness.core.errors import InputError
-from harness.data.labels import read_labels, refuse_counting_from_one
+from harness.data.labels import find_stray_word, read_labels, refuse_counting_from_one
+from harness.data.options import ReadingOptions
 from harness.data.splits import ArraySplit, Dataset, assemble
-
-_ROUNDING = 1e-3
-_DIMMEST_BYTE_IMAGE = 20
+from harness.data.white_levels import find_white
 
 
 def from_arrays(
     name: str,
     splits: Mapping[str, tuple[Any, Any]],
-    layout: str | None = None,
+    options: ReadingOptions,
     class_names: Sequence[str] | None = None,
 ) -> Dataset:
     """`splits` holds images and labels under "test" and perhaps "train"."""
-    images = {key: channels_first(as_array(pair[0]), layout, name) for key, pair in splits.items()}
+    images = {
+        key: channels_first(as_array(pair[0]), options.layout, name) for key, pair in splits.items()
+    }
     raw = {key: as_array(pair[1]) for key, pair in splits.items()}
     for key, values in raw.items():
-        if values.shape[:1] != images[key].shape[:1]:
-            count = len(values) if values.ndim else 1
-            raise InputError(
-                f"{name}: the {key} split has {len(images[key])} images but {count} labels. "
-                "Give one label for each image."
-            )
-    labels = read_labels(dict(raw), name, class_names)
+        require_one_label_each(images[key].shape, values.shape, f"{name}: the {key} split")
+    labels = read_labels(raw, name, class_names, order=options.class_order)
     if class_names is None and all(values.size == len(values) for values in raw.values()):
         refuse_counting_from_one(labels, name)
-    ready = {
-        key: ArraySplit(array, labels.by_split[key], white_level(array, f"{name} ({key})"))
-        for key, array in images.items()
-    }
-    return assemble(name, ready, labels.class_names, labels.are_names)
+    if class_names is None and labels.are_names and options.class_order != "text":
+        words = [labels.class_names[i] for column in labels.by_split.values() for i in column]
+        if (stray := find_stray_word(words)) is not None:
+            raise InputError(
+                f"{name}: the label '{words[stray]}' stands among whole numbers. Correct it, or "
+                "remove the image. If it is a class, give --class-order text."
+            )
+    ready, notes = {}, list(labels.notes)
+    for key, array in images.items():
+        low, high = float(array.min()), float(array.max())
+        white = find_white(low, high, array.dtype, options.white_level, f"{name} ({key})")
+        ready[key] = ArraySplit(array, labels.by_split[key], white.level)
+        notes += white.notes
+    return assemble(name, ready, labels.class_names, labels.are_names, notes)
+
+
+def require_one_label_each(images: Sequence[int], labels: Sequence[int], split: str) -> None:
+    """`images` and `labels` are shapes."""
+    if images[:1] != labels[:1]:
+        count, labelled = (shape[0] if shape else 1 for shape in (images, labels))
+        raise InputError(
+            f"{split} has {count} images but {labelled} labels. Give one label for each image."
+        )
 
 
 def as_array(values: Any) -> NDArray[Any]:
@@ -70,20 +84,3 @@ def channels_first(images: NDArray[Any], layout: str | None, source: str) -> NDA
             )
         layout = "nchw" if first else "nhwc"
     return images if layout == "nchw" else images.transpose(0, 3, 1, 2)
-
-
-def white_level(images: NDArray[Any], source: str) -> int:
-    """The value that stands for white: 1, 255, or 65,535 in 16-bit data."""
-    low, high = float(images.min()), float(images.max())
-    if not np.isfinite([low, high]).all():
-        raise InputError(f"{source}: the images hold NaN or infinite values. Remove those images.")
-    white = 1 if high <= 1 + _ROUNDING else 255
-    if images.dtype == np.uint16 and high > 255:
-        white = 65535
-    too_dim = images.dtype != np.uint8 and white > 1 and high < _DIMMEST_BYTE_IMAGE
-    if low < -_ROUNDING * white or high > (1 + _ROUNDING) * white or too_dim:
-        raise InputError(
-            f"{source}: pixel values run from {low:.3g} to {high:.3g}, so the images look "
-            "normalised or rescaled. Give them in 0–1 or 0–255, and normalise inside the model."
-        )
-    return white

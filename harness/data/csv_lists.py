@@ -1,82 +1,77 @@
-"""CSV lists of `path,label`, as people and spreadsheets save them."""
+"""CSV lists of `path,label`."""
 
-import csv
-import io
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.core.errors import InputError
-from harness.data.folders import IMAGE_SUFFIXES, SPLIT_NAMES
-from harness.data.images import Listing
-from harness.data.limits import MAX_CSV_BYTES
-from harness.data.text import read_text
+from harness.core.errors import InputError, some
+from harness.data.csv_columns import Columns, find_columns
+from harness.data.csv_rows import Row, read_rows
+from harness.data.folders import ANY_SPLIT_NAME, SPLIT_NAMES, Listing
+from harness.data.labels import find_stray_word
+from harness.data.options import ReadingOptions
 
-_LABEL_HEADERS = (
-    *("label", "labels", "class", "classname", "classid", "labelid", "labelname"),
-    *("category", "target", "y"),
-)
-_SPLIT_HEADERS = ("split", "set", "subset")
-_NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null")
-Row = tuple[int, list[str]]
+_NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null", "<na>")
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}|Err:\d+")
 
 
-def list_csv(path: Path) -> dict[str, Listing]:
-    """The (path, label) pairs of each split. Paths are relative to the list."""
-    rows = _rows(read_text(path, MAX_CSV_BYTES), path)
-    first = next(number for number, (_, cells) in enumerate(rows) if _image_column(cells) >= 0)
-    image = _image_column(rows[first][1])
-    header, label, split = _columns(rows[:first], rows[first][1], image, path)
-    groups: dict[str, list[tuple[Path, str]]] = {}
-    spellings: dict[str, str] = {}
-    for line, cells in rows[first:]:
-        if _image_column(cells) < 0 and _is_remark(cells, header):
-            continue
-        cells = cells + [""] * (max(image, label, split or 0) + 1 - len(cells))
-        if cells[label].lower() in _NO_LABEL:
-            raise InputError(f"{path}, line {line}: there is no label. Add it, or remove the row.")
-        group = "test" if split is None else _spelling(cells[split]).lower()
-        if not any(group in names for names in SPLIT_NAMES.values()):
+def list_csv(path: Path, options: ReadingOptions) -> tuple[dict[str, Listing], list[str]]:
+    """The (path, label) pairs of each split, and notes. Paths are relative to the list."""
+    everything = read_rows(path)
+    rows = [row for row in everything if not row.is_comment]
+    pictured = [row for row in rows if row.image_column is not None]
+    above = [row for row in rows if row.line < pictured[0].line]
+    columns = find_columns(above, pictured, options.label_column, path)
+    _refuse_broken_first_rows(above, pictured, columns, path)
+    entries = [row for row in rows[len(above) :] if not _is_remark(row, columns)]
+    labels = _labels(entries, columns, path, any_word=options.class_order == "text")
+    groups: dict[str, Listing] = {}
+    for row, label in zip(entries, labels, strict=True):
+        group = "test" if columns.split is None else _spelling(row.cell(columns.split)).lower()
+        if group not in ANY_SPLIT_NAME:
             raise InputError(
-                f"{path}, line {line}: the split '{group}' must be train, val or test."
+                f"{path}, line {row.line}: the split '{group}' must be train, val or test."
             )
-        name = spellings.setdefault(_spelling(cells[label]), cells[label])
-        groups.setdefault(group, []).append((_locate(cells[image], path, line), name))
-    listings: dict[str, Listing] = {
-        key: found[0]
-        for key, names in SPLIT_NAMES.items()
-        if (found := [groups[name] for name in names if name in groups])
+        groups.setdefault(group, []).append((_locate(row, columns.image, path), label))
+    used = {
+        split: found[0]
+        for split, names in SPLIT_NAMES.items()
+        if (found := [name for name in names if name in groups])
     }
-    if "test" not in listings:
+    if "test" not in used:
         raise InputError(f"{path} has no test rows. Mark some as test in its split column.")
-    return listings
+    listings = {split: groups[name] for split, name in used.items()}
+    notes = [*columns.notes, *_notes_on_lines(everything, entries, columns, path)]
+    if unused := [f"{len(groups[name])} '{name}'" for name in groups if name not in used.values()]:
+        notes.append(
+            f"{path.name} is evaluated on its '{used['test']}' rows, and the {some(unused)} rows "
+            "are not used. Change the split column to use them."
+        )
+    counts = Counter(file for file, _ in listings["test"])
+    if repeated := [file.name for file, count in counts.items() if count > 1]:
+        notes.append(f"{path.name} has several rows for {some(repeated)}, and each row counts.")
+    return listings, notes
 
 
-def _rows(text: str, path: Path) -> list[Row]:
-    """The non-blank rows, cut at whichever delimiter sets most image paths apart."""
-
-    def cut(delimiter: str) -> list[Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [_clean(cell) for cell in cells]) for cells in reader]
-        except csv.Error:
-            return []
-        return [row for row in rows if any(row[1]) and not row[1][0].startswith(("# ", "```"))]
-
-    def fit(rows: list[Row]) -> int:
-        return sum(len(cells) > 1 and _image_column(cells) >= 0 for _, cells in rows)
-
-    rows = max(map(cut, ",;\t| "), key=fit)
-    if not fit(rows):
-        raise InputError(f"{path} has no row like 'images/cat.png,cat'. List one image a row.")
-    return rows
-
-
-def _clean(cell: str) -> str:
-    cell = cell.strip().strip("\u200b\ufeff\0")
-    if cell.startswith('="') and cell.endswith('"'):  # a spreadsheet's way to keep text as it is
-        return cell[2:-1]
-    return cell[1:-1] if len(cell) > 1 and cell[0] + cell[-1] in ("''", "“”") else cell
+def _labels(rows: Sequence[Row], columns: Columns, path: Path, any_word: bool) -> list[str]:
+    spellings: dict[str, str] = {}
+    labels = []
+    for row in rows:
+        cell = row.cell(columns.label)
+        if cell.lower() in _NO_LABEL or _SPREADSHEET_ERROR.fullmatch(cell):
+            found = f", but '{cell}'" if cell else ""
+            raise InputError(
+                f"{path}, line {row.line}: there is no label{found}. Add it, or remove the row."
+            )
+        labels.append(spellings.setdefault(_spelling(cell), cell))
+    if not any_word and (stray := find_stray_word(labels)) is not None:
+        raise InputError(
+            f"{path}, line {rows[stray].line}: the label '{labels[stray]}' stands among whole "
+            "numbers. Correct it, or remove the row. If it is a class, give --class-order text."
+        )
+    return labels
 
 
 def _spelling(cell: str) -> str:
@@ -85,40 +80,58 @@ def _spelling(cell: str) -> str:
     return word.casefold().rstrip(".") if len(word) > 1 else word
 
 
-def _image_column(cells: list[str]) -> int:
-    suffixes = tuple(IMAGE_SUFFIXES)
-    return next((at for at, cell in enumerate(cells) if cell.lower().endswith(suffixes)), -1)
+def _refuse_broken_first_rows(
+    above: Sequence[Row], pictured: Sequence[Row], columns: Columns, path: Path
+) -> None:
+    """A row with a broken path at the top would pass for a title or a header."""
+    labels = {row.cell(columns.label) for row in pictured} - {""}
+    for row in above:
+        is_below_header = columns.header is None or row.line >= columns.header.line
+        # pandas heads unnamed columns 0 and 1.
+        is_numbering = row.filled == [str(number) for number in range(len(row.filled))]
+        if is_below_header and not is_numbering and row.cell(columns.label) in labels:
+            raise _no_image(row, columns.image, path)
 
 
-def _columns(
-    above: list[Row], cells: list[str], image: int, path: Path
-) -> tuple[list[str], int, int | None]:
-    """The header row, and the positions of the label and the split."""
-    for _, header in reversed(above):
-        names = [re.sub(r"\(.*\)|[\W_]", "", cell).lower() for cell in header]
-        labels = [names.index(name) for name in _LABEL_HEADERS if name in names]
-        if labels := [at for at in labels if at != image]:
-            splits = [names.index(name) for name in _SPLIT_HEADERS if name in names]
-            return header, labels[0], splits[0] if splits else None
-    others = [at for at, cell in enumerate(cells) if cell and at != image]
-    if len(others) > 1:
-        raise InputError(f"{path} has several columns that could be the label. Head one 'label'.")
-    return above[-1][1] if above else [], others[0] if others else image + 1, None
-
-
-def _is_remark(cells: list[str], header: list[str]) -> bool:
+def _is_remark(row: Row, columns: Columns) -> bool:
     """A repeated header, a total or a line of prose, as opposed to a row with a broken path."""
-    filled = [cell for cell in cells if cell]
-    prose = len(filled) == 1 and " " in filled[0]
-    return cells == header or prose or filled[0].lower().rstrip(":") in ("total", "sum", "count")
+    if row.image_column is not None:
+        return False
+    prose = len(row.filled) == 1 and " " in row.filled[0]
+    total = row.filled[0].lower().rstrip(":") in ("total", "sum", "count")
+    return prose or total or _is_header(row, columns)
 
 
-def _locate(cell: str, listing: Path, line: int) -> Path:
-    written = cell.replace("\\", "/")
+def _is_header(row: Row, columns: Columns) -> bool:
+    return columns.header is not None and row.cells == columns.header.cells
+
+
+def _notes_on_lines(
+    rows: Sequence[Row], entries: Sequence[Row], columns: Columns, path: Path
+) -> Iterator[str]:
+    read = {row.line for row in entries}
+    skipped = [row for row in rows if row.line not in read and not _is_header(row, columns)]
+    if skipped:
+        lines = some(f"line {row.line} ({row.filled[0][:30]!r})" for row in skipped)
+        yield f"These lines of {path.name} were skipped as titles or remarks: {lines}."
+    width = len((columns.header or entries[0]).cells)
+    if longer := [row.line for row in entries if any(row.cells[max(width, columns.label + 1) :])]:
+        yield (
+            f"{path.name} has more cells than columns on line {some(longer)}, and the extra "
+            "cells are not read. Put a label that holds the delimiter in quotation marks."
+        )
+
+
+def _locate(row: Row, column: int, listing: Path) -> Path:
+    written = row.cell(column).replace("\\", "/")
     for form in (written, *(unicodedata.normalize(form, written) for form in ("NFC", "NFD"))):
         if (candidate := listing.parent / form).is_file():
             return candidate
-    raise InputError(
-        f"{listing}, line {line}: there is no image at '{cell}'. Paths are absolute, or relative "
-        "to the folder of the list."
+    raise _no_image(row, column, listing)
+
+
+def _no_image(row: Row, column: int, listing: Path) -> InputError:
+    return InputError(
+        f"{listing}, line {row.line}: there is no image at '{row.cell(column)}'. Paths are "
+        "absolute, or relative to the folder of the list, and end in the file's suffix."
     )

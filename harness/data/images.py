@@ -1,144 +1,138 @@
-"""Image files, decoded a batch at a time and seen as an image viewer shows them."""
+"""Pictures, seen as an image viewer shows them."""
 
-import hashlib
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
 from harness.core.errors import InputError
 from harness.core.info import Framing
-from harness.core.storage import digest, file_digest
-from harness.data.labels import read_labels
 from harness.data.limits import MAX_IMAGE_PIXELS
-from harness.data.splits import Dataset, Indices, Split, assemble
+from harness.data.text import printable
+from harness.data.white_levels import SIXTEEN_BITS, White, find_white
 
-Listing = Sequence[tuple[Path, str]]
-_GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16L", "I;16B")
-_LARGEST_KEPT_SIDE = 1024
-_USUAL_SIDE = 224
-
-
-class FileSplit(Split):
-    def __init__(
-        self, paths: Sequence[Path], labels: Indices, channels: int, framing: Framing
-    ) -> None:
-        self.paths, self.labels, self.framing = paths, labels, framing
-        self.shape = (channels, *framing.size)
-
-    def read(self, indices: Indices) -> Tensor:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return torch.stack(list(pool.map(self._read_one, indices)))
-
-    def check(self, indices: Indices) -> None:
-        for start in range(0, len(indices), 64):
-            self.read(indices[start : start + 64])
-
-    def content_hash(self) -> str:
-        framing = self.framing
-        hashed = hashlib.sha256(
-            digest(framing.resize, framing.interpolation, framing.round_down).encode()
-        )
-        for path in self.paths:
-            hashed.update(file_digest(path).encode())
-        return hashed.hexdigest()
-
-    def framed(self, framing: Framing) -> Split:
-        return FileSplit(self.paths, self.labels, self.shape[0], framing)
-
-    def _read_one(self, index: int) -> Tensor:
-        with _opened(self.paths[index]) as image:
-            pixels = to_tensor(frame(as_seen(image, self.shape[0]), self.framing))
-        return pixels.expand(self.shape[0], -1, -1)
+Whites = Mapping[str, int]
+"""The white level of pictures with deep integers, under "I", and with floats, under "F"."""
+_MOST_RESIZED_PIXELS = 2**26
+_STRIP_KEPT = 32
 
 
-def from_files(
-    name: str, listings: Mapping[str, Listing], side: int | None, notes: Sequence[str] = ()
-) -> Dataset:
-    """A data set from the (path, label) pairs of each split."""
-    labels = read_labels({key: [row[1] for row in rows] for key, rows in listings.items()}, name)
-    headers = [_header(path) for path, _ in listings["test"]]
-    channels = 1 if all(grey for _, grey in headers) else 3
-    sizes = Counter(size for size, _ in headers)
-    size = next(iter(sizes))
-    if side is None and len(sizes) == 1 and max(size) <= _LARGEST_KEPT_SIDE:
-        framing = Framing(size, resize=size)
-    else:
-        side = side or min(round(median(min(size) for size, _ in headers)), _USUAL_SIDE)
-        framing = Framing((side, side), resize=side)
-        notes = [
-            *notes,
-            f"Images of {name} are resized and centre-cropped to {side}×{side} for models that "
-            "bring no preprocessing of their own. --image-size changes that.",
-        ]
-    splits = {
-        key: FileSplit([row[0] for row in rows], labels.by_split[key], channels, framing)
-        for key, rows in listings.items()
-    }
-    return assemble(name, splits, labels.class_names, labels.are_names, notes)
+@dataclass(frozen=True)
+class Header:
+    size: tuple[int, int]
+    """The upright (H, W)."""
+    grey: bool
+    deep: bool
+    cut_to_8_bits: bool
+    """The file has 16 bits a colour, of which Pillow keeps the upper 8."""
 
 
-def as_seen(image: Image.Image, channels: int) -> Image.Image:
-    """Upright, on a white background, and in the mode L, RGB or (for deep images) F."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image, np.float32)
-        white = 65535 if image.mode != "F" else 255 if values.max() > 1.001 else 1
-        return Image.fromarray(values / np.float32(white))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("L" if channels == 1 else "RGB")
-
-
-def frame(image: Image.Image, framing: Framing) -> Image.Image:
-    if isinstance(framing.resize, int):
-        shorter = min(image.size)
-        width, height = (int(framing.resize * side / shorter) for side in image.size)
-    else:
-        height, width = framing.resize
-    method = Image.Resampling[framing.interpolation.upper()]
-    whole = int if framing.round_down else round
-    top, left = whole((height - framing.size[0]) / 2), whole((width - framing.size[1]) / 2)
-    box = (left, top, left + framing.size[1], top + framing.size[0])
-    return image.resize((width, height), method).crop(box)
-
-
-def to_tensor(image: Image.Image) -> Tensor:
-    pixels = torch.from_numpy(np.atleast_3d(np.array(image, np.float32))).permute(2, 0, 1)
-    return pixels.clamp(0, 1) if image.mode == "F" else pixels / 255
-
-
-def _header(path: Path) -> tuple[tuple[int, int], bool]:
-    """The upright (H, W), and whether the image is grey."""
+def read_header(path: Path) -> Header:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our limit applies
-        with _opened(path) as image:
+        with opened(path) as image:
+            width, height = image.size
+            if isinstance(image, TiffImagePlugin.TiffImageFile):  # its `size` is upright already
+                tags = image.tag_v2
+                width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
             # The base class reads the header alone, where PNG's own method would decode.
             turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            height, width = image.size if turned else image.size[::-1]
-            return (height, width), image.mode in _GREY_MODES
+            stored = " ".join(str(tile[3]) for tile in getattr(image, "tile", ()))
+            return Header(
+                (width, height) if turned else (height, width),
+                grey=is_deep(image) or image.mode in ("1", "L", "LA"),
+                deep=is_deep(image),
+                cut_to_8_bits=not is_deep(image) and any(f";16{end}" in stored for end in "BLN"),
+            )
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a turned one.
+        with path.open("rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
         raise InputError(
-            f"{path} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink or remove it."
+            f"{printable(path)} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink or "
+            "remove it."
         ) from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(
-            f"Cannot read the image {path} ({error}). Replace or remove it."
+            f"Cannot read the image {printable(path)} ({cause}). Replace or remove it."
         ) from error
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def extremes(image: Image.Image) -> tuple[str, float, float]:
+    """The kind of a deep picture, and its lowest and highest values."""
+    values = np.asarray(image)
+    return image.mode[0], float(values.min()), float(values.max())
+
+
+def find_whites(
+    ranges: Iterable[tuple[str, float, float]], given: int | None, source: str
+) -> tuple[Whites, list[str]]:
+    """One level for all pictures of a kind, so that a dark one stays dark; and notes on it."""
+    by_kind: dict[str, list[float]] = {}
+    for kind, *ends in ranges:
+        by_kind.setdefault(kind, []).extend(ends)
+    whites: dict[str, White] = {}
+    for kind, ends in by_kind.items():
+        dtype = np.uint16 if kind == "I" else np.float32
+        whites[kind] = find_white(float(np.min(ends)), float(np.max(ends)), dtype, given, source)
+    notes = [note for white in whites.values() for note in white.notes]
+    if given is None and "F" in whites and whites["F"].level != 1:
+        notes.append(f"{source}: in the float images, 255 is white. --white-level sets it.")
+    return {kind: white.level for kind, white in whites.items()}, notes
+
+
+def unusual_whites(whites: Whites) -> Whites:
+    """The levels that belong in a hash of files, because the files do not imply them."""
+    usual = {"I": (SIXTEEN_BITS,), "F": (1, 255)}
+    return {kind: level for kind, level in whites.items() if level not in usual[kind]}
+
+
+def as_seen(image: Image.Image, channels: int, whites: Whites) -> Image.Image:
+    """Upright, on a white background, and in the mode L, RGB or (for deep images) F."""
+    image = ImageOps.exif_transpose(image)
+    if is_deep(image):
+        white = whites.get(image.mode[0]) or _own_white(image)
+        return Image.fromarray(np.asarray(image, np.float32) / np.float32(white))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def _own_white(image: Image.Image) -> int:
+    """For a deep picture among 8-bit ones, for which no level was set."""
+    if image.mode != "F":
+        return SIXTEEN_BITS
+    return find_whites([extremes(image)], None, "A float image")[0]["F"]
+
+
+def without_far_ends(image: Image.Image, framing: Framing) -> Image.Image:
+    """Cut a thin strip down to its middle, where enlarging all of it would take gigabytes."""
+    shorter, longer = sorted(image.size)
+    is_cropped = isinstance(framing.resize, int) or framing.fit == "cover"
+    if not is_cropped or np.max(framing.resize) ** 2 * longer / shorter <= _MOST_RESIZED_PIXELS:
+        return image
+    left, top = (max(0, side - _STRIP_KEPT * shorter) // 2 for side in image.size)
+    return image.crop((left, top, image.width - left, image.height - top))
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    pixels = torch.from_numpy(np.atleast_3d(np.array(image, np.float32))).permute(2, 0, 1)
+    return pixels.clamp(0, 1) if image.mode == "F" else pixels / 255

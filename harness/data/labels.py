@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from harness.data.limits import MAX_CLASSES
 from harness.data.splits import Indices
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0{1,2}|([.,]\d+)?[eE][-+]\d+|\.0+)?")
+_PLACEHOLDERS = ("", "?", "??", "???", "-", "--", "–", "nan", "none", "unknown", "tbd", "todo")
 
 
 @dataclass(frozen=True)
@@ -21,30 +23,74 @@ class Labels:
     by_split: dict[str, Indices]
     class_names: tuple[str, ...]
     are_names: bool
+    notes: tuple[str, ...] = ()
+    assumed_order: str | None = None
+    """As in `Dataset`."""
 
 
 def read_labels(
-    raw: dict[str, ArrayLike], source: str, class_names: Sequence[str] | None = None
+    raw: Mapping[str, ArrayLike],
+    source: str,
+    class_names: Sequence[str] | None = None,
+    *,
+    order: str | None = None,
+    numbers_may_be_names: bool = False,
 ) -> Labels:
-    """Numbers index classes by value. Names are indexed in sorted order, over all splits."""
+    """Numbers index classes by value. Names are indexed in sorted order, over all splits.
+
+    `order` is --class-order. The numbers of folders and lists may be names, unlike an array's.
+    """
     arrays = {split: np.asarray(values) for split, values in raw.items()}
-    widths = [array.shape[1] for array in arrays.values() if array.ndim == 2]
     columns = {split: _column(array, source) for split, array in arrays.items()}
-    worded = any(column.dtype.kind == "U" for column in columns.values())
-    if worded:
-        columns = {split: column.astype(str) for split, column in columns.items()}
-        names = list(class_names or sorted(set().union(*(c.tolist() for c in columns.values()))))
-        indices = {split: _look_up(column, names, source) for split, column in columns.items()}
-    else:
-        indices = {split: _whole(column, source) for split, column in columns.items()}
-        top = max(int(column.max()) for column in indices.values())
-        if class_names and top >= len(class_names):
+    words = sorted({word for c in columns.values() if c.dtype.kind == "U" for word in c.tolist()})
+    if not all(map(_is_number, words)):
+        return _named(columns, class_names, source)
+    indices = {split: _whole(column, source) for split, column in columns.items()}
+    top = max(int(column.max()) for column in indices.values())
+    if class_names:
+        if top >= len(class_names):
             raise InputError(
                 f"{source}: the label {top} is out of range for {len(class_names)} class names. "
                 "Number the classes from 0."
             )
-        names = list(class_names or map(str, range(max(top + 1, 2, *widths))))
-    return Labels(indices, tuple(names), worded)
+        return _reordered(Labels(indices, tuple(class_names), False), order)
+    widths = [array.shape[1] for array in arrays.values() if array.ndim == 2]
+    labels = Labels(indices, tuple(map(str, range(max(top + 1, 2, *widths)))), False)
+    present = np.unique(np.concatenate(list(indices.values()))).tolist()
+    spellings = {number: str(number) for number in present} | {int(_number(w)): w for w in words}
+    as_text = sorted(spellings, key=spellings.__getitem__)
+    if order == "text":
+        return _renumbered(labels, as_text, [spellings[number] for number in as_text])
+    if order or not numbers_may_be_names:
+        return labels
+    if as_text == list(range(len(as_text))):
+        return replace(labels, assumed_order="number")
+    note = (
+        f"The numbered classes of {source} count by value, for a model that does not name its "
+        f"classes. ImageFolder sorts them as text ({some(map(spellings.get, as_text), 4)}) and "
+        "counts from 0: for a model that was trained that way, give --class-order text."
+    )
+    return replace(labels, notes=(note,), assumed_order="number")
+
+
+def numbers_in(names: Sequence[str]) -> list[int] | None:
+    """The number that each name spells, if all are numbers, and no two the same."""
+    if not all(name.isdecimal() and len(name) < len(str(MAX_CLASSES)) for name in names):
+        return None
+    numbers = [int(name) for name in names]
+    return numbers if len(set(numbers)) == len(numbers) else None
+
+
+def find_stray_word(labels: Sequence[str]) -> int | None:
+    """The position of a word among numbers that looks like a slip, and not like a class."""
+    counts = Counter(labels)
+    numbered = [count for label, count in counts.items() if _is_number(label)]
+    words = {label: count for label, count in counts.items() if not _is_number(label)}
+    if sum(numbered) < sum(words.values()) or len(numbered) < len(words):
+        return None
+    rare = max(1, min(numbered) / 2)
+    strays = (w for w, count in words.items() if count <= rare or w.lower() in _PLACEHOLDERS)
+    return next(map(labels.index, strays), None)
 
 
 def refuse_counting_from_one(labels: Labels, source: str) -> None:
@@ -57,6 +103,40 @@ def refuse_counting_from_one(labels: Labels, source: str) -> None:
             "is out of range. Subtract 1 (in SVHN's raw files, change 10 to 0). If class 0 is "
             "just absent, add an array 'class_names' that names every class."
         )
+
+
+def _named(
+    columns: Mapping[str, NDArray[Any]], class_names: Sequence[str] | None, source: str
+) -> Labels:
+    texts = {split: column.astype(str) for split, column in columns.items()}
+    names = list(class_names or sorted(set().union(*(c.tolist() for c in texts.values()))))
+    indices = {split: _look_up(column, names, source) for split, column in texts.items()}
+    words = [name for name in names if not _is_number(name)]
+    if class_names or 2 * len(words) > len(names):
+        return Labels(indices, tuple(names), True)
+    note = (
+        f"{source} has numbered classes beside {some(words)}, so all count as names, in text "
+        f"order: {some(names)}. If the numbers are the model's outputs, remove the other labels."
+    )
+    return Labels(indices, tuple(names), True, (note,))
+
+
+def _reordered(labels: Labels, order: str | None) -> Labels:
+    """Classes that came with numbers for names, in the order that the user asked for."""
+    names, numbers = labels.class_names, numbers_in(labels.class_names)
+    if order is None or numbers is None:
+        return labels
+    if order == "text":
+        return _renumbered(labels, np.argsort(names).tolist(), sorted(names))
+    by_value = {split: np.array(numbers)[column] for split, column in labels.by_split.items()}
+    return Labels(by_value, tuple(map(str, range(max(numbers) + 1))), False)
+
+
+def _renumbered(labels: Labels, old_labels: Sequence[int], names: Sequence[str]) -> Labels:
+    """Class i is the one that had the label `old_labels[i]`."""
+    new = np.zeros(max(old_labels) + 1, np.int64)
+    new[list(old_labels)] = np.arange(len(old_labels))
+    return Labels({key: new[old] for key, old in labels.by_split.items()}, tuple(names), False)
 
 
 def _column(array: NDArray[Any], source: str) -> NDArray[Any]:
@@ -78,19 +158,20 @@ def _column(array: NDArray[Any], source: str) -> NDArray[Any]:
         ).strip()
         for word in column.tolist()
     ]
-    try:
-        return np.array([_number(word) for word in words])
-    except ValueError:
-        return np.array(words)
+    return np.array(words)
+
+
+def _is_number(word: str) -> bool:
+    return bool(_WHOLE_NUMBER.fullmatch(word))
 
 
 def _number(word: str) -> float:
-    if not _WHOLE_NUMBER.fullmatch(word):
-        raise ValueError(word)
     return float(word.replace(",", "."))
 
 
 def _whole(column: NDArray[Any], source: str) -> Indices:
+    if column.dtype.kind == "U":
+        column = np.array([_number(word) for word in column.tolist()])
     values = column.astype(np.float64)
     wrong = (values != np.round(values)) | (values < 0) | (values >= MAX_CLASSES)
     if wrong.any():

@@ -1,8 +1,6 @@
 """Loading a named data set: from NAME.npz, through torchvision, or from scikit-learn."""
 
-import shutil
 import socket
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,9 @@ from harness.core.errors import InputError, describe
 from harness.core.storage import data_folder
 from harness.data.arrays import from_arrays
 from harness.data.catalog import Named
+from harness.data.downloads import remove_dead_scratch, scratch_for
 from harness.data.npz import Splits, read_npz
+from harness.data.options import ReadingOptions
 from harness.data.splits import Dataset, shuffled
 
 _DIGITS_TEST_IMAGES = 500
@@ -28,13 +28,14 @@ class UnavailableError(InputError):
 
 def load_named(named: Named, offline: bool) -> Dataset:
     info, file = named.info, data_folder() / f"{named.info.name}.npz"
+    remove_dead_scratch(file.parent)
     if file.exists():
         splits = read_npz(file)[0]
     elif named.torchvision_class is None:
         splits = _digits()
     else:
         splits = _through_torchvision(named, file, offline)
-    dataset = from_arrays(info.name, splits, class_names=info.class_names)
+    dataset = from_arrays(info.name, splits, ReadingOptions(), info.class_names)
     if dataset.info.shape != info.shape:
         raise InputError(
             f"{file} holds images of shape {dataset.info.shape}, but {info.name} has {info.shape}. "
@@ -75,16 +76,13 @@ def _through_torchvision(named: Named, file: Path, offline: bool) -> Splits:
 
 def _download(named: Named, folder: Path) -> Splits:
     """Fetch into a scratch folder, and keep the files only once they have been read."""
-    folder.mkdir(parents=True, exist_ok=True)
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_PATIENCE_SECONDS)  # torchvision would wait for ever
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
-            splits = _read(named, Path(scratch), download=True)
-            shutil.copytree(scratch, folder, dirs_exist_ok=True)
+        with scratch_for(folder) as scratch:
+            return _read(named, scratch, download=True)
     finally:
         socket.setdefaulttimeout(timeout)
-    return splits
 
 
 def _read(named: Named, folder: Path, download: bool) -> Splits:

@@ -73,6 +73,8 @@ class Dataset:
     notes: tuple[str, ...] = ()
     classes_are_complete: bool = False
     """The classes are known to be all there are, so a model must have one output for each."""
+    assumed_order: str | None = None
+    """The order, "number" or "text", of classes with numbers for names, if the user set none."""
 
 
 def assemble(
@@ -91,8 +93,7 @@ def assemble(
         )
     source = train or test
     count = max(16, min(5000, _MOST_SAMPLED_VALUES // math.prod(test.shape)))
-    sample = source.read(shuffled(len(source), 0)[:count]).double()
-    mean, std = sample.mean((0, 2, 3)), sample.std((0, 2, 3), correction=0)
+    mean, std = _moments(source, shuffled(len(source), 0)[:count])
     info = DatasetInfo(
         name,
         test.shape,
@@ -102,6 +103,17 @@ def assemble(
         class_names,
     )
     return Dataset(info, test, train, labels_are_names, tuple(notes))
+
+
+def _moments(split: Split, indices: Indices) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of each channel. Large images are read one at a time."""
+    fits = len(indices) * math.prod(split.shape) <= _MOST_SAMPLED_VALUES
+    parts = [
+        torch.var_mean(split.read(part).double(), (0, 2, 3), correction=0)
+        for part in np.split(indices, 1 if fits else len(indices))
+    ]
+    variances, means = map(torch.stack, zip(*parts, strict=True))
+    return means.mean(0), (variances.mean(0) + means.var(0, correction=0)).sqrt()
 
 
 def array_hash(array: NDArray[Any]) -> str:

@@ -1,9 +1,14 @@
 """Text files, as editors and spreadsheets save them."""
 
-import codecs
 from pathlib import Path
 
+import chardet
+
 from harness.core.errors import InputError
+
+# With more candidates, a short Windows-1252 file would be taken for another code page.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_END_MARKS = "\x1a\0"
 
 
 def read_text(path: Path, most_bytes: int) -> str:
@@ -17,13 +22,24 @@ def read_text(path: Path, most_bytes: int) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    elif b"\0" in content[:2]:  # UTF-16 without a mark
-        text = content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+    encoding = chardet.detect(
+        content.rstrip(_END_MARKS.encode()), max_bytes=most_bytes, include_encodings=_ENCODINGS
+    )["encoding"]
+    if encoding is None:
+        raise InputError(f"{path} is not a text file. Save it as plain text in UTF-8.")
+    text = content.decode(encoding, errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip(_END_MARKS)
+
+
+def printable(name: object) -> str:
+    """A file's name with any bytes that are not UTF-8 spelled out, as in caf\\xe9."""
+    return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def require_utf8(name: object) -> None:
+    """Refuse a name that a run would have to write down, but cannot."""
+    if printable(name) != str(name):
+        raise InputError(
+            f"The name {printable(name)} is not in UTF-8, but perhaps in Latin-1, so it cannot be "
+            "written in a report. Rename the file or folder."
+        )

@@ -1,7 +1,12 @@
 """A torch `Dataset` of (image, label) pairs."""
 
 import hashlib
+import math
+import os
+import zlib
 from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,55 +15,166 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from harness.core.errors import InputError
-from harness.data.arrays import as_array, channels_first, white_level
-from harness.data.images import as_seen, to_tensor
-from harness.data.labels import read_labels
-from harness.data.splits import Dataset, Indices, Split, assemble
+from harness.core.errors import InputError, some
+from harness.core.storage import digest
+from harness.data import images, randomness
+from harness.data.arrays import as_array, channels_first
+from harness.data.labels import numbers_in, read_labels
+from harness.data.options import ReadingOptions
+from harness.data.splits import Dataset, Indices, Split, assemble, shuffled
+from harness.data.torch_classes import class_names, has_names, joint_names
+from harness.data.white_levels import find_white
+
+_MOST_SECOND_READS = 1000
+_MOST_VALUES_READ_AGAIN = 2**25
 
 
 class TorchSplit(Split):
     """Reads every item once for its label, range and hash, and keeps none of the images."""
 
-    def __init__(self, items: Any, layout: str | None, name: str) -> None:
-        self.items, self.layout, self.name = items, layout, name
+    def __init__(self, items: Any, options: ReadingOptions, name: str) -> None:
+        self.items, self.options, self.name = items, options, name
+        if not hasattr(items, "__len__"):
+            raise InputError(f"{name} has no length. Give a Dataset that is read by index.")
         if not len(items):
             raise InputError(f"{name} is empty. Give it at least one image.")
-        first = self._item(0)[0]
-        if not np.array_equal(first, self._item(0)[0], equal_nan=True):
-            raise InputError(f"{name} gives another image on each read. Remove random transforms.")
-        self.shape = (first.shape[0], first.shape[1], first.shape[2])
-        self.raw_labels, extremes, hashed = [], [], hashlib.sha256()
-        for index in range(len(items)):
-            image, label = self._item(index)
-            if image.shape != self.shape:
-                raise InputError(f"{name}: image {index} differs in size. Add a Resize transform.")
-            self.raw_labels.append(as_array(label))
-            extremes.append((image.min(), image.max()))
-            hashed.update(np.ascontiguousarray(image).data)
-        self.white, self._hash = white_level(np.array(extremes), name), hashed.hexdigest()
+        generators = randomness.generators_of(items)
+        with randomness.seeded(generators, 0):
+            self._whites, self.notes = self._find_picture_whites()
+            before = randomness.state_hash(generators)
+            self._scan()
+            drew = randomness.state_hash(generators) != before
+            self.is_random = self._changes_between_reads(generators, drew)
+            self.class_names = class_names(items, self.raw_labels)
 
     def read(self, indices: Indices) -> Tensor:
-        images = np.stack([self._item(int(index))[0] for index in indices]).astype(np.float32)
-        return torch.from_numpy(images).contiguous().div_(self.white).clamp_(0, 1)
+        # Each epoch has other batches, and so other draws, while any one batch can be repeated.
+        seed = zlib.crc32(np.asarray(indices, np.int64).tobytes())
+        generators = randomness.generators_of(self.items) if self.is_random else None
+        with randomness.seeded(generators, seed) if generators else nullcontext():
+            items = [self._item(int(index)) for index in indices]
+        # On another machine, a transform may round its last bit differently.
+        is_checked = not self.is_random and os.getpid() == self._scanning_process
+        if is_checked and [_checksum(*i) for i in items] != self._sums[indices].tolist():
+            raise _changing(self.name)
+        pixels = np.stack([image for image, _ in items]).astype(np.float32)
+        return torch.from_numpy(pixels).contiguous().div_(self.white).clamp_(0, 1)
 
     def content_hash(self) -> str:
         return self._hash
 
-    def _item(self, index: int) -> tuple[NDArray[Any], Any]:
+    def _find_picture_whites(self) -> tuple[images.Whites, list[str]]:
+        """Pillow images of over 8 bits are scaled as their files would be."""
+
+        def is_deep(picture: Any) -> bool:
+            return isinstance(picture, Image.Image) and images.is_deep(picture)
+
+        count = len(self.items) if is_deep(self._pair(0)[0]) else 0
+        pictures = (self._pair(index)[0] for index in range(count))
+        ranges = map(images.extremes, filter(is_deep, pictures))
+        return images.find_whites(ranges, self.options.white_level, self.name)
+
+    def _scan(self) -> None:
+        channels, height, width = self._item(0)[0].shape
+        self.shape = (channels, height, width)
+        self.raw_labels, extremes, sums, hashed = [], [], [], hashlib.sha256()
+        for index in range(len(self.items)):
+            image, label = self._item(index)
+            if image.shape != self.shape:
+                raise InputError(
+                    f"{self.name}: image {index} differs in size or channels. Add a Resize "
+                    "transform, and remove random transforms."
+                )
+            self.raw_labels.append(label)
+            extremes.append((image.min(), image.max()))
+            sums.append(_checksum(image, label))
+            hashed.update(np.ascontiguousarray(image).data)
+        ends, given = np.array(extremes), self.options.white_level
+        white = find_white(float(ends.min()), float(ends.max()), ends.dtype, given, self.name)
+        self.white, self._sums, self._scanning_process = white.level, np.array(sums), os.getpid()
+        self._hash = (
+            digest(hashed.hexdigest(), given) if given == white.level else hashed.hexdigest()
+        )
+        self.notes += white.notes
+
+    def _changes_between_reads(self, generators: list[Any], drew: bool) -> bool:
+        """A transform with a small probability seldom changes an image, but always draws."""
+        count = len(self.items)
+        if drew:
+            # A Dataset that seeds itself for each item ends every pass in the same state.
+            before = randomness.state_hash(generators)
+            if not all(map(self._is_unchanged, range(count))):
+                return True
+            if randomness.state_hash(generators) != before:
+                return not randomness.is_switched_off(self.items)
+        # Generators that are made on the spot show only in the images.
+        affordable = max(16, _MOST_VALUES_READ_AGAIN // math.prod(self.shape))
+        indices = np.resize(shuffled(count, 0), min(_MOST_SECOND_READS, 25 * count, affordable))
+        return not all(map(self._is_unchanged, indices.tolist()))
+
+    def _is_unchanged(self, index: int) -> bool:
+        return bool(_checksum(*self._item(index)) == self._sums[index])
+
+    def _pair(self, index: int) -> tuple[Any, Any]:
         item = self.items[index]
         if not isinstance(item, tuple | list) or len(item) < 2:
             raise InputError(f"{self.name} must give (image, label) pairs.")
-        image, label = item[:2]
-        if isinstance(image, Image.Image):
-            return to_tensor(as_seen(image, 1 if image.mode == "L" else 3)).numpy(), label
-        return channels_first(as_array(image)[None], self.layout, self.name)[0], label
+        return item[0], item[1]
+
+    def _item(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        image, label = self._pair(index)
+        if not isinstance(image, Image.Image):
+            pixels = channels_first(as_array(image)[None], self.options.layout, self.name)[0]
+            return pixels, as_array(label)
+        channels = self.options.channels or (1 if image.mode == "L" else 3)
+        seen = images.as_seen(image, channels, self._whites)
+        return images.to_tensor(seen).numpy(), as_array(label)
 
 
-def from_torch(name: str, sources: Mapping[str, Any], layout: str | None) -> Dataset:
-    splits = {key: TorchSplit(items, layout, name) for key, items in sources.items()}
-    names = [str(label) for label in getattr(sources["test"], "classes", [])] or None
-    labels = read_labels({key: split.raw_labels for key, split in splits.items()}, name, names)
+def from_torch(name: str, sources: Mapping[str, Any], options: ReadingOptions) -> Dataset:
+    splits = {"test": TorchSplit(sources["test"], options, name)}
+    if splits["test"].is_random:
+        raise _changing(name)
+    notes = []
+    names = splits["test"].class_names
+    if "train" in sources:
+        train = splits["train"] = TorchSplit(sources["train"], options, name)
+        names = joint_names([names, train.class_names], "The test and training Datasets") or names
+        if train.is_random:
+            notes.append(
+                f"The training split of {name} has random transforms. They are drawn anew for "
+                "each batch, also for the validation images that are held out from it."
+            )
+    if names is None and has_names(sources["test"]):
+        notes.append(
+            f"The labels of {name} are taken as the numbers of the model's outputs. The class "
+            "names inside it are not used, since a wrapper or target_transform may have changed "
+            "what the labels mean. To match classes by name, set `classes` on the outer Dataset."
+        )
+    raw = {key: split.raw_labels for key, split in splits.items()}
+    labels = read_labels(raw, name, names, order=options.class_order)
     for key, split in splits.items():
         split.labels = labels.by_split[key]
-    return assemble(name, splits, labels.class_names, labels.are_names)
+        notes += split.notes
+    numbers = numbers_in(names) if names and options.class_order is None else None
+    if numbers and numbers != list(range(len(numbers))):
+        notes.append(
+            f"The numbered classes of {name} keep the Dataset's own labels, which count from 0 in "
+            f"the order {some(numbers, 4)}. That fits a model trained through ImageFolder, which "
+            "sorts folders as text. If each number is the model's output, give --class-order "
+            'number (class_order="number" in Python).'
+        )
+    data = assemble(name, splits, labels.class_names, labels.are_names, [*notes, *labels.notes])
+    return replace(data, assumed_order="text" if numbers else None)
+
+
+def _checksum(image: NDArray[Any], label: NDArray[Any]) -> int:
+    return zlib.crc32(np.ascontiguousarray(image).data, zlib.crc32(repr(label.tolist()).encode()))
+
+
+def _changing(name: str) -> InputError:
+    return InputError(
+        f"{name} draws random numbers or gives other items on each read, so no figure could be "
+        "repeated. Remove random transforms from the test split. The parts of a random_split "
+        "share one transform, so make the test part from a Dataset of its own."
+    )

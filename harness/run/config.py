@@ -5,33 +5,49 @@ import re
 import shlex
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import InputError
 from harness.core.storage import require_format
 from harness.data.catalog import find_named
+from harness.data.folders import refuse_namesake
 from harness.data.limits import MAX_CONFIG_BYTES
-from harness.data.text import read_text
+from harness.data.text import read_text, require_utf8
 from harness.run.settings import Settings, flag
 
 FORMAT = 1
 _ALIASES = {"model": "models", "datasets": "dataset", "attack": "attacks", "plugins": "plugin"}
+_ESCAPE = r"""\\(?:[btnfr"\\]|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8})"""
 _TOKEN = re.compile(
-    r"""(?P<kept>\#.*|'[^'\n]*')|(?P<string>"(?:\\"(?=[^\n]*"[\s,\]}]*$)|[^"\n])*")"""
-    r"""|(?P<fraction>\b[\d.]+ */ *[\d.]+)|(?P<boolean>\b(?i:true|false)\b)""",
+    "|".join(
+        [
+            r"""(?P<kept>\#.*|\'{3}[\s\S]*?\'{3,5}|"{3}(?:\\[\s\S]|[^\\])*?"{3,5}|'[^'\n]*')""",
+            rf"""(?P<string>"(?:{_ESCAPE}|[^"\\\n])*+"(?=[^\S\n]*(?:[,\]}}=\#]|$)))""",
+            r"""(?P<loose>"[^"\n]*"|[“”][^“”"\n]*[“”])""",
+            r"(?P<fraction>(?<![\w.])[\d.]++[ \xa0]*/[ \xa0]*[\d.]+)",
+            r"(?P<boolean>\b(?i:true|false)\b)",
+            r"(?P<space>\xa0)",
+        ]
+    ),
     re.MULTILINE,
 )
+_MOST_LEVELS = 32
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """The checked options in this file. Its paths are relative to the file."""
     text = read_text(path, MAX_CONFIG_BYTES)
-    if '"' not in text:  # word processors curl every quotation mark
-        text = text.translate(str.maketrans("“”", '""'))
+    if _levels(text) > _MOST_LEVELS:
+        raise InputError(
+            f"{path} is nested more than {_MOST_LEVELS} levels deep. An option is one value or a "
+            'list, such as models = ["kcn", "capsnet"].'
+        )
     try:
-        table = tomllib.loads(_TOKEN.sub(_as_toml, text.replace("\xa0", " ")))
-    except tomllib.TOMLDecodeError as error:
+        table = tomllib.loads(_TOKEN.sub(_as_toml, text))
+    except ValueError as error:
         raise InputError(
             f'{path} is not valid TOML: {error}. Write lines such as models = ["kcn", "capsnet"].'
         ) from error
@@ -45,14 +61,23 @@ def read_config(path: Path) -> dict[str, Any]:
     return anchor(Settings.read(values, f"{path}: ").given(), path.parent)
 
 
+def _levels(text: str) -> int:
+    """How deep brackets and dotted keys go. The parser would hang or crash on thousands."""
+    bare = _TOKEN.sub("x", text)
+    brackets = accumulate(1 if mark in "[{" else -1 for mark in re.findall(r"[][{}]", bare))
+    dots = (key.count(".") for key in re.split(r"[,=\n]", bare))
+    return max(chain(brackets, dots))
+
+
 def _as_toml(token: re.Match[str]) -> str:
     """Mend what people write and TOML forbids or misreads: 8/255, True and "C:\\data\\new"."""
-    text = token[0]
-    if token.lastgroup == "fraction":
-        return f'"{text}"'
-    if token.lastgroup == "string" and "\\" in re.sub(r'\\[\\"](?!$)|\\\\', "", text):
+    text, kind = token[0], token.lastgroup
+    # No option holds a control character, so the \n in "data\new" is part of a Windows path.
+    is_path = kind == "string" and any(escape[1] in "btnfr" for escape in re.findall(_ESCAPE, text))
+    if kind == "loose" or is_path:
         return json.dumps(text[1:-1], ensure_ascii=False)
-    return text.lower() if token.lastgroup == "boolean" else text
+    mended = {"fraction": f'"{text}"', "boolean": text.lower(), "space": " "}
+    return mended.get(str(kind), text)
 
 
 def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -60,8 +85,10 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     def locate(text: str) -> str:
         for written in (text, text.replace("\\", "/")):
-            if (path := folder / Path(written).expanduser()).exists():
-                return str(path.absolute())
+            with suppress(OSError, RuntimeError):  # too long for a path, or an unknown ~user
+                if (path := folder / Path(written).expanduser()).exists():
+                    require_utf8(path.absolute())
+                    return str(path.absolute())
         return text
 
     def assignment(text: str) -> str:
@@ -72,7 +99,10 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return locate(text) if text.lower().endswith(".pt2") else text
 
     def data(text: str) -> str:
-        return text if find_named(text) else locate(text)
+        if not find_named(text):
+            return locate(text)
+        refuse_namesake(text, folder)
+        return text
 
     def plugin(text: str) -> str:
         return locate(text) if text.lower().endswith(".py") else text

@@ -1,10 +1,12 @@
 """What the settings and a preset mean for one data set: attacks, budgets and images."""
 
+import math
 from dataclasses import dataclass
 
 from harness.core.errors import InputError
 from harness.core.info import DatasetInfo
 from harness.core.threat import Threat
+from harness.data.limits import MAX_IMAGE_SIDE
 from harness.data.splits import Dataset, Indices, hold_out, shuffled
 from harness.run.settings import Settings
 
@@ -42,16 +44,28 @@ def protocol_for(settings: Settings, data: Dataset) -> Protocol:
         raise InputError("This preset's budgets are in pixel units. Give --eps with --eps-units.")
     budgets = settings.eps or (PAPER_SWEEP if sweep else _usual_budgets(data.info, settings.norm))
     scale = data.info.std if units == "normalized" else (1.0,)
-    if settings.norm == "linf" and budgets[-1] * min(scale) > 1:
-        raise InputError(
-            f"--eps {budgets[-1]:g} is more than the whole range of a pixel, which is 0 to 1. "
-            f"For {budgets[-1]:g} grey levels, write --eps {budgets[-1]:g}/255 in pixel units."
-        )
+    _refuse_absurd_budget(budgets[-1], min(scale), settings.norm, data.info)
     samples = settings.samples or (_QUICK_SAMPLES[settings.preset] if settings.quick else None)
     order = shuffled(len(data.test), settings.seed)
     indices = order[:samples]
     calibration = _calibration(data, indices, spare=order[len(indices) :])
     return Protocol(budgets, units, Threat(settings.norm, scale), indices, *calibration)
+
+
+def _refuse_absurd_budget(eps: float, scale: float, norm: str, info: DatasetInfo) -> None:
+    if norm == "linf" and eps * scale > 1:
+        advice = f"For {eps:g} grey levels, write --eps {eps:g}/255 in pixel units."
+        raise InputError(
+            f"--eps {eps:g} is more than the whole range of a pixel, which is 0 to 1. "
+            + (advice if eps <= 255 else "Give a budget such as 0.1 or 8/255.")
+        )
+    # A model may enlarge the images, so only a budget that fits no size of image is refused.
+    values = math.prod(info.shape)
+    if norm == "l2" and eps * scale > math.sqrt(max(values, 3 * MAX_IMAGE_SIDE**2)):
+        raise InputError(
+            f"--eps {eps:g} is far more than the ℓ2 distance from a black image to a white one, "
+            f"which is {math.sqrt(values) / scale:.3g} for {info.name}. Give a budget below that."
+        )
 
 
 def _usual_budgets(info: DatasetInfo, norm: str) -> tuple[float, ...]:

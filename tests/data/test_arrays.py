@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torchvision.transforms.functional import rgb_to_grayscale
 
 from harness import InputError
 from harness.data.loading import Loader
@@ -127,3 +128,53 @@ def test_a_torch_dataset_equals_its_arrays_and_must_be_repeatable():
 
     with pytest.raises(InputError, match="random transforms"):
         read(Augmented())
+
+
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_twelve_bit_arrays_need_their_white_level(as_dataset):
+    images = PIXELS.astype(np.uint16) * 16
+    source = list(zip(images, LABELS, strict=True)) if as_dataset else (images, LABELS)
+    with pytest.raises(InputError, match="--white-level 4095"):
+        read(source)
+    np.testing.assert_allclose(read(source, white_level=4095)[0], images / 4095, atol=1e-7)
+    prints = {Loader(white_level=white).load(source).test.fingerprint for white in (4095, 8191)}
+    assert len(prints) == 2
+
+
+def test_a_white_level_leaves_other_data_of_the_run_alone():
+    for images in (PIXELS, PIXELS / 255):
+        np.testing.assert_allclose(read((images, LABELS), white_level=4095)[0], PIXELS / 255, 1e-6)
+
+
+def test_arrays_and_named_data_get_the_channels_that_were_asked_for():
+    colour = np.concatenate([PIXELS, PIXELS[::-1], 255 - PIXELS], 1)
+    expected = rgb_to_grayscale(torch.tensor(colour / 255))
+    np.testing.assert_allclose(read((colour, LABELS), channels=1)[0], expected, atol=2e-4)
+    grey, data = Loader().load("digits"), Loader(channels=3).load("digits")
+    assert (data.info.shape, data.info.mean) == ((3, 28, 28), grey.info.mean * 3)
+    assert data.train.read(np.arange(2)).equal(grey.train.read(np.arange(2)).repeat(1, 3, 1, 1))
+    assert data.train.fingerprint != grey.train.fingerprint
+    with pytest.raises(InputError, match="2 channels"):
+        read((colour[:, :2], LABELS), layout="nchw", channels=3)
+
+
+def test_a_stray_word_among_an_arrays_numbers_is_refused():
+    with pytest.raises(InputError, match="'n/a' stands among"):
+        read((PIXELS, ["0", "1", "2", "n/a", "1", "2"]))
+
+
+def test_an_npz_that_claims_more_than_it_holds_or_than_fits_is_refused(monkeypatch):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "|u1", "fortran_order": False, "shape": (15_000, 1000, 1000)}
+    )
+    with zipfile.ZipFile("claims.npz", "w") as archive:
+        archive.writestr("x.npy", header.getvalue())
+        archive.writestr("y.npy", header.getvalue())
+    with pytest.raises(InputError, match="claims 15,000,000,000 bytes"):
+        read("claims.npz")
+    np.savez("data.npz", x=PIXELS, y=LABELS)
+    Path("memory.max").write_text("100\n")
+    monkeypatch.setattr("harness.data.npz._CONTAINER_LIMITS", ["memory.max"])
+    with pytest.raises(InputError, match="memory"):
+        read("data.npz")

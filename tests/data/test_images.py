@@ -1,3 +1,4 @@
+import os
 import struct
 import zlib
 from dataclasses import replace
@@ -5,20 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 from harness import InputError
 from harness.data.class_mapping import map_classes
-from harness.data.csv_lists import list_csv
 from harness.data.loading import Loader
-
-
-def save(*paths, image=None, **options):
-    for path in map(Path, paths):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (image or Image.new("RGB", (6, 4), (200, 100, 50))).save(path, **options)
+from tests.data.files import pixels, said, save
 
 
 def test_clutter_is_ignored_and_numbers_index_classes():
@@ -87,18 +80,21 @@ def test_classes_that_the_model_lacks_are_refused():
 def test_images_are_seen_as_a_viewer_shows_them(image, suffix, seen):
     save(f"data/a/x.{suffix}", image=image)
     save("data/b/x.png")
-    pixels = Loader().load("data").test.read(np.arange(2))[0]
+    found = Loader().load("data").test.read(np.arange(2))[0]
     np.testing.assert_allclose(
-        255 * pixels.flatten(1).T, np.tile(seen, (pixels[0].numel(), 1)), atol=0.01
+        255 * found.flatten(1).T, np.tile(seen, (found[0].numel(), 1)), atol=0.01
     )
 
 
-def test_exif_rotation_is_applied():
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
+def test_exif_rotation_is_applied(suffix, mode, orientation, turns):
     stored, exif = np.arange(24, dtype=np.uint8).reshape(4, 6), Image.Exif()
-    exif[0x0112] = 6
-    save("data/a/x.png", image=Image.fromarray(stored), exif=exif)
-    pixels = Loader().load("data").test.read(np.arange(1))[0, 0]
-    np.testing.assert_allclose(255 * pixels, np.rot90(stored, -1), atol=1e-4)
+    exif[0x0112] = orientation
+    save(f"data/a/x.{suffix}", image=Image.fromarray(stored).convert(mode), exif=exif)
+    found = pixels(Loader().load("data").test)[0, 0]
+    np.testing.assert_allclose(255 * found, np.rot90(stored, turns), atol=1e-4)
 
 
 def test_broken_folders_are_refused_by_name_before_any_run_starts(cli):
@@ -128,60 +124,150 @@ def test_a_huge_image_is_refused_from_its_header(side):
         Loader().load("data")
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
-@given(
-    delimiter=st.sampled_from([",", ";", "\t", ", "]),
-    newline=st.sampled_from(["\n", "\r\n", "\r"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
-    header=st.sampled_from([None, ("path", "label"), ("File Name", "CLASS"), ("image", "animal")]),
-    above=st.sampled_from([[], ["My images, 2026", ""], ["sep=;"]]),
-    slash=st.sampled_from("/\\"),
-    quoted=st.booleans(),
-    swapped=st.booleans(),
-)
-def test_a_csv_reads_the_same_however_it_was_saved(
-    delimiter, newline, encoding, header, above, slash, quoted, swapped
-):
-    expected = [(Path("img/a b.png"), "café"), (Path("img/c.JPG"), "big dog")]
-    save(*(path for path, _ in expected))
-    rows = [header] * bool(header) + [(str(p).replace("/", slash), label) for p, label in expected]
-    lines = [
-        delimiter.join(f'"{c}"' if quoted else c for c in row[:: -1 if swapped else 1])
-        for row in rows
-    ]
-    Path("list.csv").write_bytes(newline.join([*above, *lines, delimiter, ""]).encode(encoding))
-    assert list_csv(Path("list.csv")) == {"test": expected}
+def save_constant(dtype, suffix, *values):
+    for number, value in enumerate(values):
+        save(f"data/a/{number}.{suffix}", image=Image.fromarray(np.full((4, 6), value, dtype)))
 
 
 @pytest.mark.parametrize(
-    ("labels", "classes"),
-    [("cat Cat cat. dog", [0, 0, 0, 1]), ("a A", [1, 0]), ("1.20E+01 2.0 ３", [12, 2, 3])],
+    ("dtype", "suffix", "white"),
+    [(np.uint16, "png", 4095), (np.int32, "tif", 10**6), (np.float32, "tif", 4095)],
 )
-def test_csv_labels_as_people_and_spreadsheets_spell_them(labels, classes):
-    save("a.png")
-    Path("list.csv").write_text("".join(f"a.png,{label}\n" for label in labels.split()))
-    assert Loader().load("list.csv").test.labels.tolist() == classes
-
-
-def test_a_csv_may_name_splits_and_carry_other_columns():
-    save("a.png", "b.png")
-    Path("list.csv").write_text("id,path,split,label\n7,a.png,train,1.0\n8,b.png,Test,0\n")
-    data = Loader().load("list.csv")
-    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([1], [0])
+def test_deep_images_are_refused_until_their_white_is_given(dtype, suffix, white):
+    save_constant(dtype, suffix, white // 5, white)
+    with pytest.raises(InputError, match="--white-level"):
+        Loader().load("data")
+    with pytest.raises(InputError, match="above --white-level 1000"):
+        Loader(white_level=1000).load("data")
+    split = Loader(white_level=white).load("data").test
+    assert pixels(split)[:, 0, 0, 0] == pytest.approx([0.2, 1])
+    assert split.fingerprint != Loader(white_level=2 * white).load("data").test.fingerprint
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("dtype", "top", "white"),
+    [(np.float32, 255, 255), (np.int32, 200, 255), (np.uint16, 16000, 65535)],
+)
+def test_deep_images_share_one_white_level_and_the_run_says_which(dtype, top, white):
+    save_constant(dtype, "tif", 1, top)
+    data = Loader().load("data")
+    assert pixels(data.test)[:, 0, 0, 0] == pytest.approx([1 / white, top / white])
+    assert str(white) in said(data)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "NaN"), (-0.5, "normalised")])
+def test_float_images_that_are_no_pictures_are_refused(value, cause):
+    save_constant(np.float32, "tif", 0.5, value)
+    with pytest.raises(InputError, match=cause):
+        Loader().load("data")
+
+
+def test_twelve_bit_colour_is_not_read_as_black():
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    def write(value):
+        header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+        data = chunk(b"IDAT", zlib.compress(struct.pack(">B3H", 0, value, value, value)))
+        Path("data/a/x.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + data + chunk(b"IEND", b""))
+
+    Path("data/a").mkdir(parents=True)
+    write(4095)
+    with pytest.raises(InputError, match="16 bits a colour"):
+        Loader().load("data")
+    write(13107)
+    assert pixels(Loader().load("data").test) == pytest.approx(0.2)
+
+
+def test_files_are_read_with_the_channels_that_were_asked_for():
+    save("grey/a/x.png", image=Image.new("L", (6, 4), 51))
+    data = Loader(channels=3).load("grey")
+    assert pixels(data.test) == pytest.approx(np.full((1, 3, 4, 6), 0.2))
+    assert "three channels" in said(data)
+    save("red/a/x.png", image=Image.new("RGB", (6, 4), "red"))
+    grey = pixels(Loader(channels=1).load("red").test)
+    assert grey == pytest.approx(np.full((1, 1, 4, 6), 0.299), abs=1 / 255)
+
+
+@pytest.mark.parametrize(
+    ("link", "target"),
     [
-        ("a.png,cat\ngone.png,dog", "line 2.*gone.png"),
-        ("a.png,cat\na.pn,dog", "line 2"),
-        ("a.png,cat\na.png,", "line 2.*no label"),
-        ("a.png,cat,3", "several columns"),
-        ("nothing here", "no row"),
+        ("a/loop", "."),
+        ("a/loop", ".."),
+        ("a/loop", "../.."),
+        ("a/0", "../b"),
+        ("a/0", "../b/deep"),
+        ("b/again", "deep"),
+        ("0", "b"),
+        ("all", "."),
+        ("a/latest.png", "x.png"),
     ],
 )
-def test_a_bad_csv_names_its_line(text, cause):
-    save("a.png")
-    Path("list.csv").write_text(text)
-    with pytest.raises(InputError, match=cause):
-        Loader().load("list.csv")
+def test_each_file_is_read_once_wherever_a_link_leads(link, target):
+    files = ["data/a/x.png", "data/b/deep/y.png"]
+    save(*files, "beside.png")
+    Path("data", link).symlink_to(target)
+    data = Loader().load("data")
+    assert (data.test.paths, data.test.labels.tolist()) == ([*map(Path, files)], [0, 1])
+    assert link in said(data)
+
+
+def test_links_to_images_elsewhere_are_followed():
+    save("store/a/x.png", "store/more/y.png", "store/z.png", "data/b/x.png")
+    for link, target in {"a": "a", "b/more": "more", "b/z.png": "z.png"}.items():
+        Path("data", link).symlink_to(Path("store", target).absolute())
+    data = Loader().load("data")
+    assert (data.test.labels.tolist(), data.notes) == ([0, 1, 1, 1], ())
+
+
+def test_a_folder_named_like_a_built_in_data_set_is_not_passed_over():
+    Path("digits/raw").mkdir(parents=True)
+    assert len(Loader().load("digits").test) == 500
+    save("digits/raw/x.png")
+    with pytest.raises(InputError, match=r"\./digits"):
+        Loader().load("digits")
+    assert len(Loader().load("./digits").test) == 1
+    assert len(Loader(offline=True).load(None).test) == 500
+
+
+@pytest.mark.parametrize("folder", [b"caf\xe9/a", b"data/caf\xe9"])
+def test_a_latin_1_name_is_refused_in_words_that_can_be_printed(folder):
+    path = Path(os.fsdecode(folder))
+    try:
+        save(path / "x.png")
+    except OSError:
+        pytest.skip("this file system allows only UTF-8 names")
+    with pytest.raises(InputError, match=r"caf\\xe9.*UTF-8"):
+        Loader().load(path.parts[0])
+
+
+def test_a_thin_strip_is_cropped_without_enlarging_all_of_it(monkeypatch):
+    strip = np.zeros((1, 20_000), np.uint8)
+    strip[:, 9990:10_010] = 51
+    save("data/a/x.png", image=Image.fromarray(strip))
+    with pytest.raises(InputError, match="20000×1"):
+        Loader().load("data")
+    resize = Image.Image.resize
+
+    def modest(image, size, *rest):
+        assert size[0] * size[1] < 10**7
+        return resize(image, size, *rest)
+
+    monkeypatch.setattr(Image.Image, "resize", modest)
+    assert pixels(Loader(image_size=224).load("data").test).mean() == pytest.approx(0.2)
+
+
+def test_an_absurd_image_size_is_refused():
+    save("data/a/x.png")
+    with pytest.raises(InputError, match=r"--image-size.*limit"):
+        Loader(image_size=100_000).load("data")
+
+
+def test_the_statistics_of_large_images_are_those_of_all_their_pixels(monkeypatch):
+    monkeypatch.setattr("harness.data.splits._MOST_SAMPLED_VALUES", 10)
+    images = np.random.default_rng(0).random((4, 3, 5, 5)) * np.arange(4).reshape(4, 1, 1, 1) / 3
+    info = Loader().load((images, [0, 1, 0, 1])).info
+    assert info.mean == pytest.approx(images.mean((0, 2, 3)), abs=1e-4)
+    assert info.std == pytest.approx(images.std((0, 2, 3)), abs=1e-4)

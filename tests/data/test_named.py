@@ -1,4 +1,7 @@
+import os
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +9,7 @@ import pytest
 import torchvision
 
 from harness import InputError
+from harness.data.downloads import scratch_for
 from harness.data.loading import Loader
 
 
@@ -68,3 +72,33 @@ def test_svhns_raw_label_ten_is_refused(folder):
     np.savez(folder / "svhn.npz", x_test=np.zeros((2, 32, 32, 3), np.uint8), y_test=[10, 3])
     with pytest.raises(InputError, match="10 is out of range"):
         Loader().load("svhn")
+
+
+def test_a_download_leaves_the_modes_of_a_shared_folder_alone(monkeypatch, folder):
+    monkeypatch.setattr(
+        torchvision.datasets.MNIST, "download", lambda self: write_idx(self.raw_folder)
+    )
+    shared = [folder, folder / "MNIST"]
+    for place in shared:
+        place.mkdir()
+        place.chmod(0o2775)
+    modes = [place.stat().st_mode for place in shared]
+    Loader().load("mnist")
+    assert [place.stat().st_mode for place in shared] == modes
+    assert [path.name for path in folder.iterdir()] == ["MNIST"]
+
+
+def test_a_killed_downloads_scratch_is_removed_and_a_live_ones_is_not(folder):
+    script = (
+        "import os, pathlib, sys; from harness.data.downloads import scratch_for\n"
+        "with scratch_for(pathlib.Path(sys.argv[1])): os._exit(9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, folder]).returncode == 9
+    unlocked, stale = folder / ".download-new", folder / ".download-old"
+    unlocked.mkdir()
+    stale.mkdir()
+    os.utime(stale, (0, 0))
+    with scratch_for(folder) as live:
+        assert len(list(folder.iterdir())) == 4
+        Loader().load("digits")
+        assert set(folder.iterdir()) == {live.parent, unlocked}

@@ -1,3 +1,4 @@
+import tomllib
 from fractions import Fraction
 from pathlib import Path
 
@@ -42,6 +43,9 @@ def test_any_text_is_refused_or_gives_finite_budgets(text):
     ("options", "words"),
     [
         ("--eps 8", "8/255"),
+        ("--eps 1e308", "such as 0.1"),
+        ("--eps 1e308 --norm l2", "black image to a white one"),
+        ("--eps 1e30 --norm l2 --eps-units normalized", "black image to a white one"),
         ("--eps -0.1", "no budget"),
         ("--eps nan", "no budget"),
         ("--eps 1/0", "no budget"),
@@ -120,8 +124,12 @@ def test_a_written_config_reads_back(name):
         ("eps = [", ("TOML",)),
         ("format = 2", ("Upgrade",)),
         ("#" * 2**21, ("limit",)),
+        ("models = " + "[" * 5000 + "]" * 5000, ("nested",)),
+        ("models = " + "{a=" * 5000 + "1" + "}" * 5000, ("nested",)),
+        ("a." * 5000 + "a = 1", ("nested",)),
+        ("seed = " + "9" * 5000, ("TOML",)),
     ],
-    ids=["key", "syntax", "format", "size"],
+    ids=["key", "syntax", "format", "size", "lists", "tables", "dots", "digits"],
 )
 def test_a_bad_config_is_refused(cli, text, words):
     Path("run.toml").write_text(text)
@@ -139,3 +147,29 @@ def test_a_runs_config_repeats_it_from_elsewhere_and_the_command_line_wins(cli, 
     }
     cli("evaluate --config config.toml --eps 0.2 --out ../other")
     assert json_counts("../other") == [2]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        r'"caf\u00e9"',
+        r'"\U0001F431 \\new"',
+        r'"say \"True\" 1/2"  # "remark"',
+        '"no\xa0break"',
+        "'“curled” True'",
+        '"""\nTrue "8/255" # \\\n   end"""',
+        "'''it's\nTrue 1/2'''",
+    ],
+)
+def test_valid_toml_means_what_toml_says(value):
+    text = f"label_column = {value}"
+    Path("run.toml").write_text(text, encoding="utf-8")
+    assert read_config(Path("run.toml")) == tomllib.loads(text)
+
+
+def test_a_config_does_not_pass_over_a_folder_named_like_a_built_in_data_set():
+    Path("sub/mnist/a").mkdir(parents=True)
+    Path("sub/mnist/a/x.png").touch()
+    Path("sub/run.toml").write_text('dataset = "mnist"')
+    with pytest.raises(InputError, match=r"\./mnist"):
+        read_config(Path("sub/run.toml"))

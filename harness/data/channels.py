@@ -1,0 +1,49 @@
+"""Grey images as colour, and colour images as grey."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from harness.core.errors import InputError
+from harness.data.splits import Dataset, Indices, Split, assemble
+
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601, which Pillow applies to files
+
+
+class ConvertedSplit(Split):
+    def __init__(self, source: Split, channels: int) -> None:
+        self.source, self.labels = source, source.labels
+        self.shape = (channels, *source.shape[1:])
+
+    def read(self, indices: Indices) -> Tensor:
+        images = self.source.read(indices)
+        if self.shape[0] == 3:
+            return images.repeat(1, 3, 1, 1)
+        return (images * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True).clamp_(0, 1)
+
+    def content_hash(self) -> str:
+        return self.source.fingerprint
+
+
+def with_channels(data: Dataset, channels: int | None) -> Dataset:
+    info = data.info
+    if channels is None or channels == info.shape[0]:
+        return data
+    if info.shape[0] not in (1, 3):
+        raise InputError(
+            f"The images of {info.name} have {info.shape[0]} channels, so they are neither grey "
+            "nor RGB. Leave --channels out, or convert them yourself."
+        )
+    sources = {"test": data.test, "train": data.train}
+    splits = {key: ConvertedSplit(split, channels) for key, split in sources.items() if split}
+    notes = [*data.notes, three_channel_note(info.name)] if channels == 3 else data.notes
+    new = assemble(info.name, splits, info.class_names, data.labels_are_names, notes)
+    return replace(data, info=new.info, test=new.test, train=new.train, notes=new.notes)
+
+
+def three_channel_note(name: str) -> str:
+    return (
+        f"The grey images of {name} are read as colour, so an attack changes each of the three "
+        "channels separately. With --channels 1 it changes one."
+    )

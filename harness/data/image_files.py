@@ -1,0 +1,147 @@
+"""A data set of image files, decoded a batch at a time."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from statistics import median, mode
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.core.errors import InputError
+from harness.core.framing import frame, framing_digest
+from harness.core.info import Framing
+from harness.core.storage import digest, file_digest
+from harness.data import images
+from harness.data.channels import three_channel_note
+from harness.data.folders import Listing
+from harness.data.labels import read_labels
+from harness.data.limits import MAX_IMAGE_SIDE
+from harness.data.options import ReadingOptions
+from harness.data.splits import Dataset, Indices, Split, assemble
+from harness.data.text import printable
+from harness.data.white_levels import SIXTEEN_BITS
+
+_LARGEST_KEPT_SIDE = 1024
+_USUAL_SIDE = 224
+_MOST_ELONGATION = 100
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class FileSplit(Split):
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        labels: Indices,
+        channels: int,
+        framing: Framing,
+        whites: images.Whites,
+    ) -> None:
+        self.paths, self.labels, self.framing, self.whites = paths, labels, framing, whites
+        self.shape = (channels, *framing.size)
+
+    def read(self, indices: Indices) -> Tensor:
+        return torch.stack(_in_threads(self._read_one, indices))
+
+    def check(self, indices: Indices) -> None:
+        _in_threads(lambda index: self._read_one(index).shape, indices)
+
+    def content_hash(self) -> str:
+        hashed = hashlib.sha256(framing_digest(self.framing).encode())
+        if levels := images.unusual_whites(self.whites):
+            hashed.update(digest(levels).encode())
+        for path in self.paths:
+            hashed.update(file_digest(path).encode())
+        return hashed.hexdigest()
+
+    def framed(self, framing: Framing) -> Split:
+        return FileSplit(self.paths, self.labels, self.shape[0], framing, self.whites)
+
+    def _read_one(self, index: int) -> Tensor:
+        with images.opened(self.paths[index]) as image:
+            seen = images.as_seen(image, self.shape[0], self.whites)
+            framed = frame(images.without_far_ends(seen, self.framing), self.framing)
+        return images.to_tensor(framed).expand(self.shape[0], -1, -1)
+
+
+def from_files(
+    name: str, listings: Mapping[str, Listing], options: ReadingOptions, notes: Sequence[str]
+) -> Dataset:
+    """A data set from the (path, label) pairs of each split."""
+    if (options.image_size or 0) > MAX_IMAGE_SIDE:
+        raise InputError(
+            f"--image-size {options.image_size} is over the limit of {MAX_IMAGE_SIDE:,}. Give the "
+            "side of the model's input in pixels, such as 224."
+        )
+    words = {key: [label for _, label in rows] for key, rows in listings.items()}
+    labels = read_labels(words, name, order=options.class_order, numbers_may_be_names=True)
+    paths = {key: [path for path, _ in rows] for key, rows in listings.items()}
+    headers = {path: images.read_header(path) for path in paths["test"]}
+    tested = [headers[path] for path in paths["test"]]
+    if any(header.deep for header in tested):  # both splits get the same white level
+        headers |= {path: images.read_header(path) for path in paths.get("train", ())}
+    grey = all(header.grey for header in tested)
+    channels = options.channels or (1 if grey else 3)
+    framing, resizing_notes = _framing([h.size for h in tested], options.image_size, name)
+    _refuse_lost_bits([p for p, h in headers.items() if h.cut_to_8_bits], options.white_level)
+    ranges = _in_threads(_extremes, [path for path, header in headers.items() if header.deep])
+    whites, white_notes = images.find_whites(ranges, options.white_level, name)
+    notes = [*notes, *resizing_notes, *white_notes]
+    if grey and channels == 3:
+        notes.append(three_channel_note(name))
+    splits = {
+        key: FileSplit(paths[key], labels.by_split[key], channels, framing, whites) for key in paths
+    }
+    data = assemble(name, splits, labels.class_names, labels.are_names, [*notes, *labels.notes])
+    return replace(data, assumed_order=labels.assumed_order)
+
+
+def _framing(
+    sizes: Sequence[tuple[int, int]], side: int | None, name: str
+) -> tuple[Framing, list[str]]:
+    usual = mode(sizes)
+    if side is None and len(set(sizes)) == 1 and max(usual) <= _LARGEST_KEPT_SIDE:
+        return Framing(usual, resize=usual), []
+    if side is None and median(max(size) / min(size) for size in sizes) > _MOST_ELONGATION:
+        raise InputError(
+            f"The images of {name} are thin strips, such as {usual[1]}×{usual[0]}, and cropping "
+            "them to a square would leave next to nothing. Pass them as arrays to keep their "
+            "size, or give --image-size to crop them anyway."
+        )
+    side = side or min(round(median(map(min, sizes))), _USUAL_SIDE)
+    note = (
+        f"Images of {name} are resized and centre-cropped to {side}×{side} for models that "
+        "bring no preprocessing of their own. --image-size changes that."
+    )
+    return Framing((side, side), resize=side), [note]
+
+
+def _refuse_lost_bits(paths: Sequence[Path], white: int | None) -> None:
+    """The upper 8 of 16 bits do for full-range colour images, but not for those of 12 bits."""
+
+    def is_dark(path: Path) -> bool:
+        with images.opened(path) as image:
+            return bool(np.asarray(image.convert("RGB")).max() < 2 ** (12 - 8))
+
+    if paths and white != SIXTEEN_BITS and (white or all(map(is_dark, paths))):
+        raise InputError(
+            f"{printable(paths[0])} has 16 bits a colour, but its white seems to be far below "
+            f"{SIXTEEN_BITS}, and only the upper 8 bits of such files can be read. Save the images "
+            "with 8 bits, or pass them as arrays with --white-level. If they are meant to be "
+            f"dark, give --white-level {SIXTEEN_BITS}."
+        )
+
+
+def _extremes(path: Path) -> tuple[str, float, float]:
+    with images.opened(path) as image:
+        return images.extremes(image)
+
+
+def _in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, items))
