@@ -1,24 +1,57 @@
-"""Whole commands in fresh processes: start-up time, and growth with the number of images."""
+"""Whole commands in fresh processes: start-up time, growth with the input, and shared cores."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from statistics import median
+
+import numpy as np
+
+_TINY_MODEL = """
+import harness, torch
+
+@harness.register_model("tiny")
+class Tiny(harness.ModelAdapter):
+    def forward(self, images):
+        return 10 * (images.mean((1, 2, 3)) - 0.5)
+
+    def predict(self, images):
+        signals = {"spread": images.std((1, 2, 3)), "corner": images[:, 0, 0, 0]}
+        return harness.Prediction(self(images), signals)
+"""
+
+
+def _start(line: str, **variables: str) -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-m", "harness", *line.split()]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(command, stdout=quiet, stderr=quiet, env=os.environ | variables)
+
+
+def _peak(process: "subprocess.Popen[bytes]") -> float:
+    """Wait for it, and return its peak memory in MiB."""
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{process.args!r} failed")
+    return usage.ru_maxrss / 1024
 
 
 def _run(line: str) -> tuple[float, float]:
     """Seconds, and peak memory in MiB."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "harness", *line.format(out=folder).split()]
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(f"`{line}` failed")
-        return time.perf_counter() - started, usage.ru_maxrss / 1024
+        memory = _peak(_start(line.format(out=folder)))
+        return time.perf_counter() - started, memory
+
+
+def _row(title: str, line: str, repeats: int) -> list[str]:
+    seconds, memory = zip(*(_run(line) for _ in range(repeats)), strict=True)
+    return [title, f"{median(seconds):.1f}", f"{median(memory):.0f}"]
 
 
 def startup(repeats: int) -> Iterator[list[str]]:
@@ -29,5 +62,46 @@ def startup(repeats: int) -> Iterator[list[str]]:
 def scale(repeats: int) -> Iterator[list[str]]:
     for count in (1000, 10_000):
         line = f"evaluate --models kcn --dataset mnist --samples {count}"
-        seconds, memory = zip(*(_run(line + " --out {out}") for _ in range(repeats)), strict=True)
-        yield [line, f"{median(seconds):.1f}", f"{median(memory):.0f}"]
+        yield _row(line, line + " --out {out}", repeats)
+
+
+def memory(repeats: int) -> Iterator[list[str]]:
+    """Work whose input is larger than the memory that it may take."""
+    random = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tiny.py").write_text(_TINY_MODEL)
+        evaluate = f"evaluate --plugin {folder}/tiny.py --models tiny --dataset {folder}/data.npz"
+
+        def make_data(count: int, *shape: int) -> None:
+            images = random.integers(256, size=(count, *shape), dtype=np.uint8)
+            np.savez(f"{folder}/data.npz", x_test=images, y_test=np.arange(count) % 2)
+
+        for count in (10_000, 100_000):
+            make_data(count, 4, 4)
+            _run(f"{evaluate} --attacks fgsm noise --out {folder}/{count}")
+            yield _row(
+                f"report, {count:,} images at 31 budgets", f"report {folder}/{count}", repeats
+            )
+        make_data(16, 1024, 1024, 3)
+        title = "--save-adversarial, 16 images of 1024×1024 at 31 budgets"
+        yield _row(title, f"{evaluate} --attacks fgsm --save-adversarial --out {{out}}", repeats)
+
+
+def sharing(repeats: int) -> Iterator[list[str]]:
+    """Training jobs that each take all the cores. The seconds are those of the epochs alone."""
+    line = "evaluate --models cnn --dataset mnist --quick --attacks none --out {}/run"
+    threads = str(os.cpu_count())
+
+    def epochs(jobs: int) -> float:
+        with ExitStack() as stack:
+            folders = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(jobs)]
+            for process in [
+                _start(line.format(f), HARNESS_CACHE=f, OMP_NUM_THREADS=threads) for f in folders
+            ]:
+                _peak(process)
+            runs = [json.loads(Path(f, "run/results.json").read_bytes()) for f in folders]
+        return float(max(sum(e["seconds"] for e in run["models"][0]["history"]) for run in runs))
+
+    for jobs in (1, 2):
+        seconds = median(epochs(jobs) for _ in range(repeats))
+        yield [f"training cnn --quick, {jobs} at once", f"{seconds:.1f}", ""]

@@ -1,12 +1,12 @@
 """Histograms of signals, and ROC curves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from sklearn.metrics import roc_curve
 
 from harness.analysis.outcomes import Outcomes
 from harness.analysis.statistics import Array
@@ -26,7 +26,6 @@ def histograms(view: View) -> Iterator[Figure]:
     canvas, grid = panels(len(shown), (3.0, 2.4))
     for axes, (model, signal) in zip(grid, shown, strict=True):
         draw_histogram(view, {view.eps: axes}, model, signal)
-        model.release()
         axes.set_title(shorten(model.entry.model))
     histogram_legend(view, canvas)
     caption = (
@@ -41,7 +40,7 @@ def draw_histogram(view: View, grid: dict[float, Axes], model: Outcomes, signal:
     attacks = [pair for pair in zip(detection_pair(model), _LINES, strict=True) if pair[0]]
     clean = model.detectors.scores(model.clean, signal)
     scores = {
-        (line, eps): model.detectors.scores(model.at(str(attack), eps), signal).copy()
+        (line, eps): model.detectors.scores(model.at(str(attack), eps), signal)
         for attack, line in attacks
         for eps in grid
     }
@@ -89,14 +88,13 @@ def roc_curves(view: View) -> Iterator[Figure]:
     for model in models:
         for attack, line in zip(detection_pair(model), _LINES, strict=True):
             if attack is not None:
-                records = model.records(attack)
                 for signal in model.detectors.names:
-                    attacked = model.detectors.scores(records, signal)[records["eps"] > 0]
+                    by_budget = model.detectors.scores_by_budget(model.records(attack), signal)
+                    attacked = compress(by_budget, model.budgets)  # leaves out ε = 0
                     curve = _roc(model.detectors.scores(model.clean, signal), attacked)
                     grid[signals.index(signal)].plot(
                         *curve, line, color=view.colours[model.entry.model]
                     )
-        model.release()
     for axes, signal in zip(grid, signals, strict=True):
         axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.5)
         axes.set(title=shorten(signal), xlabel="False-alarm rate", ylabel="Detection rate")
@@ -106,14 +104,18 @@ def roc_curves(view: View) -> Iterator[Figure]:
     yield finish(canvas, view.file("roc"), caption, view.name)
 
 
-def _roc(clean: Array, attacked: Array) -> tuple[Array, Array]:
-    is_attacked = np.repeat([False, True], [len(clean), len(attacked)])
-    alarms, detections, _ = roc_curve(
-        is_attacked, np.concatenate([clean, attacked]).clip(-1e300, 1e300)
-    )
-    travelled = alarms + detections
-    kept = np.unique(travelled.searchsorted(np.linspace(0, travelled[-1], _ROC_POINTS)))
-    return alarms[kept], detections[kept]
+def _roc(clean: Array, attacked: Iterable[Array]) -> tuple[Array, Array]:
+    """The curve at a few hundred of the clean scores, pooled over sets of attacked ones."""
+    spread = np.linspace(0, len(clean) - 1, _ROC_POINTS).astype(int)
+    thresholds = np.unique([-np.inf, *np.sort(clean)[spread], np.inf])
+
+    def share_above(scores: Array) -> Array:
+        # Both sides of each threshold, so that tied scores draw a straight line.
+        ranked = np.sort(scores)
+        ends = [ranked.searchsorted(thresholds, side) for side in ("left", "right")]
+        return np.asarray(1 - np.stack(ends, 1).ravel() / len(scores))
+
+    return share_above(clean), np.mean([*map(share_above, attacked)], 0)
 
 
 def _scored_models(view: View) -> list[Outcomes]:

@@ -20,12 +20,11 @@ Strip = tuple[str, Array, Sequence[tuple[str, str]]]
 def galleries(view: View) -> Iterator[Figure]:
     for model in view.models:
         attack = next(iter(most_telling(model)), None)
-        stored = examples_of(model, attack) if attack else {}
+        stored = examples_of(model, attack, near=view.eps) if attack else {}
         clean = examples_of(model, CLEAN).get(0.0)
         if not stored or clean is None:
             continue
-        eps = min(stored, key=lambda budget: abs(budget - view.eps))
-        attacked = stored[eps]
+        ((eps, attacked),) = stored.items()
         delta = attacked.images - clean.images
         gain = 0.5 / (float(np.abs(delta).max()) or 0.5)
         strips: list[Strip] = [
@@ -41,7 +40,6 @@ def galleries(view: View) -> Iterator[Figure]:
             f"{name} on random images of {view.name} under {attack} at ε = {view.units.long(eps)}. "
             "Wrong answers are red and marked ✗; a signal over its threshold is marked ⚑."
         )
-        model.release()
         yield finish(image_grid(strips), view.file(f"gallery-{slug(name)}"), caption, view.name)
 
 

@@ -37,7 +37,7 @@ def robustness_rows(outcomes: Outcomes, attack: str, units: str) -> Iterator[Row
 
 def radius_rows(outcomes: Outcomes, attack: str, units: str) -> Iterator[Row]:
     """The median smallest perturbation. An image that is wrong unattacked has the radius 0."""
-    radii = outcomes.at(attack, outcomes.budgets[-1])["radius"].to_numpy(np.float64)
+    radii = outcomes.records(attack)["radius"][-1].astype(np.float64)
     if not np.isnan(radii).all():
         summary = {"median": float(np.median(radii)), "not_found": int(np.isinf(radii).sum())}
         yield outcomes.names | {"attack": attack, "eps_units": units, "n": len(radii)} | summary

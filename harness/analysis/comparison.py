@@ -88,8 +88,6 @@ def differences(old: Outcomes, new: Outcomes) -> Iterator[Row]:
             "second_accuracy": float(after.mean()),
             **gap,
         }
-    old.release()
-    new.release()
 
 
 def require_comparable(first: RunFolder, second: RunFolder) -> None:

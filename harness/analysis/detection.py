@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.analysis.accuracy import Row
 from harness.analysis.outcomes import Outcomes, is_correct
-from harness.analysis.statistics import Array, auc, wilson
+from harness.analysis.statistics import Array, Ranks, auc, wilson
 from harness.records.schema import OOD, WORST_CASE
 
 
@@ -22,33 +22,40 @@ class Detection:
         wrong = np.tile(~is_correct(outcomes.clean), (len(outcomes.budgets), 1))
         self.evaded = {signal: wrong & ~flags for signal, flags in self.flagged.items()}
 
-    def attack_rows(self, attack: str) -> list[Row]:
-        outcomes, rows = self.outcomes, []
-        records, wrong = outcomes.records(attack), ~outcomes.correct(attack)
-        successful = wrong & is_correct(outcomes.clean)
-        origins = np.broadcast_to(np.arange(wrong.shape[1]), wrong.shape)
-        attacked = [at for at, eps in enumerate(outcomes.budgets) if eps]
-        groups: list[tuple[float | None, list[int]]] = [
-            (outcomes.budgets[at], [at]) for at in attacked
-        ]
-        for signal, clean in self.clean.items():
-            flags = None
+    def attack_rows(self, attack: str) -> Iterator[Row]:
+        for signal in self.clean:
+            yield from self._signal_rows(attack, signal)
+
+    def _signal_rows(self, attack: str, signal: str) -> Iterator[Row]:
+        """A row for each budget above 0, and one that pools them."""
+        outcomes, clean = self.outcomes, self.clean[signal]
+        wrong, before = ~outcomes.correct(attack), is_correct(outcomes.clean)
+        flags, images = np.zeros_like(wrong), np.arange(len(clean))
+
+        def row(eps: float | None, at: list[int], every: Ranks, successful: Ranks) -> Row:
+            row = self._row(attack, signal, eps)
+            row |= _area("auc", every.auc()) | _area("auc_successful", successful.auc())
             if signal in self.flagged:
-                flags = outcomes.grid(self.detectors.flags(records, signal))
-                self.evaded[signal] |= wrong & ~flags
-            if not (outcomes.entry.attacks[attack].full_effort and attacked):
-                continue
-            scores = outcomes.grid(self.detectors.scores(records, signal))
-            for eps, at in [*groups, (None, attacked)]:
-                row = self._row(attack, signal, eps)
-                hits = successful[at]
-                row |= _area("auc", clean, scores[at].ravel(), origins[at].ravel())
-                row |= _area("auc_successful", clean, scores[at][hits], origins[at][hits])
-                if flags is not None:
-                    row["detection_rate"] = float(flags[at][:, outcomes.scored].mean())
-                    row |= self._unflagged(wrong[at] & ~flags[at])
-                rows.append(row)
-        return rows
+                row["detection_rate"] = float(flags[at][:, outcomes.scored].mean())
+                row |= self._unflagged(wrong[at] & ~flags[at])
+            return row
+
+        pooled = pooled_successful = Ranks.of(clean, clean[:0], images[:0])
+        attacked = []
+        by_budget = self.detectors.scores_by_budget(outcomes.records(attack), signal)
+        for at, (eps, scores) in enumerate(zip(outcomes.budgets, by_budget, strict=True)):
+            if signal in self.flagged:
+                flags[at] = self.detectors.flags_of(scores, signal)
+                self.evaded[signal][at] |= wrong[at] & ~flags[at]
+            if eps and outcomes.entry.attacks[attack].full_effort:
+                hits = wrong[at] & before
+                every = Ranks.of(clean, scores, images)
+                successful = Ranks.of(clean, scores[hits], images[hits])
+                pooled, pooled_successful = pooled + every, pooled_successful + successful
+                attacked.append(at)
+                yield row(eps, [at], every, successful)
+        if attacked:
+            yield row(None, attacked, pooled, pooled_successful)
 
     def worst_case_rows(self) -> Iterator[Row]:
         """Wrong and unflagged unattacked, or under any attack at this budget or a smaller one."""
@@ -61,7 +68,7 @@ class Detection:
                 yield self._row(WORST_CASE, signal, eps) | self._unflagged(row[None])
 
     def ood_rows(self, other: str) -> Iterator[Row]:
-        records = self.outcomes.records(OOD)
+        records = self.outcomes.unattacked(OOD)
         for signal, clean in self.clean.items():
             scores = self.detectors.scores(records, signal)
             flagged = (
@@ -70,7 +77,7 @@ class Detection:
             yield (
                 self.outcomes.names
                 | {"other": other, "signal": signal, "n": len(scores)}
-                | _area("auc", clean, scores, len(clean) + np.arange(len(scores)))
+                | _area("auc", auc(clean, scores, len(clean) + np.arange(len(scores))))
                 | {"detection_rate": flagged}
             )
 
@@ -102,6 +109,6 @@ class Detection:
         return row
 
 
-def _area(name: str, clean: Array, scores: Array, origins: Array) -> Row:
-    values = auc(clean, scores, origins) or (None, None, None)
+def _area(name: str, area: tuple[float, float, float] | None) -> Row:
+    values = area or (None, None, None)
     return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))

@@ -18,8 +18,8 @@ class Examples:
     records: pd.DataFrame
 
 
-def examples_of(model: Outcomes, attack: str) -> dict[float, Examples]:
-    """By budget. They are the very images that were judged, in half precision."""
+def examples_of(model: Outcomes, attack: str, near: float | None = None) -> dict[float, Examples]:
+    """By budget, or at the one `near` a budget. They are the images judged, in half precision."""
     found = {}
     for stem in model.entry.attacks[attack].files:
         try:
@@ -27,11 +27,17 @@ def examples_of(model: Outcomes, attack: str) -> dict[float, Examples]:
                 stored = dict(file)
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # only a first slice has any
             continue
-        for at, eps in enumerate(stored["eps"].tolist()):
-            records = model.clean if attack == CLEAN else model.at(attack, eps)
-            drawn = (
-                stored["reconstructions"][at].astype(float) if "reconstructions" in stored else None
-            )
-            rows = records.set_index("index").loc[stored["index"]]
-            found[eps] = Examples(stored["images"][at].astype(float), drawn, rows)
-    return dict(sorted(found.items()))
+        found |= {eps: (stored, at) for at, eps in enumerate(stored["eps"].tolist())}
+    budgets = sorted(found)
+    if near is not None:
+        budgets = sorted(budgets, key=lambda eps: abs(eps - near))[:1]
+    return {eps: _examples(model, attack, eps, *found[eps]) for eps in budgets}
+
+
+def _examples(
+    model: Outcomes, attack: str, eps: float, stored: dict[str, Array], at: int
+) -> Examples:
+    records = model.clean if attack == CLEAN else model.at(attack, eps)
+    drawn = stored["reconstructions"][at].astype(float) if "reconstructions" in stored else None
+    rows = records.set_index("index").loc[stored["index"]]
+    return Examples(stored["images"][at].astype(float), drawn, rows)

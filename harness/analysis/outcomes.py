@@ -9,7 +9,7 @@ import pandas as pd
 
 from harness.analysis.statistics import Array
 from harness.analysis.thresholds import Detectors, calibrate
-from harness.records import consistency
+from harness.records.columns import Columns
 from harness.records.completeness import Gap, gaps_in_worst_case
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, ModelEntry
@@ -25,14 +25,14 @@ def is_correct(records: pd.DataFrame) -> Array:
 
 @dataclass
 class Outcomes:
-    """Arrays are budgets × images, both rising. One attack's records are in memory at a time."""
+    """Arrays are budgets × images, both rising."""
 
     folder: RunFolder
     entry: ModelEntry
     dataset: DatasetEntry
     gaps: Sequence[Gap] = ()
     units: str | None = None
-    _last: tuple[str, pd.DataFrame] | None = field(default=None, repr=False)
+    _records: dict[str, Columns] = field(default_factory=dict, repr=False)
     _correct: dict[str, Array] = field(default_factory=dict, repr=False)
 
     @property
@@ -68,29 +68,30 @@ class Outcomes:
         """The attacks of these names, whatever their options."""
         return [name for name in self.attacks if name.partition(":")[0] in kinds]
 
-    def records(self, attack: str) -> pd.DataFrame:
-        if self._last is None or self._last[0] != attack:
-            self._last = None
-            self._last = attack, self._read(attack)
-        return self._last[1]
-
-    def release(self) -> None:
-        self._last = None
+    def records(self, attack: str) -> Columns:
+        if attack not in self._records:
+            files, images = self.entry.attacks[attack].files, self.clean["index"].to_numpy()
+            names = self._names(attack)
+            self._records[attack] = Columns(self.folder, files, names, self.budgets, images)
+        return self._records[attack]
 
     def at(self, attack: str, eps: float) -> pd.DataFrame:
-        start = self.budgets.index(eps) * len(self.clean)
-        return self.records(attack).iloc[start : start + len(self.clean)]
+        return self.records(attack).at(eps)
 
-    def grid(self, values: Array) -> Array:
-        return values.reshape(len(self.budgets), len(self.clean))
+    def unattacked(self, name: str) -> pd.DataFrame:
+        """The records of the clean, the calibration or the out-of-distribution images."""
+        return self.folder.read(self.entry.attacks[name].files, self._names(name))
 
     @cached_property
     def clean(self) -> pd.DataFrame:
-        return self._read(CLEAN)
+        clean = self.unattacked(CLEAN)
+        if len(clean) != self.dataset.evaluated:
+            self.folder.refuse_contradictions([f"the records are of {len(clean):,} images"])
+        return clean
 
     @cached_property
     def calibration(self) -> pd.DataFrame | None:
-        return self._read(CALIBRATION) if CALIBRATION in self.entry.attacks else None
+        return self.unattacked(CALIBRATION) if CALIBRATION in self.entry.attacks else None
 
     @cached_property
     def detectors(self) -> Detectors:
@@ -111,7 +112,8 @@ class Outcomes:
                 assert self.has_worst_case, "a worst case over missing attacks would flatter"
                 self._correct[attack] = self.survivors(self.attacks)
             else:
-                self._correct[attack] = self.grid(is_correct(self.records(attack)))
+                answers = self.records(attack)["prediction"]
+                self._correct[attack] = answers == self.clean["label"].to_numpy()
         return self._correct[attack]
 
     def survivors(self, attacks: list[str]) -> Array:
@@ -125,11 +127,8 @@ class Outcomes:
         left = self.survivors([name for name in self.attacks if name not in attacks])
         return left & ~self.survivors(attacks)
 
-    def _read(self, attack: str) -> pd.DataFrame:
-        names = self.names | {"attack": attack} | ({"eps_units": self.units} if self.units else {})
-        records = self.folder.read(self.entry.attacks[attack].files, names)
-        self.folder.refuse_contradictions(consistency.in_records(records, attack, self.dataset))
-        return records
+    def _names(self, attack: str) -> dict[str, str]:
+        return self.names | {"attack": attack} | ({"eps_units": self.units} if self.units else {})
 
 
 def each_model(folder: RunFolder) -> Iterator[Outcomes]:

@@ -113,7 +113,6 @@ def analyse(folder: RunFolder) -> Results:
         rows["findings"].append({"model": gap.model, "dataset": gap.dataset} | asdict(finding))
     for outcomes in models:
         _analyse_model(outcomes, manifest, rows)
-        outcomes.release()
     headlines = _headline_budgets(_table("robustness", rows), manifest)
     rows["classes"] = [row for o in models for row in class_rows(o, headlines[o.dataset.name])]
     rows["findings"].sort(key=lambda row: _SEVERITIES.index(row["severity"]))

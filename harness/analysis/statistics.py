@@ -43,27 +43,50 @@ def paired(first: Array, second: Array) -> Paired:
     return Paired((ahead - behind) / len(first), low, high, ahead, behind, p)
 
 
-def auc(clean: Array, attacked: Array, origins: Array) -> tuple[float, float, float] | None:
-    """The area under the ROC curve with its 95% interval; None if either side is empty.
+@dataclass(frozen=True)
+class Ranks:
+    """How attacked scores rank among clean ones. Adding those of several budgets pools them."""
 
-    `origins` gives, for each attacked score, a number for the image it came from: that image's
-    position in `clean`, or a larger one. Scores of one image are not independent, so DeLong's
-    variance is summed by image (Obuchowski, 1997). The interval is symmetric on the logit scale,
-    because a plain one is far too short near 0 and 1.
-    """
-    if not len(clean) or not len(attacked):
-        return None
-    above = _placements(attacked, clean)
-    area = float(above.mean())
-    influence = np.bincount(origins, (above - area) / len(attacked), minlength=len(clean))
-    influence[: len(clean)] += (1 - _placements(clean, attacked) - area) / len(clean)
-    variance = (influence**2).sum() * len(influence) / max(len(influence) - 1, 1)
-    if area in (0, 1):
-        bound = _bound_after_no_overlap(min(len(clean), len(np.unique(origins))))
-        return (area, bound, 1.0) if area else (area, 0.0, 1 - bound)
-    half = _Z * math.sqrt(variance) / (area * (1 - area))
-    low, high = special.expit(special.logit(area) + np.array([-half, half])).tolist()
-    return area, low, high
+    above: Array
+    """For each image, the summed share of clean scores below its attacked ones."""
+    counts: Array
+    """For each image, the number of its attacked scores."""
+    below: Array
+    """For each clean score, the number of attacked ones below it. Ties count as half."""
+
+    @classmethod
+    def of(cls, clean: Array, attacked: Array, origins: Array) -> "Ranks":
+        """`origins` numbers each attacked score's image: its position in `clean`, or more."""
+        above = np.bincount(origins, _below(attacked, clean) / max(len(clean), 1), len(clean))
+        return cls(above, np.bincount(origins, minlength=len(clean)), _below(clean, attacked))
+
+    def __add__(self, other: "Ranks") -> "Ranks":
+        return Ranks(self.above + other.above, self.counts + other.counts, self.below + other.below)
+
+    def auc(self) -> tuple[float, float, float] | None:
+        """The area under the ROC curve with its 95% interval; None if either side is empty.
+
+        Scores of one image are not independent, so DeLong's variance is summed by image
+        (Obuchowski, 1997). The interval is symmetric on the logit scale, because a plain one is
+        far too short near 0 and 1.
+        """
+        clean, attacked = len(self.below), int(self.counts.sum())
+        if not clean or not attacked:
+            return None
+        area = float(1 - self.below.sum() / (clean * attacked))
+        if area in (0, 1):
+            bound = _bound_after_no_overlap(min(clean, int((self.counts > 0).sum())))
+            return (area, bound, 1.0) if area else (area, 0.0, 1 - bound)
+        influence = (self.above - area * self.counts) / attacked
+        influence[:clean] += (1 - self.below / attacked - area) / clean
+        variance = (influence**2).sum() * len(influence) / max(len(influence) - 1, 1)
+        half = _Z * math.sqrt(variance) / (area * (1 - area))
+        low, high = special.expit(special.logit(area) + np.array([-half, half])).tolist()
+        return area, low, high
+
+
+def auc(clean: Array, attacked: Array, origins: Array) -> tuple[float, float, float] | None:
+    return Ranks.of(clean, attacked, origins).auc()
 
 
 def _bound_after_no_overlap(images: int) -> float:
@@ -79,12 +102,12 @@ def _bound_after_no_overlap(images: int) -> float:
     return float(optimize.brentq(excess, 0, 1))
 
 
-def _placements(scores: Array, others: Array) -> Array:
-    """The share of `others` below each score, counting ties as half."""
+def _below(scores: Array, others: Array) -> Array:
+    """The number of `others` below each score, counting ties as half."""
     others, order = np.sort(others), np.argsort(scores)
-    ranked, shares = scores[order], np.empty(len(scores))
-    shares[order] = others.searchsorted(ranked, "left") + others.searchsorted(ranked, "right")
-    return shares / (2 * len(others))
+    ranked, counts = scores[order], np.empty(len(scores))
+    counts[order] = others.searchsorted(ranked, "left") + others.searchsorted(ranked, "right")
+    return counts / 2
 
 
 def calibration_error(confidence: Array, correct: Array) -> float:

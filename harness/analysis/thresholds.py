@@ -1,13 +1,15 @@
 """A model's detectors, each with one threshold that is set on clean calibration images."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 import pandas as pd
 
 from harness.analysis.statistics import Array
+from harness.records.columns import Columns, Records
 from harness.records.schema import BASELINES, COMBINED, signal_column
 
 FALSE_ALARM_RATE = 0.05
@@ -24,26 +26,35 @@ class Detectors:
         combined = [COMBINED] if len(self.own) > 1 and self.medians else []
         return [*self.own, *combined, *BASELINES]
 
-    def scores(self, records: pd.DataFrame, name: str) -> Array:
+    def scores(self, records: Records, name: str) -> Array:
         """A NaN signal counts as the most suspicious value.
 
         `combined` is the largest own signal, each scaled so that its clean median is 0 and its
         threshold 1.
         """
         if name != COMBINED:
-            values = records[signal_column(name)].to_numpy(np.float64)
-            return np.where(np.isnan(values), np.inf, values)
-        with np.errstate(invalid="ignore"):
-            scaled = [
-                (self.scores(records, own) - self.medians[own])
-                / max(self.thresholds[own] - self.medians[own], 1e-12)
-                for own in self.own
-            ]
-        return np.asarray(np.nan_to_num(scaled, nan=np.inf, posinf=np.inf).max(0))
+            values = np.array(records[signal_column(name)], np.float64)
+            return np.nan_to_num(values, copy=False, nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        return reduce(np.maximum, (self._scaled(records, own) for own in self.own))
 
-    def flags(self, records: pd.DataFrame, name: str) -> Array:
-        scores = self.scores(records, name)
+    def scores_by_budget(self, records: Columns, name: str) -> Iterator[Array]:
+        """The rows of `scores`, without ever holding all of them in double precision."""
+        columns = [*map(signal_column, self.own if name == COMBINED else [name])]
+        for rows in zip(*(records[column] for column in columns), strict=True):
+            yield self.scores(dict(zip(columns, rows, strict=True)), name)
+
+    def flags(self, records: Records, name: str) -> Array:
+        return self.flags_of(self.scores(records, name), name)
+
+    def flags_of(self, scores: Array, name: str) -> Array:
         return np.asarray((scores > self.thresholds[name]) | (scores == np.inf))
+
+    def _scaled(self, records: Records, own: str) -> Array:
+        scores = self.scores(records, own)
+        with np.errstate(invalid="ignore"):
+            scores -= self.medians[own]
+            scores /= max(self.thresholds[own] - self.medians[own], 1e-12)
+        return np.nan_to_num(scores, copy=False, nan=np.inf, posinf=np.inf)
 
 
 def calibrate(records: pd.DataFrame, own: Sequence[str]) -> Detectors:

@@ -32,7 +32,6 @@ def histograms_by_budget(view: View) -> Iterator[Figure]:
         histogram_legend(view, canvas)
         caption = f"KCN's {signal} on {view.name} as ε grows to {view.units.long(budgets[-1])}."
         yield finish(canvas, view.file(f"histograms-{signal}"), caption, view.name)
-    model.release()
 
 
 def auc_by_budget(view: View) -> Figure:
@@ -61,7 +60,6 @@ def reconstructions(view: View) -> Figure:
             for kind, images in pairs.items():
                 row = np.stack(images)[:, :2].swapaxes(0, 1).reshape(-1, *drawn[0].shape[1:])
                 strips.append((f"{model.entry.model}\n{kind}", row, words * (kind == "redrawn")))
-        model.release()
     caption = f"Two images of {view.name} under growing white-box FGSM, and their reconstructions."
     return finish(
         image_grid(strips, cell=0.66, gap=0.06), view.file("reconstructions"), caption, view.name

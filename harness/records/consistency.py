@@ -2,12 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
-import numpy as np
-import pandas as pd
-
 from harness.core.errors import some
-from harness.records.manifest import DatasetEntry, Manifest
-from harness.records.schema import CLEAN, RESERVED_ATTACKS
+from harness.records.manifest import Manifest
+from harness.records.schema import CLEAN
 
 
 def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
@@ -33,15 +30,3 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
     # After a failure, earlier records stay for the next attempt.
     if not manifest.failures and (unlisted := set(stored) - listed):
         yield f"it leaves out the records {some(sorted(unlisted), 2)}"
-
-
-def in_records(records: pd.DataFrame, attack: str, dataset: DatasetEntry) -> Iterator[str]:
-    """`records` are all those of one model and attack, sorted by budget."""
-    if attack in RESERVED_ATTACKS and attack != CLEAN:
-        return
-    budgets = [0.0] if attack == CLEAN else dataset.budgets
-    found, counts = np.unique(records["eps"], return_counts=True)
-    if found.tolist() != budgets:
-        yield f"the records of {attack} have the budgets {some(f'{eps:.4g}' for eps in found)}"
-    elif (counts != dataset.evaluated).any():
-        yield f"the records of {attack} do not have {dataset.evaluated:,} images at each budget"

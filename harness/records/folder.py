@@ -205,25 +205,26 @@ class RunFolder:
         for path in list(self.path.glob("replay/*.npz")):
             supersede(path)
 
-    def read(self, stems: Sequence[str], names: Mapping[str, str] | None = None) -> pd.DataFrame:
-        """The rows of these files, by budget and image, without the names that they share.
+    def checked(self, stem: str, names: Mapping[str, str] | None = None) -> Path:
+        """The record file. One that is damaged, or carries other names than these, is refused."""
+        if not self._intact(stem):
+            raise InputError(f"{self._file(stem)} is missing or damaged. {self._how_to_resume()}")
+        with pq.ParquetFile(self._file(stem)) as file:
+            (found,) = next(file.iter_batches(1, columns=_SHARED_COLUMNS)).to_pylist()
+        self.refuse_contradictions(
+            f"a file that it lists under the {column} {name} is of {found[column]}"
+            for column, name in (names or {}).items()
+            if found[column] != name
+        )
+        return self._file(stem)
 
-        With `names`, files that carry other names are refused.
-        """
+    def read(self, stems: Sequence[str], names: Mapping[str, str] | None = None) -> pd.DataFrame:
+        """The rows of these files, by budget and image, without the names that they share."""
         tables = []
         for stem in stems:
-            if not self._intact(stem):
-                raise InputError(
-                    f"{self._file(stem)} is missing or damaged. {self._how_to_resume()}"
-                )
-            with pq.ParquetFile(self._file(stem)) as file:
-                (found,) = next(file.iter_batches(1, columns=_SHARED_COLUMNS)).to_pylist()
-                self.refuse_contradictions(
-                    f"a file that it lists under the {column} {name} is of {found[column]}"
-                    for column, name in (names or {}).items()
-                    if found[column] != name
-                )
-                tables.append(file.read([n for n in file.schema_arrow.names if n not in found]))
+            with pq.ParquetFile(self.checked(stem, names)) as file:
+                own = [name for name in file.schema_arrow.names if name not in _SHARED_COLUMNS]
+                tables.append(file.read(own))
         table = pa.concat_tables(tables)
         order = np.lexsort((table["index"].to_numpy(), table["eps"].to_numpy()))
         records: pd.DataFrame = table.take(order).to_pandas(categories=["split"])

@@ -100,7 +100,7 @@ def _verdicts(
         yield False, ": these weights are not the ones that the run used."
         return
     for attack in model.attacks:
-        stems, count = model.entry.attacks[attack].files, len(model.records(attack))
+        stems, count = model.entry.attacks[attack].files, model.correct(attack).size
         faults = [f for stem in stems for f in _faults(model, stem, target, manifest, given)]
         fine = f"{count:,} images are within budget and give the recorded predictions."
         yield not faults, f", {attack}: {' '.join(faults[:3]) or fine}"

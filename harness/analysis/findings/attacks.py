@@ -22,7 +22,7 @@ def from_one_attack(outcomes: Outcomes, attack: str, units: Units) -> Iterator[F
             f"{attack} proposed {repaired:,} images that were NaN, out of range or over budget. "
             "They were projected back before being judged. Fix the attack.",
         )
-    late = outcomes.grid(records["late"].to_numpy())
+    late = records["late"]
     if late.any() and outcomes.entry.attacks[attack].family != "adaptive":
         # Images that another attack breaks anyway cannot move the worst case.
         late = late & outcomes.survivors([name for name in outcomes.attacks if name != attack])

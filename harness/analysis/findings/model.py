@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from harness.analysis.findings import Finding, clearly_above
 from harness.analysis.outcomes import Outcomes, is_correct
 from harness.analysis.statistics import Array, wilson
+from harness.records.columns import Records
 from harness.records.manifest import Diagnosis
 from harness.records.schema import signal_column
 
@@ -126,8 +127,8 @@ def from_gradients_in_the_run(outcomes: Outcomes) -> Iterator[Finding]:
             )
 
 
-def nan_outputs(outcomes: Outcomes, records: pd.DataFrame, where: str) -> Iterator[Finding]:
-    broken = records["prediction"] < 0
+def nan_outputs(outcomes: Outcomes, records: Records, where: str) -> Iterator[Finding]:
+    broken = np.asarray(records["prediction"]) < 0
     if broken.any():
         yield Finding(
             "nan-output",
@@ -136,7 +137,7 @@ def nan_outputs(outcomes: Outcomes, records: pd.DataFrame, where: str) -> Iterat
             "Look for a division by zero or an overflow.",
         )
     for signal in outcomes.entry.signals:
-        if count := int((records[signal_column(signal)].isna() & ~broken).sum()):
+        if count := int((np.isnan(records[signal_column(signal)]) & ~broken).sum()):
             yield Finding(
                 "nan-signal",
                 "warning",
