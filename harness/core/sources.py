@@ -1,4 +1,4 @@
-"""Finding and hashing a user's code, so that editing it never returns stale results."""
+"""Finding and hashing a user's code, so that an edit finds no stored work. Replay sees the rest."""
 
 import inspect
 import sys

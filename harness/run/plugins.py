@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from harness.core.errors import InputError, describe
 from harness.core.registry import ATTACKS, MODELS
 from harness.core.sources import IMPORTED_WITH, is_users
 from harness.core.storage import digest
+from harness.run.crashes import watched
 
 _loaded_entry_points: set[tuple[str, str]] = set()
 
@@ -25,8 +27,13 @@ def load_plugins(plugins: Sequence[str]) -> list[str]:
             if is_file and not path.is_file():
                 raise InputError(f"The plugin {plugin} does not exist. Check the path.")
             try:
-                _import_file(path.resolve()) if is_file else _import_module(plugin)
-            except (Exception, SystemExit) as error:
+                load = (
+                    partial(_import_file, path.resolve())
+                    if is_file
+                    else partial(_import_module, plugin)
+                )
+                watched(("plugin", plugin), load)
+            except Exception as error:
                 if isinstance(error, ModuleNotFoundError) and error.name == plugin:
                     raise InputError(
                         f"The plugin '{plugin}' is neither a file nor an installed module. "
