@@ -20,7 +20,7 @@ class Examples:
 
 def examples_of(model: Outcomes, attack: str, near: float | None = None) -> dict[float, Examples]:
     """By budget, or at the one `near` a budget. They are the images judged, in half precision."""
-    found = {}
+    found: dict[float, tuple[dict[str, Array], int]] = {}
     for stem in model.entry.attacks[attack].files:
         try:
             with np.load(model.folder.examples(stem)) as file:

@@ -69,7 +69,7 @@ def _parts(output: Any) -> Mapping[Any, Any]:
         return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
     if hasattr(output, "logits"):  # it may be a property
         return {"logits": output.logits} | getattr(output, "__dict__", {})
-    return getattr(output, "__dict__", {})  # type: ignore[no-any-return]
+    return getattr(output, "__dict__", {})
 
 
 def _could_be_scores(part: Tensor, count: int) -> bool:

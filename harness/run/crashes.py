@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
@@ -65,7 +66,7 @@ def supervise() -> None:
     lifeline, held = os.pipe()
     while child := os.fork():
         if interruptible:
-            signal.signal(signal.SIGINT, lambda number, _, child=child: os.kill(child, number))
+            signal.signal(signal.SIGINT, partial(_pass_on, child))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         cause = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
         if not (step := recall("step")) or (status < 0 and cause not in _FAULTS):
@@ -77,6 +78,10 @@ def supervise() -> None:
     threading.Thread(target=_die_with_parent, args=[lifeline], daemon=True).start()
     if interruptible:
         signal.signal(signal.SIGINT, _Interrupt())
+
+
+def _pass_on(child: int, number: int, frame: FrameType | None) -> None:
+    os.kill(child, number)
 
 
 def _end_with(status: int) -> NoReturn:

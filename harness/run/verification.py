@@ -130,7 +130,7 @@ def _faults(
     scale = tuple(model.dataset.std) if manifest.eps_units == "normalized" else (1.0,)
     threat, records = (
         Threat(manifest.norm, scale),
-        model.folder.read([stem]).set_index(["eps", "index"]),
+        model.folder.read([stem]).set_index("index"),
     )
     with np.load(path) as file:
         budgets, index, clean = file["eps"].tolist(), file["index"], torch.from_numpy(file["clean"])
@@ -149,7 +149,7 @@ def _faults(
         legal = within(threat.size(images - clean), eps, threat).all()
         if not (legal and 0 <= array.min() <= array.max() <= 1):
             yield f"{path.name} holds images that are over budget or out of range."
-        if wrong := mismatches(images, records.xs(eps)):
+        if wrong := mismatches(images, records[records["eps"] == eps]):
             yield f"{wrong} images of {path.name} give another prediction than the recorded one."
 
 
