@@ -29,7 +29,7 @@ def first_difference(then: Readings, now: Readings, again: Sequence[Readings] = 
     """The name of a series that differs. What `again` differs from `now` by counts as noise."""
     for name, series in now.items():
         gaps = _gaps(then.get(name, []), series)
-        noise = np.concatenate([_gaps(rerun[name], series) for rerun in again] or [[0.0]])
+        noise = np.concatenate([_gaps(rerun[name], series) for rerun in again] or [np.zeros(1)])
         typical = _ROUNDING[name].typical + _NOISE_MARGIN * np.quantile(noise, 0.75)
         worst = _ROUNDING[name].worst + _NOISE_MARGIN * noise.max()
         if np.mean(gaps > typical) > 0.5 or gaps.max() > worst:
