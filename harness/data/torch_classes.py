@@ -1,7 +1,7 @@
 """The class names of a torch Dataset, through the wrappers around it."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,9 +93,16 @@ def _keeps_labels(origin: _Origin, names: Names, is_wrapped: bool) -> bool:
     numbering = getattr(dataset, "class_to_idx", None) or {}
     change = getattr(dataset, "target_transform", None)
     is_original = all(name in numbering or name.split(",")[0] in numbering for name in names)
-    if is_original and change and any(_as_number(change(i)) != i for i in range(len(names))):
+    if is_original and change and not _is_identity(change, len(names)):
         return False
     return not is_wrapped or [_as_number(dataset[index][1]) for index in indices] == labels
+
+
+def _is_identity(change: Callable[[int], Any], classes: int) -> bool:
+    try:
+        return all(_as_number(change(label)) == label for label in range(classes))
+    except Exception:  # the user's function may know only some classes, or take no plain int
+        return False
 
 
 def _sources(origin: _Origin) -> list[_Origin]:

@@ -168,3 +168,10 @@ def test_random_training_images_vary_between_batches_and_repeat_between_runs(own
     assert torch.get_rng_state().equal(state)
     batches = [np.array([0, a, b]) for a in range(4) for b in range(4)]
     assert len({pickle.dumps(first.train.read(batch)[0].numpy()) for batch in batches}) == 2
+
+
+@pytest.mark.parametrize(("table", "names"), [([0, 1, 2], NAMES), ([1, 0], ("0", "1"))])
+def test_a_target_transform_counts_in_datasets_that_are_no_folders(table, names):
+    items = FakeData(6, (3, 4, 4), num_classes=2, target_transform=lambda y: torch.tensor(table)[y])
+    items.classes, items.class_to_idx = NAMES, {name: i for i, name in enumerate(NAMES)}
+    assert Loader().load(items).info.class_names == names
