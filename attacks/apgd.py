@@ -15,7 +15,6 @@ from harness.core.search import (
     Walk,
     every_row,
     has_closed,
-    random_start,
     require_counts,
     side_by_side,
 )
@@ -147,7 +146,7 @@ class _Search:
         if self.task.threat.norm == "linf":
             return self.task.images[rows]
         # An ℓ2 step follows the few largest slopes, so runs from one start all stay near it.
-        return random_start(self.task, self.eps, _FIRST_PROBE_STREAM + place, rows)
+        return self.task.random_start(self.eps, _FIRST_PROBE_STREAM + place, rows)
 
 
 class APGD(SearchAttack):
@@ -173,7 +172,7 @@ class APGD(SearchAttack):
             rows = best.standing()
             (reached,) = search.probe(rows, _untargeted, task.labels[rows][None])
             rows = rows[self._promising(search, rows, reached)]
-        search.run(rows, _untargeted, task.labels[rows], random_start(task, eps, 0, rows))
+        search.run(rows, _untargeted, task.labels[rows], task.random_start(eps, 0, rows))
 
         ranked = likeliest_rivals(task.model.logits(task.images), task.labels, self.targets)
         for rows in side_by_side(task, best.standing(), len(ranked)):
@@ -190,7 +189,7 @@ class APGD(SearchAttack):
             chosen &= places < _FULL_TARGETED_RUNS
             chosen &= has_closed(_CLOSED_FOR_TARGETED_RUNS, best.score, best.clean_score)[rows]
         starts = [
-            random_start(task, search.eps, stream, rows[0, wanted])
+            task.random_start(search.eps, stream, rows[0, wanted])
             for stream, wanted in enumerate(chosen, start=1)
         ]
         search.run(rows[chosen], targeted_dlr, targets[chosen], torch.cat(starts))

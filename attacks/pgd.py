@@ -8,7 +8,7 @@ from torch import Tensor
 from harness.core.attack import AttackTask, Proposal
 from harness.core.frontier import Frontier
 from harness.core.losses import margin
-from harness.core.search import Best, SearchAttack, Walk, every_row, random_start, require_counts
+from harness.core.search import Best, SearchAttack, Walk, every_row, require_counts
 from harness.core.threat import per_image
 
 _CLIMB_STEPS = 2
@@ -68,7 +68,7 @@ class PGD(SearchAttack):
         run(rows, best.images[rows])
         for restart in range(1, self.restarts):
             rows = best.standing(self.needed(task, _CLOSED_FOR_THOROUGH_RESTART))
-            run(rows, random_start(task, eps, restart, rows))
+            run(rows, task.random_start(eps, restart, rows))
 
     def _frontier(self, task: AttackTask, budgets: Sequence[float]) -> Frontier:
         """A few steps at every budget, then longer runs at one budget for each image."""
@@ -89,12 +89,12 @@ class PGD(SearchAttack):
         if task.threat.norm == "l2" and self.restarts > 1:
             # Under ℓ2 a run can stall far from the boundary that another start reaches at once.
             rows, eps, _ = frontier.standing(0)
-            probe(rows, eps, random_start(task, eps, 0, rows))
+            probe(rows, eps, task.random_start(eps, 0, rows))
         for run in range(self.restarts):
             rows, eps, start = frontier.standing(
                 _CLOSED_FOR_RESTART if run else _CLOSED_FOR_FULL_RUN
             )
             if run:
-                start = random_start(task, eps, run, rows)
+                start = task.random_start(eps, run, rows)
             frontier.descend(_walk(task, eps, self.steps, rows, start), rows, notes_late=True)
         return frontier

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -12,7 +13,7 @@ from tabulate import tabulate
 from torch import nn
 
 from benchmarks import commands, routing
-from benchmarks.contestants import contest
+from benchmarks.contestants import ZOO_PLUGIN, contest
 from benchmarks.meter import Reading, measure
 from harness.cli.main import keep_freed_memory
 from harness.data.catalog import CATALOG
@@ -26,13 +27,28 @@ BUDGETS = {
     "capsnet": {"pgd": 0.16, "standard": 0.075, "standard-l2": 1.2},
     "resnet18": {"pgd": 0.24 / 255, "standard": 0.12 / 255, "standard-l2": 0.037},
 }
+# Classifiers that other people trained. The plugin in the `--zoo` folder registers them.
+ZOO_BUDGETS = {
+    "wk17a": {"pgd": 0.2, "standard": 0.1, "standard-l2": 1.5},
+    "mnist-cnn-a-adv": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.5},
+    "eran-convsmall": {"pgd": 0.2, "standard": 0.12, "standard-l2": 1.5},
+    "cifar-cnn-a-mix": {"pgd": 8 / 255, "standard": 2 / 255, "standard-l2": 0.5},
+    "trades-mnist": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.5},
+}
+USUAL_MODELS = ("cnn-adv", "kcn", "resnet18")
 # Of 200 images, one is the half point that `standard` may lie above AutoAttack.
 IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 200, "standard-l2": 200}
 RESNET_IMAGES = 16
 REPEATS = 3
 REPEATS_OF_SHORT_WORK = {"fgsm": 9, "pgd": 5}
 MNIST_STD = next(named.info.std[0] for named in CATALOG if named.info.name == "mnist")
-WORKS = (*IMAGES, "routing", "startup", "scale")
+COMMANDS = {
+    "startup": commands.startup,
+    "scale": commands.scale,
+    "memory": commands.memory,
+    "sharing": commands.sharing,
+}
+WORKS = (*IMAGES, "routing", *COMMANDS)
 HEADER = [
     "Work",
     "Model",
@@ -71,20 +87,34 @@ def race(
 def budgets_for(work: str, model: str) -> list[float]:
     if work == "fgsm":
         return [eps * MNIST_STD for eps in PAPER_SWEEP[1:]]
-    largest = BUDGETS[model][work]
+    largest = (BUDGETS | ZOO_BUDGETS)[model][work]
     return [largest * step / 8 for step in range(1, 9)] if work == "pgd" else [largest]
 
 
-def main() -> None:
+def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--models", nargs="+", choices=BUDGETS | ZOO_BUDGETS)
     parser.add_argument(
-        "--models", nargs="+", choices=BUDGETS, default=["cnn-adv", "kcn", "resnet18"]
+        "--zoo",
+        type=Path,
+        metavar="FOLDER",
+        help=f"add the models that its {ZOO_PLUGIN} registers, on the first test images",
     )
     parser.add_argument("--images", type=int, help="in place of each work's own number")
     parser.add_argument("--repeats", type=int, help="in place of each work's own number")
     parser.add_argument("--detection", action="store_true", help="score signals, as no peer does")
     options = parser.parse_args()
+    options.models = options.models or [*USUAL_MODELS, *(ZOO_BUDGETS if options.zoo else ())]
+    if options.zoo and not (options.zoo / ZOO_PLUGIN).is_file():
+        parser.error(f"--zoo needs a folder that holds {ZOO_PLUGIN}, and {options.zoo} does not")
+    if not options.zoo and (missing := [name for name in options.models if name in ZOO_BUDGETS]):
+        parser.error(f"give --zoo FOLDER to run {', '.join(missing)}")
+    return options
+
+
+def main() -> None:
+    options = read_options()
     warnings.simplefilter("ignore")
     keep_freed_memory()
     device = choose_device(None)
@@ -97,7 +127,8 @@ def main() -> None:
             count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES[work])
             kind, _, norm = work.partition("-")
             settings = {"norm": norm or "linf", "no_detection": not options.detection}
-            entry = contest(model, kind, budgets_for(work, model), count, **settings)
+            zoo = options.zoo if model in ZOO_BUDGETS else None
+            entry = contest(model, kind, budgets_for(work, model), count, zoo, **settings)
             for row in race(entry.contestants(kind), entry.model, count, repeats[work]):
                 rows.append([work, f"{model}, {count:,} images", *row])
                 print(*rows[-1], sep="  ", flush=True)
@@ -106,8 +137,7 @@ def main() -> None:
         rows += [["routing", f"{routing.IMAGES} images", *row] for row in raced]
     if rows:
         print(tabulate(rows, HEADER, "github", disable_numparse=True), end="\n\n")
-    whole = {"startup": commands.startup, "scale": commands.scale}
-    rows = [row for work in options.work if work in whole for row in whole[work](repeats[work])]
+    rows = [row for w in options.work if w in COMMANDS for row in COMMANDS[w](repeats[w])]
     if rows:
         print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))
 

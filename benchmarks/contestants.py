@@ -6,6 +6,7 @@ Each returns the robust accuracy, averaged over the budgets.
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import foolbox
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from harness.analysis.outcomes import Outcomes
 from harness.core.adapter import Normalize, resize
 from harness.core.extras import import_extra
+from harness.data.loading import Loader
 from harness.records.folder import RunFolder
 from harness.run.describe import new_manifest
 from harness.run.progress import Messenger
@@ -26,6 +28,7 @@ from harness.run.settings import Settings
 from harness.run.setup import Objects, Setup
 
 PGD_STEPS = 40
+ZOO_PLUGIN = "zoo.py"
 _RESNET_SIDE = 64
 
 
@@ -37,7 +40,7 @@ class Contest:
 
     def __post_init__(self) -> None:
         self.setup.build_models()
-        self.setup.for_each_model(lambda subject, _: subject.train(self.setup.messenger))
+        self.setup.train_models()
         self.setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
         self.arena = self.setup.arenas[0]
         self.subject, split = self.arena.subjects[0], self.arena.data.test
@@ -125,8 +128,14 @@ class Contest:
 
 
 def contest(
-    model: str, work: str, budgets: Sequence[float], count: int, **settings: Any
+    model: str,
+    work: str,
+    budgets: Sequence[float],
+    count: int,
+    zoo: Path | None = None,
+    **settings: Any,
 ) -> Contest:
+    """`zoo` is the folder whose plugin registers the model, if it is not a built-in one."""
     options: dict[str, Any] = {
         "models": model,
         "eps": list(budgets),
@@ -135,8 +144,18 @@ def contest(
     }
     options |= {"preset": "standard"} if work == "standard" else {"attacks": work}
     objects = _resnet(count) if model == "resnet18" else None
+    if zoo:
+        options["plugin"] = [str(zoo / ZOO_PLUGIN)]
+        objects = _first_test_images("cifar10" if model.startswith("cifar") else "mnist", count)
     options["dataset"] = None if objects else "mnist"
     return Contest(Setup(Settings.read(options), Messenger(quiet=True), objects, debug=True))
+
+
+def _first_test_images(dataset: str, count: int) -> Objects:
+    """Published figures are for the first images, where `samples` would draw a random set."""
+    split = Loader().load(dataset).test
+    indices = np.arange(min(count, len(split)))
+    return Objects({}, (split.read(indices), split.labels[indices]))
 
 
 @torch.no_grad()

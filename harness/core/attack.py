@@ -47,12 +47,7 @@ class AttackTask:
 
     def random_start(self, eps: Tensor | float, stream: int, rows: Tensor) -> Tensor:
         """A random image within the budget, for each of these rows."""
-        noise, clean = self.uniform(stream, rows), self.images[rows]
-        step = (
-            self.threat.to_pixels(noise)
-            if self.threat.norm == "linf"
-            else self.threat.steepest(noise)
-        )
+        clean, step = self.images[rows], self.threat.random_step(self.uniform(stream, rows))
         return self.threat.project(clean + per_image(eps) * step, clean, eps)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.losses import margin
-from harness.core.threat import per_image, pick
+from harness.core.threat import pick
 
 _LATE = 0.8
 # Dropping rows makes a GPU wait for a count. In between, finished rows are frozen.
@@ -179,13 +179,6 @@ def rows_where(mask: Tensor) -> Tensor:
 
 def every_row(task: AttackTask) -> Tensor:
     return torch.arange(len(task.images), device=task.images.device)
-
-
-def random_start(task: AttackTask, eps: Tensor | float, stream: int, rows: Tensor) -> Tensor:
-    """A random image within the budget, for each of these rows."""
-    clean = task.images[rows]
-    step = task.threat.random_step(task.uniform(stream, rows))
-    return task.threat.project(clean + per_image(eps) * step, clean, eps)
 
 
 def side_by_side(task: AttackTask, rows: Tensor, runs: int) -> Iterator[Tensor]:

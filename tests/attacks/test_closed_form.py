@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from harness.analysis.findings import MASKING
 from tests.support import (
     Wrapped,
     all_records,
@@ -29,7 +28,13 @@ def gap_to_exact(model, norm, count=400, **options):
     assert (exact > 0.1 * count).all()
     assert (exact < 0.9 * count).all()
     assert (counts(results) >= exact).all()
-    return 100 * (counts(results) - exact).max() / count, codes(results)
+    return 100 * (counts(results) - exact).max() / count, results
+
+
+def passes_the_masking_gate(cli, results):
+    status = cli("gate", results.path, "--fail-on", "masking").status
+    assert status in (0, 1)
+    return status == 0
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -42,11 +47,11 @@ def gap_to_exact(model, norm, count=400, **options):
         (lambda net, x: net(x).log_softmax(1), {"log-probabilities"}),
     ],
 )
-def test_worst_case_is_within_half_a_point_and_raises_no_false_alarm(call, finding, norm):
-    gap, found = gap_to_exact(Wrapped(linear_model(), call), norm)
+def test_worst_case_is_within_half_a_point_and_raises_no_false_alarm(cli, call, finding, norm):
+    gap, results = gap_to_exact(Wrapped(linear_model(), call), norm)
     assert gap <= 0.5
-    assert found == finding
-    assert not found & set(MASKING)
+    assert passes_the_masking_gate(cli, results)
+    assert codes(results) == finding
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -58,12 +63,13 @@ def test_worst_case_is_within_half_a_point_and_raises_no_false_alarm(call, findi
         lambda net, x: net((x * 255).round() / 255),
     ],
 )
-def test_hidden_gradients_are_found_out_and_queries_decide(call, norm):
+def test_hidden_gradients_are_found_out_and_queries_decide(cli, call, norm):
     data = first(digits()["test"], 100)
     eps = 20 / 255 if norm == "linf" else 0.7  # whole grey levels, so rounding adds no reach
     results = measure(Wrapped(linear_model(), call), data, attacks="fgsm", norm=norm, eps=eps)
     assert abs(counts(results)[0] - exactly_robust(linear_model(), *data, eps, norm).sum()) <= 5
     assert "zero-gradient" in codes(results)
+    assert not passes_the_masking_gate(cli, results)
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -79,11 +85,19 @@ def test_min_norm_radii_bracket_the_exact_ones(norm):
     assert counts(results, "min-norm") == [(radii > eps).sum() for eps in BUDGETS[norm]]
 
 
-def test_on_large_images_square_follows_pgd_under_its_own_name():
-    enlarged = Wrapped(linear_model(), lambda net, x: net(torch.nn.functional.avg_pool2d(x, 3)))
-    images, labels = first(digits()["test"], 20)
+@pytest.mark.parametrize("blind_columns", [0, 15])
+def test_on_large_images_square_follows_pgd_under_its_own_name(blind_columns):
+    def enlarged(network, images):
+        blind, seen = images[..., :blind_columns].detach(), images[..., blind_columns:]
+        return network(torch.nn.functional.avg_pool2d(torch.cat([blind, seen], 3), 3))
+
+    images, labels = first(digits()["test"], 30)
     data = (images.repeat(3, 2).repeat(3, 3), labels)
-    results = measure(enlarged, data, preset="standard", eps=0.1)
+    results = measure(Wrapped(linear_model(), enlarged), data, preset="standard", eps=0.08)
     assert not counts(results, "square")
-    assert counts(results, "square:after_pgd=True") <= counts(results, "pgd")
-    assert counts(results) == [exactly_robust(linear_model(), images, labels, 0.1).sum()]
+    (after_pgd,), (pgd,) = counts(results, "square:after_pgd=True"), counts(results, "pgd")
+    exact = exactly_robust(linear_model(), images, labels, 0.08).sum()
+    if blind_columns:  # only its queries can get below PGD
+        assert exact <= after_pgd < pgd
+    else:
+        assert exact == after_pgd == pgd

@@ -100,6 +100,23 @@ def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatc
     assert 0 < reads(12) == reads(24)
 
 
+class EarlyReturns(torch.overrides.TorchFunctionMode):
+    """Spoils a non-blocking copy, as `mps` does when the source is freed before it is read."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        return result * 0 if (kwargs or {}).get("non_blocking") else result
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.08), ("l2", 0.7)])
+def test_square_waits_for_its_copies_on_devices_other_than_cuda(norm, eps):
+    task = task_for(linear_model(), first(digits()["test"], 10), norm)
+    attack = make_attack("square:queries=50")[1]
+    with EarlyReturns():
+        images = next(attack.sweep(task, [eps])).images
+    assert torch.equal(images, next(attack.sweep(task, [eps])).images)
+
+
 def test_models_return_to_their_device_after_a_cluster_is_closed():
     target = task_for(linear_model(), first(digits()["test"], 1)).model
     cluster = Cluster(Settings(), Cast({("data", "model"): target}, {}), torch.device("meta"))

@@ -50,11 +50,12 @@ def test_square_gives_up_on_few_images_that_it_would_have_broken():
 
 
 @pytest.mark.parametrize("attack", [PGD(), APGD(steps=20), FAB(steps=20), Square(queries=300)])
-def test_an_images_result_does_not_depend_on_the_others(attack):
+@pytest.mark.parametrize(("norm", "budgets"), [("linf", [0.05, 0.08]), ("l2", [0.4, 0.7])])
+def test_an_images_result_does_not_depend_on_the_others(attack, norm, budgets):
     def images(count):
-        task = task_for(linear_model().double(), first(digits()["test"], count))
+        task = task_for(linear_model().double(), first(digits()["test"], count), norm)
         task.model.dtype, task.model.batch_size = torch.float64, 16
-        return torch.stack([p.images[:15] for p in attack.sweep(task, [0.05, 0.08])])
+        return torch.stack([p.images[:15] for p in attack.sweep(task, budgets)])
 
     torch.testing.assert_close(images(15), images(60))
 
@@ -70,6 +71,8 @@ def test_of_several_runs_on_one_image_the_best_is_kept_whole():
 
     start = shades.view(-1, 1, 1, 1).expand_as(task.images[rows])
     walk = Scripted(task, 1.0, 0, task.images[rows], task.labels[rows], start)
-    assert torch.equal(best.pursue(walk, rows, stop_early=True), scores)
+    reached = best.pursue(walk, rows, stop_early=True)
+    assert torch.equal(reached.score, scores)
+    assert torch.equal(reached.images, start)
     assert best.score.tolist() == [-1, -5, 1]
     assert torch.equal(best.images, torch.stack([start[0], task.images[1], start[4]]))
