@@ -82,6 +82,8 @@ class Setup:
         )
         self.arenas = self._load_data(loader)
         self.ood = loader.load(settings.ood) if settings.ood else None
+        for note in self.ood.notes if self.ood else ():
+            self.note(note)
 
     def note(self, message: str) -> None:
         if message not in self.notes:
