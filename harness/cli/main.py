@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import faulthandler
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -91,6 +92,7 @@ def run() -> None:
     else:
         supervise()
     keep_freed_memory()
+    share_cores()
     for stream in (sys.stdout, sys.stderr):  # a Windows pipe cannot encode ε
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(main(sys.argv[1:]))
@@ -102,3 +104,12 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         libc.mallopt(trim_threshold, 2**30)
         libc.mallopt(mmap_threshold, 2**28)
+
+
+def share_cores() -> None:
+    """Call this before torch is imported.
+
+    Its idle threads spin for milliseconds, which starves those of any other job on the same cores.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
