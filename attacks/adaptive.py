@@ -9,8 +9,8 @@ from torch import Tensor
 from harness.core.adapter import Prediction
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.losses import likeliest_rivals, log_odds, margin, of_class, rivals
-from harness.core.search import Best, Walk, require_counts
 from harness.core.threat import pick, unit_length
+from harness.toolkit.search import Best, Walk, require_counts
 
 _MOMENTUM = 0.5
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from harness.core.attack import AttackTask
+from harness.core.frozen_model import Loss
 from harness.core.losses import likeliest_rivals, log_odds, margin, of_class
-from harness.core.search import (
+from harness.core.threat import per_image, pick
+from harness.toolkit.search import (
     Best,
     SearchAttack,
     Walk,
@@ -18,8 +20,6 @@ from harness.core.search import (
     require_counts,
     side_by_side,
 )
-from harness.core.target import Loss
-from harness.core.threat import per_image, pick
 
 _MOMENTUM = 0.25
 _RISING_SHARE = 0.75

@@ -16,8 +16,8 @@ from torch import Tensor
 from harness.attacks.shrinking import NearestHit, ShrinkingBall, clean_hits
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.losses import likeliest_rivals
-from harness.core.search import Best, require_counts, side_by_side
 from harness.core.threat import Threat, per_image, pick
+from harness.toolkit.search import Best, require_counts, side_by_side
 
 _MOST_BIAS = 0.1  # the paper's α_max
 _OVERSHOOT = 1.05  # its η

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from harness.core.attack import AttackTask
 from harness.core.losses import likeliest_rivals, margin, of_class
-from harness.core.search import Best, SearchAttack, Walk, require_counts
 from harness.core.threat import pick
+from harness.toolkit.search import Best, SearchAttack, Walk, require_counts
 
 _MOST_CELLS_A_SIDE = 32
 _NUDGE = 4 / 255  # large enough to survive rounding to 8 bits

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from harness.attacks.fab import BoundarySearch
 from harness.attacks.shrinking import ShrinkingBall, clean_hits
 from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.search import require_counts, rows_where
 from harness.core.threat import pick
+from harness.toolkit.search import require_counts, rows_where
 
 _FIRST_SHRINK = 0.15
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from harness.core.attack import AttackTask, Proposal
-from harness.core.frontier import Frontier
 from harness.core.losses import margin
-from harness.core.search import Best, SearchAttack, Walk, every_row, require_counts
 from harness.core.threat import per_image
+from harness.toolkit.frontier import Frontier
+from harness.toolkit.search import Best, SearchAttack, Walk, every_row, require_counts
 
 _CLIMB_STEPS = 2
 _PROBE_STEPS = 8

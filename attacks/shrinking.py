@@ -13,8 +13,8 @@ from torch import Tensor
 
 from harness.core.attack import AttackTask
 from harness.core.losses import margin, of_class, rivals
-from harness.core.search import Best, Walk
 from harness.core.threat import per_image
+from harness.toolkit.search import Best, Walk
 
 
 @dataclass

@@ -17,8 +17,8 @@ from torch import Tensor
 from harness.attacks.pgd import PGD
 from harness.core.attack import AttackTask, Proposal
 from harness.core.losses import margin
-from harness.core.search import Best, SearchAttack, Walk, require_counts
 from harness.core.threat import movable, per_image, pick
+from harness.toolkit.search import Best, SearchAttack, Walk, require_counts
 
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)

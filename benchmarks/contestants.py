@@ -16,16 +16,16 @@ from pyautoattack import AutoAttack
 from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
-from harness.analysis.outcomes import Outcomes
+from harness.config.settings import Settings
 from harness.core.adapter import Normalize, resize
 from harness.core.extras import import_extra
 from harness.data.loading import Loader
+from harness.engine.describe import new_manifest
+from harness.engine.runner import Runner
+from harness.planning.setup import Objects, Setup
 from harness.records.folder import RunFolder
-from harness.run.describe import new_manifest
-from harness.run.progress import Messenger
-from harness.run.runner import Runner
-from harness.run.settings import Settings
-from harness.run.setup import Objects, Setup
+from harness.records.model_records import Outcomes
+from harness.runtime.progress import Messenger
 
 PGD_STEPS = 40
 ZOO_PLUGIN = "zoo.py"

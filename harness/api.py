@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from harness.analysis.results import Results
+from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.pipeline import run
-from harness.run.environment import isolated
-from harness.run.progress import Messenger
-from harness.run.settings import Settings
-from harness.run.setup import Objects
+from harness.planning.setup import Objects
+from harness.runtime.environment import isolated
+from harness.runtime.progress import Messenger
 
 
 def evaluate(

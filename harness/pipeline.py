@@ -6,18 +6,18 @@ from datetime import datetime
 from pathlib import Path
 
 from harness.analysis.results import Results, analyse
+from harness.config.files import as_config
+from harness.config.settings import Settings
 from harness.core.errors import ModelError
 from harness.core.storage import write_text
+from harness.engine.describe import new_manifest, require_same_run
+from harness.engine.items import check_plan
+from harness.engine.runner import Runner
+from harness.planning.setup import Objects, Setup
 from harness.records.folder import RunFolder
 from harness.reports.writing import write_reports
-from harness.run import crashes
-from harness.run.config import as_config
-from harness.run.describe import new_manifest, require_same_run
-from harness.run.plan import check_plan
-from harness.run.progress import Messenger
-from harness.run.runner import Runner
-from harness.run.settings import Settings
-from harness.run.setup import Objects, Setup
+from harness.runtime import crashes
+from harness.runtime.progress import Messenger
 
 
 def run(

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from harness.analysis.outcomes import Outcomes
-from harness.analysis.statistics import Array
+from harness.records.model_records import Outcomes
+from harness.records.schema import Array
 from harness.reports.document import Figure
 from harness.reports.plotting import GREY, Canvas, finish, legend, panels, shorten
 from harness.reports.view import View, detection_pair, shown_signals

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from harness.analysis.examples import Examples, examples_of
-from harness.analysis.outcomes import Outcomes
-from harness.analysis.statistics import Array
-from harness.records.schema import CLEAN, MAX_SOFTMAX, signal_column
+from harness.records.model_records import Outcomes
+from harness.records.schema import CLEAN, MAX_SOFTMAX, Array, signal_column
 from harness.reports.document import Figure, slug
 from harness.reports.plotting import Canvas, finish, shorten
 from harness.reports.view import View, most_telling, shown_signals

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from harness.analysis.comparison import why_not_alike
 from harness.analysis.findings import MASKING
-from harness.analysis.outcomes import Outcomes
 from harness.analysis.results import Results
-from harness.analysis.statistics import Array, paired
+from harness.analysis.statistics import paired
 from harness.core.errors import some
 from harness.records.completeness import gaps
-from harness.records.schema import BASELINES, WORST_CASE
+from harness.records.model_records import Outcomes
+from harness.records.schema import BASELINES, WORST_CASE, Array
 from harness.reports.document import Text
 from harness.reports.view import View
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import pandas as pd
 
-from harness.analysis.outcomes import Outcomes
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
 from harness.records.manifest import DatasetEntry
+from harness.records.model_records import Outcomes
 from harness.reports.document import slug
 from harness.reports.plotting import colours_of
 

@@ -17,15 +17,15 @@ from torch import nn
 
 import harness
 from harness.analysis.results import analyse, select
+from harness.config.settings import Settings
 from harness.core.attack import AttackTask
-from harness.core.target import Target
+from harness.core.frozen_model import Target
 from harness.core.threat import Threat
 from harness.data.loading import Loader
 from harness.pipeline import collect
-from harness.run.environment import isolated
-from harness.run.progress import Messenger
-from harness.run.settings import Settings
-from harness.run.setup import Objects, Setup
+from harness.planning.setup import Objects, Setup
+from harness.runtime.environment import isolated
+from harness.runtime.progress import Messenger
 from harness.subjects.building import Plain
 
 ROOT = Path(__file__).parents[1]

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import harness
+from harness.config.files import read_config
 from harness.data.splits import ArraySplit
-from harness.run.config import read_config
 from harness.training import cache
 from harness.training.loop import Job
 from tests.support import KNOWN_COUNTS, ROOT, json_counts, record_files, results_json, write_known

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.outcomes import Outcomes, is_correct
-from harness.analysis.statistics import Array, calibration_error, wilson
-from harness.records.schema import MAX_SOFTMAX, WORST_CASE, signal_column
+from harness.analysis.statistics import calibration_error, wilson
+from harness.records.model_records import Outcomes, is_correct
+from harness.records.schema import MAX_SOFTMAX, WORST_CASE, Array, signal_column
 
 Row = dict[str, Any]
 

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.accuracy import Row
-from harness.analysis.outcomes import Outcomes, each_model, is_correct
 from harness.analysis.statistics import paired
 from harness.core.errors import InputError, some
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
+from harness.records.model_records import Outcomes, each_model, is_correct
 from harness.records.schema import CLEAN
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from harness.analysis.accuracy import Row
-from harness.analysis.outcomes import Outcomes, is_correct
-from harness.analysis.statistics import Array, Ranks, auc, wilson
-from harness.records.schema import OOD, WORST_CASE
+from harness.analysis.statistics import Ranks, auc, wilson
+from harness.records.model_records import Outcomes, is_correct
+from harness.records.schema import OOD, WORST_CASE, Array
 
 
 class Detection:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from harness.analysis.outcomes import Outcomes
-from harness.analysis.statistics import Array
-from harness.records.schema import CLEAN
+from harness.records.model_records import Outcomes
+from harness.records.schema import CLEAN, Array
 
 
 @dataclass(frozen=True)

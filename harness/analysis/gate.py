@@ -11,11 +11,11 @@ from harness.analysis.comparison import (
     why_not_alike,
 )
 from harness.analysis.findings import MASKING
-from harness.analysis.outcomes import each_model
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
+from harness.records.model_records import each_model
 from harness.records.schema import CLEAN, WORST_CASE
 
 _SIGNIFICANCE = 0.05

@@ -16,11 +16,11 @@ from harness.analysis.findings import Finding
 from harness.analysis.findings import attacks as about_attacks
 from harness.analysis.findings import model as about_model
 from harness.analysis.findings.detection import from_detection
-from harness.analysis.outcomes import Outcomes, each_model, is_correct
 from harness.analysis.units import Units
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
+from harness.records.model_records import Outcomes, each_model, is_correct
 from harness.records.schema import OOD, WORST_CASE
 
 FORMAT = 1

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import optimize, special, stats
 
-Array = NDArray[Any]
+from harness.records.schema import Array
+
 _Z = float(stats.norm.ppf(0.975))
 _CALIBRATION_BINS = 15
 

@@ -13,10 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
-    from harness.run.contract import check_contract
-    from harness.run.environment import isolated
-    from harness.run.progress import Messenger
-    from harness.run.setup import Setup
+    from harness.checking import check_contract
+    from harness.planning.setup import Setup
+    from harness.runtime.environment import isolated
+    from harness.runtime.progress import Messenger
 
     failed = False
     with isolated():

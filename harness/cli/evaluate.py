@@ -7,7 +7,7 @@ from harness.cli.options import add_config, add_settings, read_settings
 from harness.cli.terminal import print_summary, print_table
 
 if TYPE_CHECKING:
-    from harness.run.setup import Setup
+    from harness.planning.setup import Setup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,10 +20,10 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
     from harness import pipeline
+    from harness.planning.setup import Setup
     from harness.records.completeness import gaps
-    from harness.run.environment import isolated
-    from harness.run.progress import Messenger
-    from harness.run.setup import Setup
+    from harness.runtime.environment import isolated
+    from harness.runtime.progress import Messenger
 
     with isolated():
         if arguments.dry_run:
@@ -36,8 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_plan(setup: "Setup") -> None:
-    from harness.run.estimate import estimate
-    from harness.run.progress import duration
+    from harness.planning.estimate import estimate
+    from harness.runtime.progress import duration
 
     setup.build_models()
     steps = list(estimate(setup))

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.config.budgets import parse_budget
 from harness.core.errors import InputError
 from harness.core.registry import plain
-from harness.run.budgets import parse_budget
 
 if TYPE_CHECKING:
     from harness.analysis.gate import Check

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from harness.data.catalog import CATALOG
-    from harness.run.plugins import load_plugins
+    from harness.runtime.plugins import load_plugins
 
     for problem in load_plugins(arguments.plugin or []):
         print(problem, file=sys.stderr)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from harness import __version__
 from harness.core.errors import InputError, ModelError, describe, suggest
-from harness.run.crashes import supervise
+from harness.runtime.crashes import supervise
 
 _COMMANDS = (
     "evaluate",

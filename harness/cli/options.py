@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from harness.run.settings import Settings, flag
+from harness.config.settings import Settings, flag
 
 MODEL_OPTIONS = (
     *("models", "plugin", "weights", "weights_key", "logits"),
@@ -33,7 +33,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
-    from harness.run.config import read_config
+    from harness.config.files import read_config
 
     typed = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
     config = getattr(arguments, "config", None)

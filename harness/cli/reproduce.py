@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from harness.papers.reproduce import reproduce
     from harness.reports.document import Table
-    from harness.run.environment import isolated
+    from harness.runtime.environment import isolated
 
     with isolated():
         document, folder = reproduce(arguments.paper, settings, seeds, debug=arguments.debug)

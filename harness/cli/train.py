@@ -14,10 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
-    from harness.run.environment import isolated
-    from harness.run.plan import check_plan
-    from harness.run.progress import Messenger
-    from harness.run.setup import Setup
+    from harness.engine.items import check_plan
+    from harness.planning.setup import Setup
+    from harness.runtime.environment import isolated
+    from harness.runtime.progress import Messenger
 
     with isolated():
         setup = Setup(settings, Messenger(), debug=arguments.debug)

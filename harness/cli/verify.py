@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
+    from harness.engine.verification import verify
     from harness.records.folder import RunFolder
-    from harness.run.environment import isolated
-    from harness.run.verification import verify
+    from harness.runtime.environment import isolated
 
     failed = False
     with isolated():

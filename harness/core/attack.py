@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.core.target import Target
+from harness.core.frozen_model import Target
 from harness.core.threat import Threat, per_image
 
 Family = Literal["one-step", "iterative", "transfer", "query", "noise", "adaptive", "other"]

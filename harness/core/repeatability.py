@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.core.target import Target
+from harness.core.frozen_model import Target
 
 DRAWS = 16
 """The passes that are averaged for a model with random outputs."""

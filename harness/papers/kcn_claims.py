@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.analysis.outcomes import Outcomes, is_correct
 from harness.analysis.results import Results, select
-from harness.analysis.statistics import Array, paired
+from harness.analysis.statistics import paired
+from harness.records.model_records import Outcomes, is_correct
+from harness.records.schema import Array
 
 SIDES = {"fgsm": "white-box", "fgsm-transfer": "black-box"}
 _AS_ACCURATE = 0.005

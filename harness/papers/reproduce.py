@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.results import Results, strict
+from harness.config.settings import Settings
 from harness.core.errors import InputError, suggest
 from harness.core.storage import require_format, write_json
 from harness.data.catalog import find_named
@@ -15,7 +16,6 @@ from harness.papers.study import Study
 from harness.records.folder import RunFolder
 from harness.reports.document import Document
 from harness.reports.writing import write_document
-from harness.run.settings import Settings
 
 FORMAT = 1
 _PAPERS = {"kcn": (kcn.DATASETS, kcn.reproduce), "fashion": (fashion.DATASETS, fashion.reproduce)}

@@ -7,15 +7,15 @@ from statistics import fmean, stdev
 from typing import Any
 
 from harness.analysis.results import Results, analyse
+from harness.config.settings import Settings
 from harness.core.errors import ModelError
 from harness.core.storage import write_json
 from harness.models.capsule_network import CapsuleNetwork
 from harness.pipeline import collect
+from harness.planning.setup import Objects, Setup
 from harness.records.completeness import gaps
 from harness.reports.document import Table, Text
-from harness.run.progress import Messenger
-from harness.run.settings import Settings
-from harness.run.setup import Objects, Setup
+from harness.runtime.progress import Messenger
 from harness.subjects.subject import Subject
 
 

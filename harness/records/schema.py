@@ -1,5 +1,11 @@
 """The columns of a record, and the names that have a fixed meaning in them."""
 
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
 CLEAN = "clean"
 CALIBRATION = "calibration"
 OOD = "ood"

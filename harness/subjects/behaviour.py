@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.core.target import Target
+from harness.core.frozen_model import Target
 from harness.core.threat import per_image
 from harness.records.evidence import Evidence
-from harness.run.environment import seed_everything
+from harness.runtime.environment import seed_everything
 from harness.subjects.subject import Subject
 
 _IMAGES = 16

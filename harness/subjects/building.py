@@ -13,6 +13,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
+from harness.config.settings import Settings
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import InputError, ModelError
 from harness.core.info import DatasetInfo, Recipe
@@ -22,8 +23,7 @@ from harness.core.storage import digest, file_digest
 from harness.data.splits import Dataset
 from harness.models.exported import load_exported
 from harness.models.hub import HUBS, load_pretrained
-from harness.run.environment import seed_everything, use_exact_kernels
-from harness.run.settings import Settings
+from harness.runtime.environment import seed_everything, use_exact_kernels
 from harness.subjects.checkpoint_files import is_torchscript
 from harness.subjects.checkpoints import load_weights
 from harness.subjects.copying import private_copy

@@ -1,6 +1,6 @@
 """A few seconds of probing that tell how a model must be attacked, and what may mislead.
 
-The probe sees few images, so each work item goes on checking: see `run/watching.py`.
+The probe sees few images, so each work item goes on checking: see `engine/watching.py`.
 """
 
 from dataclasses import replace
@@ -12,9 +12,9 @@ from harness.attacks.pgd import PGD
 from harness.core.attack import AttackTask
 from harness.core.errors import ModelError, describe
 from harness.core.faults import has_no_derivative
+from harness.core.frozen_model import Target
 from harness.core.losses import predicted
 from harness.core.repeatability import DRAWS, differing, is_random, rounding_of
-from harness.core.target import Target
 from harness.core.threat import Threat
 from harness.data.splits import shuffled
 from harness.records.manifest import Diagnosis

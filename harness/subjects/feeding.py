@@ -10,9 +10,9 @@ from torch import Tensor
 
 from harness.core.adapter import ModelAdapter, expected_classes
 from harness.core.errors import InputError, ModelError, describe, some
+from harness.core.frozen_model import Target
 from harness.core.outputs import OutputKind, candidates, output_kind, usual_place
 from harness.core.repeatability import differing, is_random, rounding_of
-from harness.core.target import Target
 from harness.records.schema import RESERVED_SIGNALS
 
 _COMMON_BATCH_SIZES = (256, 128, 100, 64, 50, 32, 16, 10, 8, 4, 2, 1)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from harness.config.settings import Settings
 from harness.core.errors import InputError
+from harness.core.frozen_model import Target
 from harness.core.storage import digest
-from harness.core.target import Target
 from harness.core.threat import Threat
 from harness.data.class_mapping import ClassMap, map_classes
 from harness.data.splits import Dataset, Indices, Split, shuffled
 from harness.records.manifest import Diagnosis
-from harness.run.environment import seed_everything
-from harness.run.settings import Settings
+from harness.runtime.environment import seed_everything
 from harness.subjects.building import Built
 from harness.subjects.diagnosis import diagnose
 from harness.subjects.feeding import find_feeding

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from harness.core.adapter import ModelAdapter
-from harness.run.environment import isolated
-from harness.run.progress import Messenger
+from harness.runtime.environment import isolated
+from harness.runtime.progress import Messenger
 from harness.subjects.building import Built, build_adapter
 from harness.training import cache
 from harness.training.checkpoints import read_checkpoint

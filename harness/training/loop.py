@@ -15,10 +15,10 @@ from torch import Tensor
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import ModelError
 from harness.core.faults import out_of_memory
+from harness.core.frozen_model import Target
 from harness.core.info import Recipe
 from harness.core.losses import predicted
 from harness.core.outputs import as_logits, output_kind
-from harness.core.target import Target
 from harness.data.splits import Indices, Split, hold_out, shuffled
 from harness.training.augment import augment, perturb
 from harness.training.checkpoints import resume, save_checkpoint

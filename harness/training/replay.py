@@ -10,8 +10,8 @@ from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import describe
+from harness.core.frozen_model import Target
 from harness.core.storage import digest
-from harness.core.target import Target
 from harness.training.loop import validate
 from harness.training.rehearsal import Rehearsal
 from harness.training.stored import Evidence, Readings, State, Stored

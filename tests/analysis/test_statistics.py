@@ -7,8 +7,8 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from harness.analysis.statistics import auc, calibration_error, paired, wilson
-from harness.analysis.thresholds import calibrate
 from harness.papers.kcn_claims import judge
+from harness.records.thresholds import calibrate
 
 scores = st.lists(st.integers(0, 9), min_size=1, max_size=30).map(np.array)
 

@@ -3,14 +3,14 @@ import pytest
 import torch
 
 import harness
+from harness.config.settings import Settings
 from harness.core.attack import AttackTask
+from harness.core.frozen_model import Target
 from harness.core.registry import MODELS
-from harness.core.target import Target
 from harness.core.threat import Threat
-from harness.run.cluster import Cluster, gpu_for
-from harness.run.settings import Settings
-from harness.run.setup import make_attack
-from harness.run.work import Cast
+from harness.engine.cluster import Cluster, gpu_for
+from harness.engine.work import Cast
+from harness.planning.setup import make_attack
 from harness.training.augment import augment, perturb
 from tests.support import counts, digits, first, linear_model, measure, task_for
 
@@ -57,7 +57,7 @@ def test_dropping_images_less_often_as_on_a_gpu_changes_nothing(monkeypatch, nam
         return torch.stack([p.images for p in make_attack(name)[1].sweep(task, [0.05, 0.1])])
 
     often = images()
-    monkeypatch.setattr("harness.core.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
+    monkeypatch.setattr("harness.toolkit.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
     torch.testing.assert_close(often, images())
 
 

@@ -5,8 +5,8 @@ from torch import nn
 
 import harness
 from harness.attacks.fgsm import FGSM
-from harness.core.target import Target
-from harness.run.protocol import PAPER_SWEEP
+from harness.core.frozen_model import Target
+from harness.planning.protocol import PAPER_SWEEP
 from tests.support import (
     Wrapped,
     all_records,

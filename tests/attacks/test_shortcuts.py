@@ -8,7 +8,7 @@ from harness.attacks.apgd import APGD
 from harness.attacks.fab import FAB
 from harness.attacks.pgd import PGD
 from harness.attacks.square import Square
-from harness.core.search import Best, Walk
+from harness.toolkit.search import Best, Walk
 from tests.support import digits, exactly_robust, first, linear_model, task_for
 
 

@@ -70,9 +70,11 @@ def test_runs_that_differ_are_refused_with_the_difference(cli, change, words):
 def test_a_baseline_from_before_the_preset_gained_an_attack_still_serves(cli, monkeypatch):
     options = {"preset": "standard", "norm": "l2", "eps": 0.5, "samples": 100}
     measure(linear_model(), digits()["test"], out="new", **options)
-    monkeypatch.setattr("harness.run.environment.__version__", "0.1.0")
+    monkeypatch.setattr("harness.runtime.environment.__version__", "0.1.0")
     for out, attack in (("old", "apgd"), ("weak", "noise")):
-        monkeypatch.setattr("harness.run.setup.requested_attacks", lambda _, only=attack: (only,))
+        monkeypatch.setattr(
+            "harness.planning.setup.requested_attacks", lambda _, only=attack: (only,)
+        )
         measure(linear_model(), digits()["test"], out=out, **options)
     assert cli("gate new --baseline old").status == 0
     failed = cli("gate new --baseline weak")

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import harness
-from harness.run.setup import Setup
+from harness.planning.setup import Setup
 from tests.support import (
     KNOWN_PLUGIN,
     KNOWN_RUN,

@@ -7,7 +7,7 @@ import torch
 from torch.backends import cuda, cudnn, mkldnn
 
 import harness
-from harness.run.environment import choose_device, isolated
+from harness.runtime.environment import choose_device, isolated
 from harness.subjects.building import Source, build_adapter
 from tests.support import KNOWN_COUNTS, KNOWN_DATA, KNOWN_EPS, Wrapped, counts, known_model, measure
 

@@ -188,7 +188,7 @@ def test_a_dry_run_marks_the_attacks_that_the_results_may_call_for(cli, monkeypa
 
 
 def test_progress_is_plain_lines_with_the_time_left(capsys, monkeypatch):
-    from harness.run.progress import Messenger
+    from harness.runtime.progress import Messenger
 
     with Messenger().progress("Attacks", 10) as update:
         now = time.monotonic()

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import InputError
+from harness.config.budgets import parse_budgets
+from harness.config.files import as_config, read_config
 from harness.core.registry import MODELS
-from harness.run.budgets import parse_budgets
-from harness.run.config import as_config, read_config
 from tests.support import KNOWN_RUN, json_counts, results_json, write_known
 
 

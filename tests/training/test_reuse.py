@@ -13,9 +13,9 @@ from filelock import FileLock
 from torch import nn
 
 import harness
+from harness.config.settings import Settings
 from harness.data.loading import Loader
-from harness.run.progress import Messenger
-from harness.run.settings import Settings
+from harness.runtime.progress import Messenger
 from harness.subjects.building import Source, build
 from harness.subjects.weights import Weights
 from harness.training import cache, loop

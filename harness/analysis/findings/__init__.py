@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from harness.analysis.statistics import Array, paired
+from harness.analysis.statistics import paired
+from harness.records.schema import Array
 
 MASKING = (
     "zero-gradient",

@@ -6,8 +6,8 @@ import numpy as np
 
 from harness.analysis.findings import Finding, clearly_above
 from harness.analysis.findings.model import nan_outputs
-from harness.analysis.outcomes import TELLING_SHARE, Outcomes
 from harness.analysis.units import Units
+from harness.records.model_records import TELLING_SHARE, Outcomes
 
 _WHITE_BOX = ("one-step", "iterative")
 _LATE_SHARE = 0.02

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pandas as pd
 
 from harness.analysis.findings import Finding
-from harness.analysis.outcomes import Outcomes
 from harness.analysis.units import Units
+from harness.records.model_records import Outcomes
 from harness.records.schema import BASELINES, WORST_CASE
 
 

@@ -7,11 +7,11 @@ import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
 from harness.analysis.findings import Finding, clearly_above
-from harness.analysis.outcomes import Outcomes, is_correct
-from harness.analysis.statistics import Array, wilson
+from harness.analysis.statistics import wilson
 from harness.records.columns import Records
 from harness.records.manifest import Diagnosis
-from harness.records.schema import signal_column
+from harness.records.model_records import Outcomes, is_correct
+from harness.records.schema import Array, signal_column
 
 _LARGE_SPREAD = 200
 _WHERE_GRADIENTS_GO = "Look for no_grad, detach, rounding or a saturated softmax in forward."

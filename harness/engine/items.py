@@ -14,9 +14,9 @@ from harness.core.registry import ATTACKS
 from harness.core.sources import code_hash
 from harness.core.storage import digest
 from harness.data.splits import Indices, Split, array_hash, shuffled
+from harness.engine.work import Work
+from harness.planning.setup import Arena, Setup
 from harness.records.schema import CALIBRATION, CLEAN, OOD
-from harness.run.setup import Arena, Setup
-from harness.run.work import Work
 from harness.subjects.subject import Subject
 
 _EXAMPLE_SHARES = (0.1, 0.2, 0.3, 0.5, 1.0)

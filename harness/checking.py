@@ -7,7 +7,7 @@ import torch
 
 from harness.analysis.findings.model import from_diagnosis, near_chance
 from harness.core.losses import predicted
-from harness.run.setup import Arena, Setup
+from harness.planning.setup import Arena, Setup
 from harness.subjects.subject import Subject
 
 Verdict = tuple[str, str, str]

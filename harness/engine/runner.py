@@ -7,22 +7,22 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from harness.analysis.outcomes import Outcomes
-from harness.analysis.thresholds import calibrate
 from harness.core.attack import Attack
 from harness.core.errors import InputError, ModelError, is_full_disk
 from harness.core.storage import file_digest
+from harness.engine.describe import model_entry
+from harness.engine.executors import Executor, open_executor
+from harness.engine.items import Item, attack_identity, attack_items, unattacked_items
+from harness.engine.reuse import StoredWork
+from harness.engine.work import Cast, Outcome, Work
+from harness.planning.ensemble import attacks_in_reserve, attacks_on, called_up, gradient_free
+from harness.planning.setup import Arena, Setup
 from harness.records.evidence import agrees
 from harness.records.folder import RunFolder
 from harness.records.manifest import AttackEntry, Manifest, ModelEntry
+from harness.records.model_records import Outcomes
 from harness.records.schema import CALIBRATION, CLEAN
-from harness.run.describe import model_entry
-from harness.run.ensemble import attacks_in_reserve, attacks_on, called_up, gradient_free
-from harness.run.executors import Executor, open_executor
-from harness.run.plan import Item, attack_identity, attack_items, unattacked_items
-from harness.run.reuse import StoredWork
-from harness.run.setup import Arena, Setup
-from harness.run.work import Cast, Outcome, Work
+from harness.records.thresholds import calibrate
 from harness.subjects.subject import Subject
 
 Pending = tuple[Item, tuple[float, ...]]

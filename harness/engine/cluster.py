@@ -14,12 +14,12 @@ import cloudpickle
 import distributed
 import torch
 
+from harness.config.settings import Settings
 from harness.core.errors import InputError, ModelError, describe
-from harness.run.environment import choose_device, isolated
-from harness.run.executors import Tag
-from harness.run.packing import pack
-from harness.run.settings import Settings
-from harness.run.work import Cast, Outcome, Work, perform
+from harness.engine.executors import Tag
+from harness.engine.packing import pack
+from harness.engine.work import Cast, Outcome, Work, perform
+from harness.runtime.environment import choose_device, isolated
 
 _WAIT_SECONDS = 60
 _LOOPBACK = "127.0.0.1"

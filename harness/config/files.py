@@ -10,13 +10,13 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
+from harness.config.settings import Settings, flag
 from harness.core.errors import InputError
 from harness.core.storage import require_format
 from harness.data.catalog import find_named
 from harness.data.folders import refuse_namesake
 from harness.data.limits import MAX_CONFIG_BYTES
 from harness.data.text import read_text, require_utf8
-from harness.run.settings import Settings, flag
 
 FORMAT = 1
 _ALIASES = {"model": "models", "datasets": "dataset", "attack": "attacks", "plugins": "plugin"}

@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import nn
 
+from harness.config.settings import Settings, for_each_name, split_assignment
 from harness.core.attack import Attack
 from harness.core.errors import InputError, ModelError, PluginError, describe, suggest
 from harness.core.info import DatasetInfo
 from harness.core.registry import ATTACKS, MODELS, plain
 from harness.data.loading import Loader
 from harness.data.splits import Dataset
+from harness.planning.protocol import Protocol, protocol_for, requested_attacks
 from harness.records.schema import RESERVED_ATTACKS
-from harness.run.crashes import watched
-from harness.run.environment import choose_device
-from harness.run.plugins import load_plugins
-from harness.run.progress import Messenger
-from harness.run.protocol import Protocol, protocol_for, requested_attacks
-from harness.run.settings import Settings, for_each_name, split_assignment
+from harness.runtime.crashes import watched
+from harness.runtime.environment import choose_device
+from harness.runtime.plugins import load_plugins
+from harness.runtime.progress import Messenger
 from harness.subjects.building import Source, build, named_source, require_options
 from harness.subjects.subject import Subject
 

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.core.info import DatasetInfo
 from harness.core.threat import Threat
 from harness.data.limits import MAX_IMAGE_SIDE
 from harness.data.splits import Dataset, Indices, hold_out, shuffled
-from harness.run.settings import Settings
 
 PAPER_SWEEP = tuple(step / 30 for step in range(31))
 _QUICK_SAMPLES = {"paper": 1000, "standard": 100}

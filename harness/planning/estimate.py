@@ -10,8 +10,8 @@ from functools import partial
 import torch
 
 from harness.data.splits import shuffled
-from harness.run.ensemble import attacks_in_reserve, attacks_on
-from harness.run.setup import Arena, Setup
+from harness.planning.ensemble import attacks_in_reserve, attacks_on
+from harness.planning.setup import Arena, Setup
 from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from harness.config.budgets import parse_budgets
 from harness.core.errors import InputError, suggest
 from harness.core.registry import plain
-from harness.run.budgets import parse_budgets
 
 Reader = Callable[[Any], Any]
 

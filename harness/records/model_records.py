@@ -7,13 +7,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from harness.analysis.statistics import Array
-from harness.analysis.thresholds import Detectors, calibrate
 from harness.records.columns import Columns
 from harness.records.completeness import Gap, gaps_in_worst_case
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, ModelEntry
-from harness.records.schema import CALIBRATION, CLEAN, RESERVED_ATTACKS, WORST_CASE
+from harness.records.schema import CALIBRATION, CLEAN, RESERVED_ATTACKS, WORST_CASE, Array
+from harness.records.thresholds import Detectors, calibrate
 
 TELLING_SHARE = 0.002
 """AutoAttack calls its result unreliable if queries alone break more than this share."""

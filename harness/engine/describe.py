@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.config.files import anchor, as_command, read_config
+from harness.config.settings import Settings, flag
 from harness.core.errors import InputError, some
+from harness.planning.setup import Arena, Setup
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, Manifest, ModelEntry
-from harness.run.config import anchor, as_command, read_config
-from harness.run.environment import describe_device, versions
-from harness.run.settings import Settings, flag
-from harness.run.setup import Arena, Setup
+from harness.runtime.environment import describe_device, versions
 from harness.subjects.subject import Subject
 
 _HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")

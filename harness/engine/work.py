@@ -18,19 +18,19 @@ from torch import Tensor
 from harness.core.adapter import Prediction
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.errors import ModelError
+from harness.core.frozen_model import Target
 from harness.core.info import DatasetInfo
 from harness.core.losses import predicted, rivals
 from harness.core.repeatability import generator_states
 from harness.core.tally import Tally
-from harness.core.target import Target
 from harness.core.threat import Threat, pick
 from harness.data.splits import Indices
+from harness.engine.watching import observe
 from harness.records import saved_images
 from harness.records.evidence import Evidence
 from harness.records.manifest import Observed
 from harness.records.schema import INPUT_ENERGY, MAX_SOFTMAX, OBSERVED, signal_column
-from harness.run.environment import seed_everything
-from harness.run.watching import observe
+from harness.runtime.environment import seed_everything
 from harness.subjects.behaviour import sketch
 
 _EXAMPLES = 6

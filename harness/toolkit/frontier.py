@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from harness.core.attack import AttackTask, Proposal
-from harness.core.search import Best, Walk, has_closed, rows_where, time_to_drop
 from harness.core.threat import pick
+from harness.toolkit.search import Best, Walk, has_closed, rows_where, time_to_drop
 
 
 @dataclass

@@ -9,10 +9,10 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from harness.config.settings import Settings
 from harness.core.extras import import_extra
-from harness.run.crashes import watched
-from harness.run.settings import Settings
-from harness.run.work import Cast, Outcome, Work, perform
+from harness.engine.work import Cast, Outcome, Work, perform
+from harness.runtime.crashes import watched
 
 Tag = TypeVar("Tag")
 
@@ -46,6 +46,6 @@ def open_executor(
     if not (settings.workers or settings.scheduler):
         return nullcontext(InProcess(cast, device, scratch))
     import_extra("distributed", "dask")
-    from harness.run.cluster import Cluster
+    from harness.engine.cluster import Cluster
 
     return closing(Cluster(settings, cast, device))

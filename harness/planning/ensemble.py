@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from harness.analysis.outcomes import TELLING_SHARE, Outcomes
 from harness.core.attack import Attack
-from harness.run.setup import Arena, Setup, make_attack
+from harness.planning.setup import Arena, Setup, make_attack
+from harness.records.model_records import TELLING_SHARE, Outcomes
 from harness.subjects.subject import Subject
 
 _GRADIENT_FREE = ("square", "finite-difference")

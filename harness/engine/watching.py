@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from harness.core.errors import ModelError
+from harness.core.frozen_model import Target
 from harness.core.repeatability import SAME_BATCH_ROUNDING, differing, rounding_of
-from harness.core.target import Target
 from harness.records.manifest import Observed
 
 _FEWEST_REPEATED = 32

@@ -14,12 +14,12 @@ import pandas as pd
 
 from harness.core.storage import digest
 from harness.data.splits import array_hash
+from harness.engine.items import Item
+from harness.engine.work import Outcome
 from harness.records.evidence import Evidence, agrees
 from harness.records.folder import RunFolder
 from harness.records.schema import MAX_SOFTMAX, signal_column
-from harness.run.plan import Item
-from harness.run.progress import Messenger
-from harness.run.work import Outcome
+from harness.runtime.progress import Messenger
 from harness.subjects.behaviour import sample_behaviour
 from harness.subjects.subject import Subject
 

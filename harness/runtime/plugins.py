@@ -12,7 +12,7 @@ from harness.core.errors import InputError, describe
 from harness.core.registry import ATTACKS, MODELS
 from harness.core.sources import IMPORTED_WITH, is_users
 from harness.core.storage import digest
-from harness.run.crashes import watched
+from harness.runtime.crashes import watched
 
 _loaded_entry_points: set[tuple[str, str]] = set()
 

@@ -10,25 +10,25 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from harness.analysis.outcomes import Outcomes, each_model
+from harness.config.settings import Settings, for_each_name, split_assignment
 from harness.core.errors import InputError, describe
+from harness.core.frozen_model import Target
 from harness.core.info import DatasetInfo
 from harness.core.losses import of_class, predicted
 from harness.core.registry import plain
 from harness.core.repeatability import DRAWS
 from harness.core.storage import file_digest
-from harness.core.target import Target
 from harness.core.threat import Threat
+from harness.engine.work import doubt, judge, within
 from harness.records import saved_images
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
+from harness.records.model_records import Outcomes, each_model
 from harness.records.schema import MAX_SOFTMAX, signal_column
-from harness.run.crashes import watched
-from harness.run.environment import choose_device
-from harness.run.plugins import load_plugins
-from harness.run.settings import Settings, for_each_name, split_assignment
-from harness.run.work import doubt, judge, within
+from harness.runtime.crashes import watched
+from harness.runtime.environment import choose_device
+from harness.runtime.plugins import load_plugins
 from harness.subjects.building import Source, build_adapter, named_source
 from harness.subjects.feeding import find_feeding
 from harness.training import cache

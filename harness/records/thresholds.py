@@ -8,9 +8,8 @@ from functools import reduce
 import numpy as np
 import pandas as pd
 
-from harness.analysis.statistics import Array
 from harness.records.columns import Columns, Records
-from harness.records.schema import BASELINES, COMBINED, signal_column
+from harness.records.schema import BASELINES, COMBINED, Array, signal_column
 
 FALSE_ALARM_RATE = 0.05
 

@@ -1,0 +1,1 @@
+"""What the user asked for: options, config files and budgets."""

@@ -1,0 +1,1 @@
+"""Running a plan: work items, the judge, stored work and the cluster."""

@@ -1,0 +1,1 @@
+"""From settings and ready models to an immutable plan."""

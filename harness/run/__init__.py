@@ -1,1 +1,0 @@
-"""Settings, the plan of work items, the runner and the record store."""

@@ -1,0 +1,1 @@
+"""What attacks and models are written with."""
