@@ -15,8 +15,8 @@ from harness.toolkit.search import (
     Best,
     SearchAttack,
     Walk,
+    came_near,
     every_row,
-    has_closed,
     require_counts,
     side_by_side,
 )
@@ -187,7 +187,7 @@ class APGD(SearchAttack):
         if self.gives_up(task):
             places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
             chosen &= places < _FULL_TARGETED_RUNS
-            chosen &= has_closed(_CLOSED_FOR_TARGETED_RUNS, best.score, best.clean_score)[rows]
+            chosen &= came_near(_CLOSED_FOR_TARGETED_RUNS, best.score, best.clean_score)[rows]
         starts = [
             task.random_start(search.eps, stream, rows[0, wanted])
             for stream, wanted in enumerate(chosen, start=1)
@@ -196,4 +196,4 @@ class APGD(SearchAttack):
 
     def _promising(self, search: _Search, rows: Tensor, reached: Tensor) -> Tensor:
         needed, best = self.needed(search.task, _CLOSED_FOR_FULL_RUN), search.best
-        return (best.score[rows] <= 0) & has_closed(needed, reached, best.clean_score[rows])
+        return (best.score[rows] <= 0) & came_near(needed, reached, best.clean_score[rows])

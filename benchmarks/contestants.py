@@ -24,7 +24,7 @@ from harness.engine.describe import new_manifest
 from harness.engine.runner import Runner
 from harness.planning.setup import Objects, Setup
 from harness.records.folder import RunFolder
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.runtime.progress import Messenger
 
 PGD_STEPS = 40
@@ -44,7 +44,7 @@ class Contest:
         self.setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
         self.arena = self.setup.arenas[0]
         self.subject, split = self.arena.subjects[0], self.arena.data.test
-        self.model, self.batch_size = self.subject.built.adapter, self.subject.target.batch_size
+        self.model, self.batch_size = self.subject.built.adapter, self.subject.model.batch_size
         self.device, self.budgets = self.setup.device, list(self.arena.protocol.budgets)
         self.images = split.read(self.arena.protocol.indices).to(self.device)
         self.labels = self.subject.labels(split, self.arena.protocol.indices).to(self.device)
@@ -54,7 +54,7 @@ class Contest:
         with tempfile.TemporaryDirectory() as path:
             folder, manifest = RunFolder(path), new_manifest(self.setup)
             Runner(self.setup, folder, manifest).run()
-            outcomes = Outcomes(folder, manifest.entries[0], manifest.datasets[0])
+            outcomes = ModelRecords(folder, manifest.entries[0], manifest.datasets[0])
             # The peers judge each budget alone, so nothing is carried up from a smaller one.
             return float(np.all([outcomes.correct(a) for a in outcomes.attacks], 0).mean())
 

@@ -7,7 +7,7 @@ import torch
 
 from harness.analysis.findings.model import from_diagnosis, near_chance
 from harness.core.losses import predicted
-from harness.planning.setup import Arena, Setup
+from harness.planning.setup import DatasetModels, Setup
 from harness.subjects.subject import Subject
 
 Verdict = tuple[str, str, str]
@@ -41,8 +41,8 @@ def check_contract(setup: Setup) -> Iterator[tuple[str, list[Verdict]]]:
             yield f"{subject.name} on {arena.data.info.name}", verdicts
 
 
-def _verdicts(subject: Subject, arena: Arena) -> Iterator[Verdict]:
-    trained, target = subject.weights.load_cached(), subject.target
+def _verdicts(subject: Subject, arena: DatasetModels) -> Iterator[Verdict]:
+    trained, model = subject.weights.load_cached(), subject.model
     subject.examine(arena.protocol.threat)
     view, indices = subject.view(arena.data.test), arena.protocol.indices[:_IMAGES]
     images, outputs = view.read(indices).to(subject.device), len(subject.classes.names)
@@ -53,7 +53,7 @@ def _verdicts(subject: Subject, arena: Arena) -> Iterator[Verdict]:
         f"{'×'.join(map(str, view.shape))} in, {outputs} classes out; signals: {signals}",
     )
 
-    prediction = target.predict(torch.cat([images, images[:1] * 0, images[:1] * 0 + 1]))
+    prediction = model.predict(torch.cat([images, images[:1] * 0, images[:1] * 0 + 1]))
     if any(values.isnan().any() for values in (prediction.logits, *prediction.signals.values())):
         fix = (
             "Outputs are NaN on real, black or white images. Guard divisions, roots and logarithms."

@@ -59,7 +59,7 @@ def collect(setup: Setup) -> RunFolder:
         setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
         _require_a_model(setup)
         for surrogate in (arena.surrogate for arena in setup.arenas if arena.surrogate):
-            if surrogate.diagnosis.hides_gradients:
+            if surrogate.diagnosis.lacks_gradients:
                 setup.note(f"The surrogate {surrogate.name} hides its gradients: transfer is weak.")
         begin()
         if setup.settings.fresh and not crashes.recall("fresh"):

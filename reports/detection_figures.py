@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.records.schema import Array
 from harness.reports.document import Figure
 from harness.reports.plotting import GREY, Canvas, finish, legend, panels, shorten
@@ -35,7 +35,7 @@ def histograms(view: View) -> Iterator[Figure]:
     yield finish(canvas, view.file("histograms"), caption, view.name)
 
 
-def draw_histogram(view: View, grid: dict[float, Axes], model: Outcomes, signal: str) -> None:
+def draw_histogram(view: View, grid: dict[float, Axes], model: ModelRecords, signal: str) -> None:
     """The signal at each budget, on that budget's axes, with the same bins in all."""
     attacks = [pair for pair in zip(detection_pair(model), _LINES, strict=True) if pair[0]]
     clean = model.detectors.scores(model.clean, signal)
@@ -118,7 +118,7 @@ def _roc(clean: Array, attacked: Iterable[Array]) -> tuple[Array, Array]:
     return share_above(clean), np.mean([*map(share_above, attacked)], 0)
 
 
-def _scored_models(view: View) -> list[Outcomes]:
+def _scored_models(view: View) -> list[ModelRecords]:
     scored = set(view.rows("detection", eps=None)["model"])
     return [m for m in view.models if m.entry.model in scored and any(detection_pair(m))]
 

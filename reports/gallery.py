@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from harness.analysis.examples import Examples, examples_of
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.records.schema import CLEAN, MAX_SOFTMAX, Array, signal_column
 from harness.reports.document import Figure, slug
 from harness.reports.plotting import Canvas, finish, shorten
@@ -78,7 +78,9 @@ def image_grid(strips: Sequence[Strip], cell: float = 1.0, gap: float = 0.3) -> 
     return canvas
 
 
-def _verdicts(model: Outcomes, examples: Examples, *, with_label: bool) -> list[tuple[str, str]]:
+def _verdicts(
+    model: ModelRecords, examples: Examples, *, with_label: bool
+) -> list[tuple[str, str]]:
     def named(output: int) -> str:
         return (
             shorten(model.entry.class_names[output].partition(",")[0], 14) if output >= 0 else "NaN"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from harness.analysis.results import Results
-from harness.core.errors import some
+from harness.core.errors import short_list
 from harness.records.manifest import Manifest
 from harness.reports import accuracy_figures, detection_figures, tables, verdict
 from harness.reports.document import ABSENT, Block, Document, Picker, Section, Table, Text
@@ -40,8 +40,9 @@ def run_document(results: Results) -> Document:
             Section("Gallery", each(galleries)),
             Section("Settings", [*settings(manifest)]),
         ]
+    datasets = short_list(view.name for view in views)
     return Document(
-        f"Robustness of {some(manifest.models, 4)} on {some(view.name for view in views)}",
+        f"Robustness of {short_list(manifest.models, 4)} on {datasets}",
         [section for section in sections if section.blocks],
         [Picker(v.name, {eps: v.units.long(eps) for eps in v.budgets}, v.eps) for v in views],
         views[0].colours,

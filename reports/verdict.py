@@ -6,9 +6,9 @@ from harness.analysis.comparison import why_not_alike
 from harness.analysis.findings import MASKING
 from harness.analysis.results import Results
 from harness.analysis.statistics import paired
-from harness.core.errors import some
+from harness.core.errors import short_list
 from harness.records.completeness import gaps
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.records.schema import BASELINES, WORST_CASE, Array
 from harness.reports.document import Text
 from harness.reports.view import View
@@ -25,7 +25,8 @@ _KNOWLEDGE = {
 
 def verdict(view: View) -> str:
     unranked = [
-        f"{model.entry.model} has no worst case: it lacks {some(gap.attack for gap in model.gaps)}."
+        f"{model.entry.model} has no worst case: it lacks "
+        f"{short_list(gap.attack for gap in model.gaps)}."
         for model in view.models
         if model.gaps
     ]
@@ -40,15 +41,15 @@ def verdict(view: View) -> str:
 
 def _clean_only(view: View) -> str:
     rows = view.rows("clean").to_dict("records")
-    figures = some((f"{row['model']} gets {row['accuracy']:.1%}" for row in rows), 12)
+    figures = short_list((f"{row['model']} gets {row['accuracy']:.1%}" for row in rows), 12)
     return (
         f"On {view.name}, {figures} of clean images right. This run does not show how that holds "
         "up under attack."
     )
 
 
-def _ranking(view: View, ranked: list[Outcomes]) -> str:
-    def survivors(model: Outcomes) -> Array:
+def _ranking(view: View, ranked: list[ModelRecords]) -> str:
+    def survivors(model: ModelRecords) -> Array:
         return model.correct(WORST_CASE)[model.budgets.index(view.eps)]  # type: ignore[no-any-return]
 
     best, *others = sorted(ranked, key=lambda model: -survivors(model).mean())
@@ -91,10 +92,10 @@ def _trust(view: View) -> str:
         sentences.append("Part of the run failed, so the results are incomplete.")
     if masked := list(findings["model"][findings["code"].isin(MASKING)].unique()):
         sentences.append(
-            f"Gradients mislead on {some(masked, 3)}, so the true accuracy may be lower."
+            f"Gradients mislead on {short_list(masked, 3)}, so the true accuracy may be lower."
         )
     if (findings["code"] == "upper-bound").any():
-        sentences.append(f"Only {some(view.attacks)} ran, so these are upper bounds.")
+        sentences.append(f"Only {short_list(view.attacks)} ran, so these are upper bounds.")
     if not sentences and (findings["severity"] == "warning").any():
         sentences.append("Read the warnings before relying on this.")
     return (
@@ -143,11 +144,11 @@ def findings(results: Results) -> list[Text]:
     for (severity, message), rows in results.findings.groupby(["severity", "message"], sort=False):
         several = len(results.manifest.datasets) > 1
         where = (
-            f" on {some(filter(None, rows['dataset'].unique()))}"
+            f" on {short_list(filter(None, rows['dataset'].unique()))}"
             if several and rows["dataset"].any()
             else ""
         )
         kind = str(severity).replace("info", "note").capitalize()
-        lead = f"{kind}, {some(rows['model'].unique(), 12)}{where}:"
+        lead = f"{kind}, {short_list(rows['model'].unique(), 12)}{where}:"
         texts.append(Text(str(message), str(severity), lead))
     return texts

@@ -8,7 +8,7 @@ import pandas as pd
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
 from harness.records.manifest import DatasetEntry
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.reports.document import slug
 from harness.reports.plotting import colours_of
 
@@ -25,8 +25,8 @@ class View:
         return self.dataset.name
 
     @cached_property
-    def models(self) -> list[Outcomes]:
-        return [model for model in self.results.outcomes if model.dataset.name == self.name]
+    def models(self) -> list[ModelRecords]:
+        return [model for model in self.results.model_records if model.dataset.name == self.name]
 
     @cached_property
     def attacks(self) -> list[str]:
@@ -64,11 +64,11 @@ class View:
         }
 
 
-def most_telling(model: Outcomes) -> list[str]:
+def most_telling(model: ModelRecords) -> list[str]:
     return [name for family in _MOST_TELLING_FIRST for name in model.of_family(family)]
 
 
-def detection_pair(model: Outcomes) -> tuple[str | None, str | None]:
+def detection_pair(model: ModelRecords) -> tuple[str | None, str | None]:
     """The attack that stands for white-box in detection figures, and the one for black-box."""
     fair = [name for name in most_telling(model) if model.entry.attacks[name].full_effort]
     transfer = model.of_family("transfer")
@@ -76,6 +76,6 @@ def detection_pair(model: Outcomes) -> tuple[str | None, str | None]:
     return next(iter(direct), None), next(iter(transfer), None)
 
 
-def shown_signals(model: Outcomes) -> list[str]:
+def shown_signals(model: ModelRecords) -> list[str]:
     """Its own signals, or the first baseline for a model that has none."""
     return list(model.entry.signals) or model.detectors.names[:1]

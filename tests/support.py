@@ -19,14 +19,14 @@ import harness
 from harness.analysis.results import analyse, select
 from harness.config.settings import Settings
 from harness.core.attack import AttackTask
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.threat import Threat
 from harness.data.loading import Loader
 from harness.pipeline import collect
 from harness.planning.setup import Objects, Setup
 from harness.runtime.environment import isolated
 from harness.runtime.progress import Messenger
-from harness.subjects.building import Plain
+from harness.subjects.building import ModuleAdapter
 
 ROOT = Path(__file__).parents[1]
 KNOWN_VALUES = np.array([0.30, 0.55, 0.52, 0.46, 0.56, 0.42, 0.62, 0.34, 0.72, 0.20], np.float32)
@@ -135,8 +135,8 @@ def first(data, count):
 def task_for(model, data, norm="linf", **options):
     images, labels = (torch.as_tensor(part) for part in data)
     info = harness.DatasetInfo("test", tuple(images.shape[1:]), 10, (0.5,), (0.25,))
-    adapter = model if isinstance(model, harness.ModelAdapter) else Plain(info, model)
-    target = Target(adapter.eval())
+    adapter = model if isinstance(model, harness.ModelAdapter) else ModuleAdapter(info, model)
+    target = FrozenModel(adapter.eval())
     return AttackTask(target, images, labels, Threat(norm), np.arange(len(images)), **options)
 
 

@@ -9,11 +9,11 @@ import pandas as pd
 
 from harness.analysis.accuracy import Row
 from harness.analysis.statistics import paired
-from harness.core.errors import InputError, some
+from harness.core.errors import InputError, short_list
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import Outcomes, each_model, is_correct
+from harness.records.model_records import ModelRecords, each_model, is_correct
 from harness.records.schema import CLEAN
 
 
@@ -51,7 +51,7 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
     return pd.DataFrame(rows), list(dict.fromkeys(filter(None, caveats)))
 
 
-def why_not_alike(one: Outcomes, other: Outcomes) -> str:
+def why_not_alike(one: ModelRecords, other: ModelRecords) -> str:
     """A sentence if the same ε is another threat to each of them, or else nothing."""
     shapes = one.entry.shape, other.entry.shape
     if None in shapes or shapes[0] == shapes[1] or one.folder.manifest().norm == "linf":
@@ -65,7 +65,7 @@ def why_not_alike(one: Outcomes, other: Outcomes) -> str:
     )
 
 
-def differences(old: Outcomes, new: Outcomes) -> Iterator[Row]:
+def differences(old: ModelRecords, new: ModelRecords) -> Iterator[Row]:
     """`difference` is the second's accuracy minus the first's."""
     cases = [(CLEAN, 0.0, is_correct(old.clean), is_correct(new.clean))]
     shared = [name for name in old.scored_attacks if name in new.scored_attacks]
@@ -122,7 +122,7 @@ def _preset(manifest: Manifest) -> str | None:
 
 def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     def budgets(values: list[float]) -> str:
-        return some(f"{eps:.4g}" for eps in values)
+        return short_list(f"{eps:.4g}" for eps in values)
 
     facts = [
         ("the norms", one.norm, other.norm),
@@ -131,10 +131,12 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     ]
     # A preset may gain attacks in a later release, and a stored baseline must keep working.
     if _preset(one) is None or _preset(one) != _preset(other):
-        facts.append(("the attacks", *(some(sorted(m.attacks), 20) for m in (one, other))))
+        facts.append(("the attacks", *(short_list(sorted(m.attacks), 20) for m in (one, other))))
     ours, theirs = ({d.hash: d for d in manifest.datasets} for manifest in (one, other))
     if ours.keys() != theirs.keys():
-        named = (some(f"{d.name} #{d.hash[:6]}" for d in side.values()) for side in (ours, theirs))
+        named = (
+            short_list(f"{d.name} #{d.hash[:6]}" for d in side.values()) for side in (ours, theirs)
+        )
         facts.append(("the data", *named))
     for key in ours.keys() & theirs.keys():
         facts.append(

@@ -6,20 +6,18 @@ import numpy as np
 
 from harness.analysis.accuracy import Row
 from harness.analysis.statistics import Ranks, auc, wilson
-from harness.records.model_records import Outcomes, is_correct
+from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import OOD, WORST_CASE, Array
 
 
 class Detection:
     """Scores each attack in turn, and keeps the per-image worst case over all of them."""
 
-    def __init__(self, outcomes: Outcomes) -> None:
-        self.outcomes, self.detectors = outcomes, outcomes.detectors
-        self.clean = {s: self.detectors.scores(outcomes.clean, s) for s in self.detectors.names}
-        self.flagged = {
-            s: self.detectors.flags(outcomes.clean, s) for s in self.detectors.thresholds
-        }
-        wrong = np.tile(~is_correct(outcomes.clean), (len(outcomes.budgets), 1))
+    def __init__(self, model: ModelRecords) -> None:
+        self.model, self.detectors = model, model.detectors
+        self.clean = {s: self.detectors.scores(model.clean, s) for s in self.detectors.names}
+        self.flagged = {s: self.detectors.flags(model.clean, s) for s in self.detectors.thresholds}
+        wrong = np.tile(~is_correct(model.clean), (len(model.budgets), 1))
         self.evaded = {signal: wrong & ~flags for signal, flags in self.flagged.items()}
 
     def attack_rows(self, attack: str) -> Iterator[Row]:
@@ -28,26 +26,26 @@ class Detection:
 
     def _signal_rows(self, attack: str, signal: str) -> Iterator[Row]:
         """A row for each budget above 0, and one that pools them."""
-        outcomes, clean = self.outcomes, self.clean[signal]
-        wrong, before = ~outcomes.correct(attack), is_correct(outcomes.clean)
+        model, clean = self.model, self.clean[signal]
+        wrong, before = ~model.correct(attack), is_correct(model.clean)
         flags, images = np.zeros_like(wrong), np.arange(len(clean))
 
         def row(eps: float | None, at: list[int], every: Ranks, successful: Ranks) -> Row:
             row = self._row(attack, signal, eps)
             row |= _area("auc", every.auc()) | _area("auc_successful", successful.auc())
             if signal in self.flagged:
-                row["detection_rate"] = float(flags[at][:, outcomes.scored].mean())
+                row["detection_rate"] = float(flags[at][:, model.scored].mean())
                 row |= self._unflagged(wrong[at] & ~flags[at])
             return row
 
         pooled = pooled_successful = Ranks.of(clean, clean[:0], images[:0])
         attacked = []
-        by_budget = self.detectors.scores_by_budget(outcomes.records(attack), signal)
-        for at, (eps, scores) in enumerate(zip(outcomes.budgets, by_budget, strict=True)):
+        by_budget = self.detectors.scores_by_budget(model.records(attack), signal)
+        for at, (eps, scores) in enumerate(zip(model.budgets, by_budget, strict=True)):
             if signal in self.flagged:
                 flags[at] = self.detectors.flags_of(scores, signal)
                 self.evaded[signal][at] |= wrong[at] & ~flags[at]
-            if eps and outcomes.entry.attacks[attack].full_effort:
+            if eps and model.entry.attacks[attack].full_effort:
                 hits = wrong[at] & before
                 every = Ranks.of(clean, scores, images)
                 successful = Ranks.of(clean, scores[hits], images[hits])
@@ -59,23 +57,21 @@ class Detection:
 
     def worst_case_rows(self) -> Iterator[Row]:
         """Wrong and unflagged unattacked, or under any attack at this budget or a smaller one."""
-        if not (self.outcomes.has_worst_case and self._attacks_went_past_the_boundary()):
+        if not (self.model.has_worst_case and self._attacks_went_past_the_boundary()):
             return
         for signal, evaded in self.evaded.items():
-            for eps, row in zip(
-                self.outcomes.budgets, np.logical_or.accumulate(evaded), strict=True
-            ):
+            for eps, row in zip(self.model.budgets, np.logical_or.accumulate(evaded), strict=True):
                 yield self._row(WORST_CASE, signal, eps) | self._unflagged(row[None])
 
     def ood_rows(self, other: str) -> Iterator[Row]:
-        records = self.outcomes.unattacked(OOD)
+        records = self.model.unattacked(OOD)
         for signal, clean in self.clean.items():
             scores = self.detectors.scores(records, signal)
             flagged = (
                 self.detectors.flags(records, signal).mean() if signal in self.flagged else None
             )
             yield (
-                self.outcomes.names
+                self.model.names
                 | {"other": other, "signal": signal, "n": len(scores)}
                 | _area("auc", auc(clean, scores, len(clean) + np.arange(len(scores))))
                 | {"detection_rate": flagged}
@@ -86,22 +82,22 @@ class Detection:
 
         The gradient attacks stop there on a model without signals, and go on where it has some.
         """
-        entry = self.outcomes.entry
-        went_on = [entry.attacks[name].full_effort for name in self.outcomes.attacks]
+        entry = self.model.entry
+        went_on = [entry.attacks[name].full_effort for name in self.model.attacks]
         return any(went_on) if entry.signals else all(went_on)
 
     def _row(self, attack: str, signal: str, eps: float | None) -> Row:
-        row: Row = {**self.outcomes.names, "attack": attack, "signal": signal, "eps": eps}
+        row: Row = {**self.model.names, "attack": attack, "signal": signal, "eps": eps}
         row |= dict.fromkeys(
             ("auc", "threshold", "false_alarm_rate", "detection_rate", "wrong_and_unflagged")
         )
         if signal in self.flagged:
             row["threshold"] = self.detectors.thresholds[signal]
-            row["false_alarm_rate"] = float(self.flagged[signal][self.outcomes.scored].mean())
+            row["false_alarm_rate"] = float(self.flagged[signal][self.model.scored].mean())
         return row
 
     def _unflagged(self, evaded: Array) -> Row:
-        evaded = evaded[:, self.outcomes.scored]
+        evaded = evaded[:, self.model.scored]
         row: Row = {"n_scored": evaded.shape[1], "wrong_and_unflagged": float(evaded.mean())}
         if len(evaded) == 1:
             low, high = wilson(int(evaded.sum()), evaded.size)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.records.schema import CLEAN, Array
 
 
@@ -17,7 +17,9 @@ class Examples:
     records: pd.DataFrame
 
 
-def examples_of(model: Outcomes, attack: str, near: float | None = None) -> dict[float, Examples]:
+def examples_of(
+    model: ModelRecords, attack: str, near: float | None = None
+) -> dict[float, Examples]:
     """By budget, or at the one `near` a budget. They are the images judged, in half precision."""
     found: dict[float, tuple[dict[str, Array], int]] = {}
     for stem in model.entry.attacks[attack].files:
@@ -34,7 +36,7 @@ def examples_of(model: Outcomes, attack: str, near: float | None = None) -> dict
 
 
 def _examples(
-    model: Outcomes, attack: str, eps: float, stored: dict[str, Array], at: int
+    model: ModelRecords, attack: str, eps: float, stored: dict[str, Array], at: int
 ) -> Examples:
     records = model.clean if attack == CLEAN else model.at(attack, eps)
     drawn = stored["reconstructions"][at].astype(float) if "reconstructions" in stored else None

@@ -112,7 +112,7 @@ class Gate:
         matched = []
         for old in before:
             subject = f"{old.entry.model} on {old.dataset.name}"
-            same = [new for new in results.outcomes if new.dataset.hash == old.dataset.hash]
+            same = [new for new in results.model_records if new.dataset.hash == old.dataset.hash]
             same = [new for new in same if renamed or new.entry.model == old.entry.model]
             if not (renamed or self._covers(old.entry.model)):
                 continue
@@ -141,7 +141,7 @@ class Gate:
                 if dropped and caveat:
                     detail += f". {caveat}"
                 yield Check(subject, f"no drop: {where}", not dropped, detail)
-        for new in results.outcomes:
+        for new in results.model_records:
             if new.names not in matched and self._covers(new.entry.model):
                 subject = f"{new.entry.model} on {new.dataset.name}"
                 yield Check(subject, "in the baseline", False, "the baseline has no such model")

@@ -20,7 +20,7 @@ from harness.analysis.units import Units
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import Outcomes, each_model, is_correct
+from harness.records.model_records import ModelRecords, each_model, is_correct
 from harness.records.schema import OOD, WORST_CASE
 
 FORMAT = 1
@@ -53,7 +53,7 @@ class Results:
     findings: pd.DataFrame
     path: Path
     manifest: Manifest
-    outcomes: list[Outcomes]
+    model_records: list[ModelRecords]
     headline_budgets: dict[str, float]
 
     @property
@@ -111,14 +111,18 @@ def analyse(folder: RunFolder) -> Results:
         advice = f" {lost} missing from this report. --debug shows any traceback."
         finding = Finding("failed", "error", gap.message.rstrip(".") + "." + advice)
         rows["findings"].append({"model": gap.model, "dataset": gap.dataset} | asdict(finding))
-    for outcomes in models:
-        _analyse_model(outcomes, manifest, rows)
+    for model in models:
+        _analyse_model(model, manifest, rows)
     headlines = _headline_budgets(_table("robustness", rows), manifest)
     rows["classes"] = [row for o in models for row in class_rows(o, headlines[o.dataset.name])]
     rows["findings"].sort(key=lambda row: _SEVERITIES.index(row["severity"]))
     tables = {name: _table(name, rows) for name in _COLUMNS}
     return Results(
-        **tables, path=folder.path, manifest=manifest, outcomes=models, headline_budgets=headlines
+        **tables,
+        path=folder.path,
+        manifest=manifest,
+        model_records=models,
+        headline_budgets=headlines,
     )
 
 
@@ -127,11 +131,11 @@ def _table(name: str, rows: dict[str, list[Row]]) -> pd.DataFrame:
     return pd.DataFrame(rows[name]) if rows[name] else empty
 
 
-def _analyse_model(outcomes: Outcomes, manifest: Manifest, rows: dict[str, list[Row]]) -> None:
-    units = Units.of(manifest, outcomes.dataset)
-    detection = None if manifest.settings.get("no_detection") else Detection(outcomes)
+def _analyse_model(model: ModelRecords, manifest: Manifest, rows: dict[str, list[Row]]) -> None:
+    units = Units.of(manifest, model.dataset)
+    detection = None if manifest.settings.get("no_detection") else Detection(model)
     detected: list[Row] = []
-    found = [*about_model.from_diagnosis(outcomes.entry.diagnosis)]
+    found = [*about_model.from_diagnosis(model.entry.diagnosis)]
 
     def add_new(findings: Iterable[Finding]) -> None:
         """A fault of the model is said once, however many attacks met it."""
@@ -140,26 +144,26 @@ def _analyse_model(outcomes: Outcomes, manifest: Manifest, rows: dict[str, list[
             if not (of_model and any(finding.code == said.code for said in found)):
                 found.append(finding)
 
-    found += about_model.nan_outputs(outcomes, outcomes.clean, "with no attack")
-    add_new(about_model.from_gradients_in_the_run(outcomes))
-    rows["clean"].append(clean_row(outcomes))
-    for attack in outcomes.attacks:
-        rows["robustness"] += robustness_rows(outcomes, attack, manifest.eps_units)
-        rows["radii"] += radius_rows(outcomes, attack, manifest.eps_units)
+    found += about_model.nan_outputs(model, model.clean, "with no attack")
+    add_new(about_model.from_gradients_in_the_run(model))
+    rows["clean"].append(clean_row(model))
+    for attack in model.attacks:
+        rows["robustness"] += robustness_rows(model, attack, manifest.eps_units)
+        rows["radii"] += radius_rows(model, attack, manifest.eps_units)
         detected += detection.attack_rows(attack) if detection else []
-        add_new(about_attacks.from_one_attack(outcomes, attack, units))
-    if outcomes.has_worst_case:
-        rows["robustness"] += robustness_rows(outcomes, WORST_CASE, manifest.eps_units)
+        add_new(about_attacks.from_one_attack(model, attack, units))
+    if model.has_worst_case:
+        rows["robustness"] += robustness_rows(model, WORST_CASE, manifest.eps_units)
     if detection:
         detected += detection.worst_case_rows()
-        if OOD in outcomes.entry.attacks:
+        if OOD in model.entry.attacks:
             rows["ood"] += detection.ood_rows(Path(manifest.settings["ood"]).name)
     rows["detection"] += detected
-    found += about_model.near_chance(is_correct(outcomes.clean), len(outcomes.entry.class_names))
-    found += about_model.class_order(outcomes)
-    found += about_attacks.from_accuracy(outcomes, units)
-    found += from_detection(outcomes, pd.DataFrame(detected), units)
-    rows["findings"] += [outcomes.names | asdict(finding) for finding in found]
+    found += about_model.near_chance(is_correct(model.clean), len(model.entry.class_names))
+    found += about_model.class_order(model)
+    found += about_attacks.from_accuracy(model, units)
+    found += from_detection(model, pd.DataFrame(detected), units)
+    rows["findings"] += [model.names | asdict(finding) for finding in found]
 
 
 def _headline_budgets(robustness: pd.DataFrame, manifest: Manifest) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.config.budgets import parse_budget
 from harness.core.errors import InputError
-from harness.core.registry import plain
+from harness.core.registry import canonical_name
 
 if TYPE_CHECKING:
     from harness.analysis.gate import Check
@@ -48,16 +48,16 @@ def run(arguments: argparse.Namespace) -> int:
         )
     minimums = [text.rpartition("=") for text in arguments.min_accuracy]
     results = analyse(RunFolder(arguments.folder))
-    ran = [attack for model in results.outcomes for attack in model.scored_attacks]
-    spelled = {plain(name): name for name in [*results.manifest.models, *ran]}
+    ran = [attack for model in results.model_records for attack in model.scored_attacks]
+    spelled = {canonical_name(name): name for name in [*results.manifest.models, *ran]}
     checks = Gate(
-        models=[spelled.get(plain(name), name) for name in arguments.models],
+        models=[spelled.get(canonical_name(name), name) for name in arguments.models],
         min_clean=[*map(_accuracy, arguments.min_clean)],
         min_accuracy=[
             (parse_budget(eps) if equals else None, _accuracy(least))
             for eps, equals, least in minimums
         ],
-        attacks=[spelled.get(plain(name), name) for name in arguments.attack],
+        attacks=[spelled.get(canonical_name(name), name) for name in arguments.attack],
         baselines=[*map(RunFolder, arguments.baseline)],
         fail_on=arguments.fail_on,
     ).checks(results)

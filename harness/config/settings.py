@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.config.budgets import parse_budgets
 from harness.core.errors import InputError, suggest
-from harness.core.registry import plain
+from harness.core.registry import canonical_name
 
 Reader = Callable[[Any], Any]
 
@@ -208,15 +208,15 @@ def for_each_name(
     option: str, texts: Sequence[str], names: Collection[str], others: Collection[str] = ()
 ) -> dict[str, str]:
     """The values of a `[NAME=]VALUE` option. A bare one serves all `names`, but not `others`."""
-    known = {plain(name): name for name in (*others, *names)}
+    known = {canonical_name(name): name for name in (*others, *names)}
     given: dict[str, str] = {}
     for name, _, value in (text.rpartition("=") for text in texts):
-        if (name and plain(name) not in known) or not known:
+        if (name and canonical_name(name) not in known) or not known:
             raise InputError(
                 f"{flag(option)} {name or value} applies to no model of this run. "
                 + (suggest(name, known.values()) if known else "Give --weights too.")
             )
-        if given.setdefault(known.get(plain(name), ""), value) != value:
+        if given.setdefault(known.get(canonical_name(name), ""), value) != value:
             raise InputError(f"{flag(option)} has two values for {name or 'one model'}. Give one.")
     for_all = given.pop("", None)
     return ({} if for_all is None else dict.fromkeys(names, for_all)) | given

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.threat import Threat, per_image
 
 Family = Literal["one-step", "iterative", "transfer", "query", "noise", "adaptive", "other"]
@@ -23,7 +23,7 @@ class AttackTask:
     `threat.norm`, `threat.size`, `threat.steepest` and `threat.project`.
     """
 
-    model: Target
+    model: FrozenModel
     images: Tensor
     labels: Tensor
     threat: Threat

@@ -35,7 +35,7 @@ def describe(error: BaseException) -> str:
     return text if isinstance(error, InputError | ModelError) else f"{type(error).__name__}: {text}"
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def short_list(names: Iterable[object], most: int = 5) -> str:
     """A list short enough for a message."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.core.adapter import ModelAdapter, Prediction, scores_in
-from harness.core.errors import InputError, ModelError, describe, some
+from harness.core.errors import InputError, ModelError, describe, short_list
 from harness.core.faults import cudnn_refuses_backward, has_no_derivative, out_of_memory
 from harness.core.losses import log_odds
 from harness.core.outputs import OutputKind, as_logits
@@ -21,7 +21,7 @@ Loss = Callable[..., Tensor]
 
 
 @dataclass
-class Target:
+class FrozenModel:
     """Takes any number of images, and splits them into batches that fit in memory."""
 
     adapter: ModelAdapter
@@ -174,8 +174,8 @@ class Target:
         }
         if self.signals is not None and (changed := signals.keys() ^ set(self.signals)):
             raise ModelError(
-                f"it returned the signal {some(sorted(changed))} for some batches only. Return "
-                "the same signals every time."
+                f"it returned the signal {short_list(sorted(changed))} for some batches only. "
+                "Return the same signals every time."
             )
         logits = as_logits(self._scores(prediction.logits, len(batch)), self.output)
         return Prediction(logits, signals)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from harness.core.errors import InputError, ModelError, some
+from harness.core.errors import InputError, ModelError, short_list
 
 OutputKind = Literal["logits", "probabilities", "log-probabilities"]
 _USUAL_KEYS = ("out", "output", "scores")
@@ -47,7 +47,7 @@ def raw_scores(
         place = usual_place(found, count, classes)
     elif place not in found:
         raise InputError(
-            f"--logits is '{place}', but the model's class scores are at: {some(found, 12)}. "
+            f"--logits is '{place}', but the model's class scores are at: {short_list(found, 12)}. "
             "Give one of these."
         )
     scores = found[place].reshape(count, -1)

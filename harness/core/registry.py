@@ -14,7 +14,7 @@ from harness.core.options import typed_option
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
-def plain(name: str) -> str:
+def canonical_name(name: str) -> str:
     """The spelling under which `KCN_GP`, `kcn-gp` and `kcngp` are one name."""
     return re.sub(r"[-_\s]", "", name).casefold()
 
@@ -102,7 +102,7 @@ class Registry:
         replace: bool = False,
     ) -> Callable[[Factory], Factory] | None:
         """Register a class or function: as a decorator, directly, or as "module:attribute"."""
-        if not isinstance(name, str) or not plain(name):
+        if not isinstance(name, str) or not canonical_name(name):
             raise InputError(f'Give the {self.kind} a name: @register_{self.kind}("my-name").')
         if source is None:
 
@@ -113,10 +113,10 @@ class Registry:
             return decorate
         if not summary and not isinstance(source, str):
             summary = (source.__doc__ or "").strip().partition("\n")[0]
-        new, old = Entry(name, source, summary), self.entries.get(plain(name))
+        new, old = Entry(name, source, summary), self.entries.get(canonical_name(name))
         # A package may name a class in its entry points and decorate it too.
         if old is None or replace or (isinstance(old.source, str) and old.module == new.module):
-            self.entries[plain(name)] = new
+            self.entries[canonical_name(name)] = new
         elif self._clashes is None:
             raise InputError(self._clash(old, new.module) + " To replace it, pass replace=True.")
         else:
@@ -139,13 +139,13 @@ class Registry:
             entry.rivals = [rival for rival in entry.rivals if rival != module]
 
     def knows(self, text: str) -> bool:
-        return any(plain(name) in self.entries for name in (text, text.rpartition(":")[0]))
+        return any(canonical_name(name) in self.entries for name in (text, text.rpartition(":")[0]))
 
     def choose(self, text: str) -> Choice:
         name, options = text, ""
-        if plain(text) not in self.entries and self.knows(text):
+        if canonical_name(text) not in self.entries and self.knows(text):
             name, _, options = text.rpartition(":")
-        entry = self.entries.get(plain(name))
+        entry = self.entries.get(canonical_name(name))
         if entry is None:
             known = [entry.name for entry in self.entries.values()]
             raise InputError(f"Unknown {self.kind} '{text}'. {suggest(text, known)}")

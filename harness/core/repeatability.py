@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 
 DRAWS = 16
 """The passes that are averaged for a model with random outputs."""
@@ -16,9 +16,9 @@ _REPEATS = 12
 _REPEATS_AFTER_A_DRAW = 150
 
 
-def rounding_of(target: Target) -> float:
+def rounding_of(model: FrozenModel) -> float:
     """How far another batch size may move a logit, relative to the largest."""
-    return 1e-3 if target.dtype.itemsize >= 4 else 0.05
+    return 1e-3 if model.dtype.itemsize >= 4 else 0.05
 
 
 def differing(one: Tensor, other: Tensor, tolerance: float) -> Tensor:
@@ -27,24 +27,24 @@ def differing(one: Tensor, other: Tensor, tolerance: float) -> Tensor:
     return (one - other).abs().amax(1) > tolerance * (1 + one.abs().amax(1))
 
 
-def is_random(target: Target, images: Tensor) -> bool:
+def is_random(model: FrozenModel, images: Tensor) -> bool:
     """A defence may toss one coin a batch, so a few equal passes prove little.
 
     Many more are made if the model draws from a global generator. A draw alone is no proof either:
     some layers draw a number and then ignore it.
     """
     before = generator_states(images.device)
-    if _changes_on_repeat(target, images, 2):
+    if _changes_on_repeat(model, images, 2):
         return True
     drew = generator_states(images.device) != before
     few = images[:_FEW_IMAGES]
-    return _changes_on_repeat(target, few, _REPEATS_AFTER_A_DRAW if drew else _REPEATS)
+    return _changes_on_repeat(model, few, _REPEATS_AFTER_A_DRAW if drew else _REPEATS)
 
 
-def _changes_on_repeat(target: Target, images: Tensor, repeats: int) -> bool:
-    first = target.scores(images)
+def _changes_on_repeat(model: FrozenModel, images: Tensor, repeats: int) -> bool:
+    first = model.scores(images)
     return any(
-        differing(first, target.scores(images), SAME_BATCH_ROUNDING).any() for _ in range(repeats)
+        differing(first, model.scores(images), SAME_BATCH_ROUNDING).any() for _ in range(repeats)
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from harness.core.info import DatasetInfo
-from harness.core.registry import plain
+from harness.core.registry import canonical_name
 
 _DIGITS = tuple("0123456789")
 _OBJECTS = (
@@ -72,4 +72,7 @@ CATALOG = [
 
 
 def find_named(text: str) -> Named | None:
-    return next((named for named in CATALOG if plain(named.info.name) == plain(text)), None)
+    return next(
+        (named for named in CATALOG if canonical_name(named.info.name) == canonical_name(text)),
+        None,
+    )

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.core.errors import InputError, some
-from harness.core.registry import plain
+from harness.core.errors import InputError, short_list
+from harness.core.registry import canonical_name
 from harness.data import imagenet
 from harness.data.labels import numbers_in
 from harness.data.names import spelled_out, synonyms
@@ -86,13 +86,15 @@ def _worded(data: Dataset, model: str, names: tuple[str, ...]) -> ClassMap:
     in_place = [output == label for label, output in enumerate(found) if output is not None]
     if data.labels_are_names or 2 * sum(in_place) < len(in_place):
         raise InputError(
-            f"These classes match none, or several, of the classes of {model}: {some(unmatched)}. "
-            f"Name them as the model does ({some(names, 3)}), or by the numbers of its outputs."
+            f"These classes match none, or several, of the classes of {model}: "
+            f"{short_list(unmatched)}. Name them as the model does ({short_list(names, 3)}), or "
+            "by the numbers of its outputs."
         )
     _require_one_output_each(data, model, len(names))
     note = (
-        f"{model} does not name the classes {some(unmatched, 3)} as {data.info.name} does, so the "
-        "labels are taken as the numbers of its outputs. For another order, make the names agree."
+        f"{model} does not name the classes {short_list(unmatched, 3)} as {data.info.name} "
+        "does, so the labels are taken as the numbers of its outputs. For another order, make the "
+        "names agree."
     )
     mapped = _by_position(data, model, len(names), names)
     return mapped if 2 * sum(in_place) > len(classes) else replace(mapped, notes=(note,))
@@ -103,7 +105,7 @@ def _matches(classes: Sequence[str], names: Sequence[str]) -> list[int | None]:
     whole: dict[str, set[int]] = {}
     parts: dict[str, set[int]] = {}
     for output, name in enumerate(names):
-        whole.setdefault(plain(name), set()).add(output)
+        whole.setdefault(canonical_name(name), set()).add(output)
         for part in synonyms(name).union(imagenet.ID.findall(name)):
             parts.setdefault(part, set()).add(output)
     needs_ids = any(imagenet.ID.fullmatch(name) and name not in parts for name in classes)
@@ -114,7 +116,7 @@ def _matches(classes: Sequence[str], names: Sequence[str]) -> list[int | None]:
             return usual[name]
         name = name if name in parts else words.get(name, name)
         hits = [parts[part] for part in synonyms(name) if part in parts]
-        outputs = whole.get(plain(name)) or (set.intersection(*hits) if hits else set())
+        outputs = whole.get(canonical_name(name)) or (set.intersection(*hits) if hits else set())
         return min(outputs) if len(outputs) == 1 else None
 
     return [match(name) for name in classes]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.core.errors import InputError, some
+from harness.core.errors import InputError, short_list
 from harness.data.csv_rows import Row
 from harness.data.folders import ANY_SPLIT_NAME
 
@@ -42,7 +42,7 @@ def find_columns(
     filled = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell} - {image})
     headed = _headed(titles, known, image)
     if wanted and not headed:
-        found = f"Its columns are {some(titles.filled, 12)}" if header else "Add a header row"
+        found = f"Its columns are {short_list(titles.filled, 12)}" if header else "Add a header row"
         raise InputError(f"{path} has no column '{wanted}' for --label-column. {found}.")
     split = _split_column(titles, rows, [at for at in filled if at not in headed[:1]])
     others = [at for at in filled if at != split]
@@ -52,7 +52,9 @@ def find_columns(
         rivals = [at for at in rivals if _LABEL_LIKE.search(_key(titles.cell(at)))]
     notes = []
     if not wanted and (rivals or (titles.cell(label) and not headed)):
-        not_from = f", not from {some(repr(titles.cell(at)) for at in rivals)}" if rivals else ""
+        not_from = (
+            f", not from {short_list(repr(titles.cell(at)) for at in rivals)}" if rivals else ""
+        )
         notes.append(
             f"The labels of {path.name} come from its column '{titles.cell(label)}'{not_from}. "
             "--label-column names another."
@@ -91,7 +93,7 @@ def _only_column(
     """The label's column where no header says so."""
     usable = [at for at in others if not _NEVER_LABELS.fullmatch(_key(header.cell(at)))]
     if not usable and (others or split is not None):
-        found = f", but only {some(header.filled)}" if header.cells else ", but only splits"
+        found = f", but only {short_list(header.filled)}" if header.cells else ", but only splits"
         raise InputError(
             f"{path} has no column of labels{found}. Add one headed 'label', or name the column "
             "with --label-column."

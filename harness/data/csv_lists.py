@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.core.errors import InputError, some
+from harness.core.errors import InputError, short_list
 from harness.data.csv_columns import Columns, find_columns
 from harness.data.csv_rows import Row, read_rows
 from harness.data.folders import ANY_SPLIT_NAME, SPLIT_NAMES, Listing
@@ -46,12 +46,14 @@ def list_csv(path: Path, options: ReadingOptions) -> tuple[dict[str, Listing], l
     notes = [*columns.notes, *_notes_on_lines(everything, entries, columns, path)]
     if unused := [f"{len(groups[name])} '{name}'" for name in groups if name not in used.values()]:
         notes.append(
-            f"{path.name} is evaluated on its '{used['test']}' rows, and the {some(unused)} rows "
-            "are not used. Change the split column to use them."
+            f"{path.name} is evaluated on its '{used['test']}' rows, and the "
+            f"{short_list(unused)} rows are not used. Change the split column to use them."
         )
     counts = Counter(file for file, _ in listings["test"])
     if repeated := [file.name for file, count in counts.items() if count > 1]:
-        notes.append(f"{path.name} has several rows for {some(repeated)}, and each row counts.")
+        notes.append(
+            f"{path.name} has several rows for {short_list(repeated)}, and each row counts."
+        )
     return listings, notes
 
 
@@ -112,12 +114,12 @@ def _notes_on_lines(
     read = {row.line for row in entries}
     skipped = [row for row in rows if row.line not in read and not _is_header(row, columns)]
     if skipped:
-        lines = some(f"line {row.line} ({row.filled[0][:30]!r})" for row in skipped)
+        lines = short_list(f"line {row.line} ({row.filled[0][:30]!r})" for row in skipped)
         yield f"These lines of {path.name} were skipped as titles or remarks: {lines}."
     width = len((columns.header or entries[0]).cells)
     if longer := [row.line for row in entries if any(row.cells[max(width, columns.label + 1) :])]:
         yield (
-            f"{path.name} has more cells than columns on line {some(longer)}, and the extra "
+            f"{path.name} has more cells than columns on line {short_list(longer)}, and the extra "
             "cells are not read. Put a label that holds the delimiter in quotation marks."
         )
 

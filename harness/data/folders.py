@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.core.errors import InputError, some
+from harness.core.errors import InputError, short_list
 from harness.data.text import printable, require_utf8
 
 Listing = list[tuple[Path, str]]
@@ -43,7 +43,7 @@ def list_folder(root: Path) -> tuple[dict[str, Listing], list[str]]:
     unused = [printable(c.name) + "/" for c in children.values() if c not in folders.values()]
     if folders["test"] != root and unused:
         notes.append(
-            f"{root} is evaluated on {folders['test'].name}/, and not on {some(unused)}. To "
+            f"{root} is evaluated on {folders['test'].name}/, and not on {short_list(unused)}. To "
             "evaluate on another folder, pass its path."
         )
     listings = {
@@ -88,12 +88,12 @@ def _list_classes(folder: Path, notes: list[str], keep_copies: bool) -> Listing:
     if skipped:
         notes.append(
             f"{len(skipped)} images in {folder.name} were left out, being outside a class folder "
-            f"or in a format that cannot be read: {some(printable(p.name) for p in skipped)}."
+            f"or in a format that cannot be read: {short_list(printable(p.name) for p in skipped)}."
         )
     if links := [printable(link.relative_to(folder)) for link in walk.repeats]:
         notes.append(
             f"These links in {folder.name} were not followed, since they lead back to images "
-            f"that are read already: {some(links)}."
+            f"that are read already: {short_list(links)}."
         )
     return rows
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from harness.core.errors import InputError, some
+from harness.core.errors import InputError, short_list
 from harness.data.limits import MAX_CLASSES
 from harness.data.splits import Indices
 
@@ -67,8 +67,8 @@ def read_labels(
         return replace(labels, assumed_order="number")
     note = (
         f"The numbered classes of {source} count by value, for a model that does not name its "
-        f"classes. ImageFolder sorts them as text ({some(map(spellings.get, as_text), 4)}) and "
-        "counts from 0: for a model that was trained that way, give --class-order text."
+        f"classes. ImageFolder sorts them as text ({short_list(map(spellings.get, as_text), 4)}) "
+        "and counts from 0: for a model that was trained that way, give --class-order text."
     )
     return replace(labels, notes=(note,), assumed_order="number")
 
@@ -115,8 +115,9 @@ def _named(
     if class_names or 2 * len(words) > len(names):
         return Labels(indices, tuple(names), True)
     note = (
-        f"{source} has numbered classes beside {some(words)}, so all count as names, in text "
-        f"order: {some(names)}. If the numbers are the model's outputs, remove the other labels."
+        f"{source} has numbered classes beside {short_list(words)}, so all count as names, in text "
+        f"order: {short_list(names)}. If the numbers are the model's outputs, remove the other "
+        "labels."
     )
     return Labels(indices, tuple(names), True, (note,))
 
@@ -187,6 +188,6 @@ def _look_up(column: NDArray[Any], names: list[str], source: str) -> Indices:
     index = {name: number for number, name in enumerate(names)}
     if unknown := sorted(set(column.tolist()) - index.keys()):
         raise InputError(
-            f"{source}: the labels {some(unknown)} are not in 'class_names'. Add them."
+            f"{source}: the labels {short_list(unknown)} are not in 'class_names'. Add them."
         )
     return np.array([index[word] for word in column.tolist()], np.int64)

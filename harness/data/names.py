@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from harness.core.registry import plain
+from harness.core.registry import canonical_name
 
 
 def spelled_out(classes: Iterable[Any]) -> tuple[str, ...]:
@@ -21,4 +21,4 @@ def spelled_out(classes: Iterable[Any]) -> tuple[str, ...]:
 
 def synonyms(name: str) -> set[str]:
     """The plain spellings in "tench, Tinca tinca"."""
-    return {plain(part) for part in name.split(",")} - {""}
+    return {canonical_name(part) for part in name.split(",")} - {""}

@@ -10,8 +10,8 @@ import numpy as np
 import psutil  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from harness.core.errors import InputError, some
-from harness.core.registry import plain
+from harness.core.errors import InputError, short_list
+from harness.core.registry import canonical_name
 from harness.data.arrays import require_one_label_each
 from harness.data.limits import MAX_ARRAY_BYTES
 
@@ -24,10 +24,12 @@ def read_npz(path: Path) -> tuple[Splits, list[str] | None]:
     """The images and labels of each split, and the class names if the file has them."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {plain(name.removesuffix(".npy")): name for name in archive.namelist()}
+            members = {
+                canonical_name(name.removesuffix(".npy")): name for name in archive.namelist()
+            }
             test = _pair(members, "test") or _pair(members, "val") or _pair(members, "")
             if test is None:
-                found = some(name.removesuffix(".npy") for name in members.values())
+                found = short_list(name.removesuffix(".npy") for name in members.values())
                 raise InputError(
                     f"{path} holds {found or 'nothing'}. Name the arrays x_test and y_test, "
                     "and x_train and y_train if anything is to be trained."

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from harness.core.errors import InputError, some
+from harness.core.errors import InputError, short_list
 from harness.core.storage import digest
 from harness.data import images, randomness
 from harness.data.arrays import as_array, channels_first
@@ -160,9 +160,9 @@ def from_torch(name: str, sources: Mapping[str, Any], options: ReadingOptions) -
     if numbers and numbers != list(range(len(numbers))):
         notes.append(
             f"The numbered classes of {name} keep the Dataset's own labels, which count from 0 in "
-            f"the order {some(numbers, 4)}. That fits a model trained through ImageFolder, which "
-            "sorts folders as text. If each number is the model's output, give --class-order "
-            'number (class_order="number" in Python).'
+            f"the order {short_list(numbers, 4)}. That fits a model trained through ImageFolder, "
+            "which sorts folders as text. If each number is the model's output, give "
+            '--class-order number (class_order="number" in Python).'
         )
     data = assemble(name, splits, labels.class_names, labels.are_names, [*notes, *labels.notes])
     return replace(data, assumed_order="text" if numbers else None)

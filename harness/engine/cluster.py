@@ -18,7 +18,7 @@ from harness.config.settings import Settings
 from harness.core.errors import InputError, ModelError, describe
 from harness.engine.executors import Tag
 from harness.engine.packing import pack
-from harness.engine.work import Cast, Outcome, Work, perform
+from harness.engine.work import ModelsAndAttacks, Work, WorkResult, perform
 from harness.runtime.environment import choose_device, isolated
 
 _WAIT_SECONDS = 60
@@ -41,25 +41,25 @@ class _Stage(distributed.WorkerPlugin):
 
     def __init__(self, payload: bytes, device: str | None, local_gpus: list[str]) -> None:
         self.payload, self.device_name, self.local_gpus = payload, device, local_gpus
-        self.loaded: tuple[Cast, torch.device] | None = None
+        self.loaded: tuple[ModelsAndAttacks, torch.device] | None = None
 
-    def load(self) -> tuple[Cast, torch.device]:
+    def load(self) -> tuple[ModelsAndAttacks, torch.device]:
         if self.loaded is None:
             device = choose_device(claim_gpu(self.local_gpus) or self.device_name)
-            cast = cloudpickle.loads(self.payload)
-            for target in cast.targets.values():
-                target.adapter.to(device)
-            self.loaded = cast, device
+            shared = cloudpickle.loads(self.payload)
+            for model in shared.models.values():
+                model.adapter.to(device)
+            self.loaded = shared, device
         return self.loaded
 
 
-def _perform_remotely(stage: str, packed: bytes) -> Outcome:
+def _perform_remotely(stage: str, packed: bytes) -> WorkResult:
     plugin: Any = distributed.get_worker().plugins[stage]
     with _ONE_AT_A_TIME:
         try:
-            cast, device = plugin.load()
+            shared, device = plugin.load()
             with isolated():
-                return perform(cloudpickle.loads(packed), cast, device)
+                return perform(cloudpickle.loads(packed), shared, device)
         except (SystemExit, KeyboardInterrupt) as error:  # Dask would shut the worker down
             raise ModelError(
                 f"it tried to end the process with {error!r}. Raise an error in place of exiting."
@@ -67,15 +67,15 @@ def _perform_remotely(stage: str, packed: bytes) -> Outcome:
 
 
 class Cluster:
-    def __init__(self, settings: Settings, cast: Cast, device: torch.device) -> None:
-        self.settings, self.cast, self.device = settings, cast, device
+    def __init__(self, settings: Settings, shared: ModelsAndAttacks, device: torch.device) -> None:
+        self.settings, self.shared, self.device = settings, shared, device
         self.stage = f"advharness-{uuid.uuid4().hex}"
         self._resources = ExitStack()
         self._client: Any = None
         self._one_finished = threading.Event()
         self._fatal: set[tuple[str, str, str]] = set()
 
-    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, Outcome | Exception]]:
+    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, WorkResult | Exception]]:
         self._client = self._client or self._connect()
         waiting = iter(jobs)
         running: dict[Any, tuple[Tag, Work]] = {}
@@ -103,7 +103,7 @@ class Cluster:
         future.add_done_callback(lambda _: self._one_finished.set())
         return future
 
-    def _finished(self, futures: list[Any]) -> list[tuple[Any, Outcome | Exception]]:
+    def _finished(self, futures: list[Any]) -> list[tuple[Any, WorkResult | Exception]]:
         """Waits for at least one of them, or until the cluster has no workers left."""
         checks_without_workers = 0
         while not (done := [future for future in futures if future.done()]):
@@ -121,7 +121,7 @@ class Cluster:
         except Exception as error:
             raise InputError(_LOST) from error
 
-    def _run_alone(self, work: Work) -> Outcome | Exception:
+    def _run_alone(self, work: Work) -> WorkResult | Exception:
         """Dask blames every item that a dead worker held, so only this tells which one kills."""
         if (work.dataset.name, work.model, work.attack) not in self._fatal:
             outcome = self._finished([self._submit(work)])[0][1]
@@ -133,8 +133,8 @@ class Cluster:
     def close(self) -> None:
         self._resources.close()
         # The models left the GPU to the workers. `reproduce` goes on to draw figures with them.
-        for target in self.cast.targets.values():
-            target.adapter.to(self.device)
+        for model in self.shared.models.values():
+            model.adapter.to(self.device)
 
     def _connect(self) -> Any:
         address = self.settings.scheduler or self._resources.enter_context(self._local_cluster())
@@ -180,14 +180,14 @@ class Cluster:
         )
 
     def _pack(self) -> bytes:
-        """The cast, on the CPU."""
-        adapters = [target.adapter for target in self.cast.targets.values()]
+        """The shared, on the CPU."""
+        adapters = [model.adapter for model in self.shared.models.values()]
         classes = {type(part) for adapter in adapters for part in adapter.modules()}
-        classes |= set(map(type, self.cast.attacks.values()))
+        classes |= set(map(type, self.shared.attacks.values()))
         try:
             for adapter in adapters:
                 adapter.cpu()
-            return pack(self.cast, classes)
+            return pack(self.shared, classes)
         except Exception as error:
             raise InputError(
                 f"The models cannot be sent to workers ({describe(error)[:200]}). Remove open "
@@ -195,11 +195,11 @@ class Cluster:
             ) from error
 
 
-def _result(future: Any) -> Outcome | Exception:
+def _result(future: Any) -> WorkResult | Exception:
     if future.status == "cancelled":
         return InputError(_LOST)
     try:
-        outcome: Outcome = future.result()
+        outcome: WorkResult = future.result()
     except Exception as error:
         return error
     return outcome

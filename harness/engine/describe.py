@@ -5,8 +5,8 @@ from pathlib import Path
 
 from harness.config.files import anchor, as_command, read_config
 from harness.config.settings import Settings, flag
-from harness.core.errors import InputError, some
-from harness.planning.setup import Arena, Setup
+from harness.core.errors import InputError, short_list
+from harness.planning.setup import DatasetModels, Setup
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, Manifest, ModelEntry
 from harness.runtime.environment import describe_device, versions
@@ -38,7 +38,7 @@ def new_manifest(setup: Setup) -> Manifest:
     )
 
 
-def _dataset_entry(arena: Arena) -> DatasetEntry:
+def _dataset_entry(arena: DatasetModels) -> DatasetEntry:
     data, info = arena.data, arena.data.info
     return DatasetEntry(
         name=info.name,
@@ -97,7 +97,7 @@ def _differences_from_config(folder: RunFolder, new: Manifest) -> Iterator[str]:
             yield f"its {flag(name)} is {getattr(old, name) or 'not set'}"
     for name in ("models", "attacks", "eps"):
         if lost := set(getattr(old, name)) - set(getattr(now, name)):
-            yield f"its {flag(name)} also has {some(sorted(lost))}"
+            yield f"its {flag(name)} also has {short_list(sorted(lost))}"
 
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
@@ -119,7 +119,9 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
         "attacks": set(old.attacks) - set(new.attacks) - broken,
         "data": {dataset.name for dataset in old.datasets} - datasets.keys(),
     }
-    yield from (f"it also has the {kind} {some(sorted(n))}" for kind, n in dropped.items() if n)
+    yield from (
+        f"it also has the {kind} {short_list(sorted(n))}" for kind, n in dropped.items() if n
+    )
     for before in old.datasets:
         if now := datasets.get(before.name):
             if before.hash != now.hash:
@@ -127,4 +129,4 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
             if before.evaluated != now.evaluated:
                 yield f"it evaluates {before.evaluated:,} images"
             if lost := sorted(set(before.budgets) - set(now.budgets)):
-                yield f"it also has the budgets {some(f'{eps:.4g}' for eps in lost)}"
+                yield f"it also has the budgets {short_list(f'{eps:.4g}' for eps in lost)}"

@@ -11,41 +11,41 @@ import torch
 
 from harness.config.settings import Settings
 from harness.core.extras import import_extra
-from harness.engine.work import Cast, Outcome, Work, perform
+from harness.engine.work import ModelsAndAttacks, Work, WorkResult, perform
 from harness.runtime.crashes import watched
 
 Tag = TypeVar("Tag")
 
 
 class Executor(Protocol):
-    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, Outcome | Exception]]:
+    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, WorkResult | Exception]]:
         """Each job's tag with its outcome or its error, in any order."""
 
 
 @dataclass
 class InProcess:
-    cast: Cast
+    shared: ModelsAndAttacks
     device: torch.device
     scratch: Path
 
-    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, Outcome | Exception]]:
+    def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, WorkResult | Exception]]:
         for tag, work in jobs:
             step = (work.model, work.dataset.name, work.attack)
             try:
                 yield (
                     tag,
-                    watched(step, partial(perform, work, self.cast, self.device, self.scratch)),
+                    watched(step, partial(perform, work, self.shared, self.device, self.scratch)),
                 )
             except Exception as error:
                 yield tag, error
 
 
 def open_executor(
-    settings: Settings, cast: Cast, device: torch.device, scratch: Path
+    settings: Settings, shared: ModelsAndAttacks, device: torch.device, scratch: Path
 ) -> AbstractContextManager[Executor]:
     if not (settings.workers or settings.scheduler):
-        return nullcontext(InProcess(cast, device, scratch))
+        return nullcontext(InProcess(shared, device, scratch))
     import_extra("distributed", "dask")
     from harness.engine.cluster import Cluster
 
-    return closing(Cluster(settings, cast, device))
+    return closing(Cluster(settings, shared, device))

@@ -15,7 +15,7 @@ from harness.core.sources import code_hash
 from harness.core.storage import digest
 from harness.data.splits import Indices, Split, array_hash, shuffled
 from harness.engine.work import Work
-from harness.planning.setup import Arena, Setup
+from harness.planning.setup import DatasetModels, Setup
 from harness.records.schema import CALIBRATION, CLEAN, OOD
 from harness.subjects.subject import Subject
 
@@ -27,7 +27,7 @@ _SAMPLED_IMAGES = 8
 class Item:
     """One model, one attack and one slice of images. Images are read only when it is run."""
 
-    arena: Arena
+    arena: DatasetModels
     subject: Subject
     name: str
     attack: Attack | None
@@ -71,7 +71,7 @@ class Item:
         return digest(
             __version__,
             (subject.fingerprint, subject.revision, subject.signals, subject.settings.seed),
-            (subject.thorough, subject.diagnosis.random, subject.diagnosis.masks_gradients),
+            (subject.thorough, subject.diagnosis.random, subject.diagnosis.gradients_mislead),
             subject.settings.no_detection,
             (info.name, info.mean, info.std, self.split, self.source.fingerprint),
             array_hash(self.indices),
@@ -103,19 +103,19 @@ class Item:
             with_signals=bool(subject.signals),
             with_baselines=not subject.settings.no_detection,
             thorough=subject.thorough,
-            exhaustive=subject.diagnosis.masks_gradients,
+            exhaustive=subject.diagnosis.gradients_mislead,
             limits=self.limits,
             surrogate=(surrogate.name, surrogate.labels(self.source, self.indices))
             if surrogate
             else None,
             example_budgets=_example_budgets(budgets) if self.has_examples else (),
             save_images=self.saves_images,
-            draws=subject.target.draws,
+            draws=subject.model.draws,
             is_sample=self.is_sample,
         )
 
 
-def unattacked_items(setup: Setup, arena: Arena, subject: Subject) -> Iterator[Item]:
+def unattacked_items(setup: Setup, arena: DatasetModels, subject: Subject) -> Iterator[Item]:
     protocol, data = arena.protocol, arena.data
     calibration = data.train if protocol.calibration_split == "train" and data.train else data.test
     passes = [(CLEAN, "test", data.test, protocol.indices)]
@@ -139,7 +139,7 @@ def attack_identity(attack: Attack) -> str:
 
 
 def attack_items(
-    arena: Arena,
+    arena: DatasetModels,
     subject: Subject,
     attacks: Mapping[str, Attack],
     thresholds: Mapping[str, float],

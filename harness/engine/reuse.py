@@ -15,7 +15,7 @@ import pandas as pd
 from harness.core.storage import digest
 from harness.data.splits import array_hash
 from harness.engine.items import Item
-from harness.engine.work import Outcome
+from harness.engine.work import WorkResult
 from harness.records.evidence import Evidence, agrees
 from harness.records.folder import RunFolder
 from harness.records.schema import MAX_SOFTMAX, signal_column
@@ -78,7 +78,7 @@ class StoredWork:
             facts = {"revision": np.array(subject.revision), "random": np.array(random)}
             self.folder.save_evidence(_evidence_name(subject), self._behaviour[subject] | facts)
 
-    def repeats(self, item: Item, outcome: Outcome) -> bool:
+    def repeats(self, item: Item, outcome: WorkResult) -> bool:
         """Whether this clean pass gives the item's stored records. Damaged ones say nothing."""
         now = pd.read_parquet(io.BytesIO(outcome.records)).sort_values("index", kind="stable")
         stems = [stem for stem in self._stems[item.key] if self.folder.budgets_in(stem)]

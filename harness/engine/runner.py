@@ -14,19 +14,19 @@ from harness.engine.describe import model_entry
 from harness.engine.executors import Executor, open_executor
 from harness.engine.items import Item, attack_identity, attack_items, unattacked_items
 from harness.engine.reuse import StoredWork
-from harness.engine.work import Cast, Outcome, Work
+from harness.engine.work import ModelsAndAttacks, Work, WorkResult
 from harness.planning.ensemble import attacks_in_reserve, attacks_on, called_up, gradient_free
-from harness.planning.setup import Arena, Setup
+from harness.planning.setup import DatasetModels, Setup
 from harness.records.evidence import agrees
 from harness.records.folder import RunFolder
 from harness.records.manifest import AttackEntry, Manifest, ModelEntry
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.records.schema import CALIBRATION, CLEAN
 from harness.records.thresholds import calibrate
 from harness.subjects.subject import Subject
 
 Pending = tuple[Item, tuple[float, ...]]
-Pair = tuple[Arena, Subject]
+Pair = tuple[DatasetModels, Subject]
 
 
 class Runner:
@@ -45,11 +45,11 @@ class Runner:
     def run(self) -> None:
         """Fill the folder's records, and list them in the manifest."""
         setup = self.setup
-        cast = Cast(
-            {(a.data.info.name, s.name): s.target for a in setup.arenas for s in a.everyone},
+        shared = ModelsAndAttacks(
+            {(a.data.info.name, s.name): s.model for a in setup.arenas for s in a.everyone},
             self._every_attack(),
         )
-        with open_executor(setup.settings, cast, setup.device, self.folder.path) as executor:
+        with open_executor(setup.settings, shared, setup.device, self.folder.path) as executor:
             self._replay_clean_passes(executor)
             pairs = self.pairs
             while pairs:  # a model that turns out to be random starts again, averaged
@@ -97,9 +97,9 @@ class Runner:
         # Slice by slice, so that its images and its surrogate gradient serve every model.
         return sorted(items, key=lambda item: (item.arena.data.info.name, item.start))
 
-    def _further(self, arena: Arena, subject: Subject) -> dict[str, Attack]:
+    def _further(self, arena: DatasetModels, subject: Subject) -> dict[str, Attack]:
         dataset = self.manifest.dataset(arena.data.info.name)
-        outcomes = Outcomes(self.folder, self.entries[subject], dataset)
+        outcomes = ModelRecords(self.folder, self.entries[subject], dataset)
         where = f"On {dataset.name},"
         if attacks := called_up(self.reserve[subject], outcomes):
             self.setup.note(
@@ -121,7 +121,7 @@ class Runner:
         thresholds = calibrate(records, entry.signals).thresholds
         return {name: thresholds[name] for name in entry.signals if math.isfinite(thresholds[name])}
 
-    def _replay_model(self, subject: Subject, arena: Arena) -> None:
+    def _replay_model(self, subject: Subject, arena: DatasetModels) -> None:
         if not subject.built.source.is_built_in and self.stored.replay_model(subject):
             subject.examine(arena.protocol.threat, random=True)
 
@@ -191,7 +191,7 @@ class Runner:
 
     def _perform(
         self, title: str, pending: Sequence[Pending], executor: Executor
-    ) -> Iterator[tuple[Item, Outcome]]:
+    ) -> Iterator[tuple[Item, WorkResult]]:
         """The items that succeed. Each failure is noted once."""
         if not pending:
             return
@@ -199,14 +199,14 @@ class Runner:
             done = 0.0
             for job, outcome in executor.map(self._load(pending)):
                 item = job[0]
-                if isinstance(outcome, Outcome):
+                if isinstance(outcome, WorkResult):
                     yield item, outcome
                 else:
                     self._fail(item.arena, item.subject, item.name, outcome)
                 done += _cost(job)
                 update(done, f"{item.name} on {item.subject.name}")
 
-    def _fail(self, arena: Arena, subject: Subject, attack: str, error: Exception) -> None:
+    def _fail(self, arena: DatasetModels, subject: Subject, attack: str, error: Exception) -> None:
         if isinstance(error, InputError) or is_full_disk(error):
             raise error
         if (subject, attack) not in self.failed:
@@ -247,7 +247,7 @@ class Runner:
         }
         self.manifest.entries = entries
 
-    def _completed_entry(self, arena: Arena, subject: Subject) -> ModelEntry:
+    def _completed_entry(self, arena: DatasetModels, subject: Subject) -> ModelEntry:
         entry, order = self.entries[subject], list(self._every_attack())
         for name, attack in self.setup.attacks.items():
             if attack.family == "transfer" and arena.surrogate_failed:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from harness.config.settings import Settings, for_each_name, split_assignment
 from harness.core.errors import InputError, describe
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.info import DatasetInfo
 from harness.core.losses import of_class, predicted
-from harness.core.registry import plain
+from harness.core.registry import canonical_name
 from harness.core.repeatability import DRAWS
 from harness.core.storage import file_digest
 from harness.core.threat import Threat
@@ -24,7 +24,7 @@ from harness.records import saved_images
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import Outcomes, each_model
+from harness.records.model_records import ModelRecords, each_model
 from harness.records.schema import MAX_SOFTMAX, signal_column
 from harness.runtime.crashes import watched
 from harness.runtime.environment import choose_device
@@ -64,7 +64,8 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
             f"The run has no model '{unknown.pop()}'. It has: {', '.join(manifest.models)}."
         )
     files = {
-        plain(name): file for name, file in map(split_assignment, recorded.weights + given.weights)
+        canonical_name(name): file
+        for name, file in map(split_assignment, recorded.weights + given.weights)
     }
     everyone = [*manifest.models, recorded.surrogate or "cnn"]
     keys = for_each_name("weights_key", given.weights_key or recorded.weights_key, everyone)
@@ -72,7 +73,7 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
         entry = model.entry
         if entry.model not in sources:
             continue
-        weights = files.get(plain(entry.model))
+        weights = files.get(canonical_name(entry.model))
         key = keys.get(entry.model) if weights else None
         if weights is None and entry.weights_file:
             weights = cache.find(entry.weights_file, entry.weights_hash) or Path(entry.weights_file)
@@ -93,20 +94,22 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
 
 
 def _verdicts(
-    source: Source, model: Outcomes, manifest: Manifest, given: Settings
+    source: Source, model: ModelRecords, manifest: Manifest, given: Settings
 ) -> Iterator[tuple[bool, str]]:
-    target = _target(source, model, manifest, given)
-    if cache.state_hash(target.adapter.state_dict()) != model.entry.weights_hash:
+    frozen = _frozen(source, model, manifest, given)
+    if cache.state_hash(frozen.adapter.state_dict()) != model.entry.weights_hash:
         yield False, ": these weights are not the ones that the run used."
         return
     for attack in model.attacks:
         stems, count = model.entry.attacks[attack].files, model.correct(attack).size
-        faults = [f for stem in stems for f in _faults(model, stem, target, manifest, given)]
+        faults = [f for stem in stems for f in _faults(model, stem, frozen, manifest, given)]
         fine = f"{count:,} images are within budget and give the recorded predictions."
         yield not faults, f", {attack}: {' '.join(faults[:3]) or fine}"
 
 
-def _target(source: Source, model: Outcomes, manifest: Manifest, given: Settings) -> Target:
+def _frozen(
+    source: Source, model: ModelRecords, manifest: Manifest, given: Settings
+) -> FrozenModel:
     data, seen = model.dataset, model.entry.diagnosis
     shape = (data.shape[0], data.shape[1], data.shape[2])
     names = tuple(data.class_names)
@@ -116,12 +119,12 @@ def _target(source: Source, model: Outcomes, manifest: Manifest, given: Settings
     grey = torch.full((2, shape[0], *size), 0.5, device=choose_device(given.device))
     adapter._logits_place = model.entry.logits_place
     batch_size = given.batch_size or manifest.settings.get("batch_size")
-    target = find_feeding(source.name, adapter, grey, batch_size).target
-    return replace(target, output=seen.output, draws=DRAWS if seen.random else 1)  # type: ignore[arg-type]
+    frozen = find_feeding(source.name, adapter, grey, batch_size).model
+    return replace(frozen, output=seen.output, draws=DRAWS if seen.random else 1)  # type: ignore[arg-type]
 
 
 def _faults(
-    model: Outcomes, stem: str, target: Target, manifest: Manifest, given: Settings
+    model: ModelRecords, stem: str, frozen: FrozenModel, manifest: Manifest, given: Settings
 ) -> Iterator[str]:
     path, device = model.folder.adversarial(stem), choose_device(given.device)
     if not path.is_file() or file_digest(path) != manifest.adversarial.get(stem):
@@ -139,7 +142,7 @@ def _faults(
         return
 
     def mismatches(images: Tensor, recorded: pd.DataFrame) -> int:
-        logits = judge(target, images.to(device), manifest.seed, bool(model.entry.signals)).logits
+        logits = judge(frozen, images.to(device), manifest.seed, bool(model.entry.signals)).logits
         return _mismatches(logits.cpu(), recorded.loc[index])
 
     if wrong := mismatches(clean, model.clean.set_index("index")):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from harness.core.errors import ModelError
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.repeatability import SAME_BATCH_ROUNDING, differing, rounding_of
 from harness.records.manifest import Observed
 
@@ -15,17 +15,22 @@ _REPEATS = 3
 
 
 def observe(
-    target: Target, ask: Callable[[Tensor], Tensor], images: Tensor, logits: Tensor, *, drew: bool
+    model: FrozenModel,
+    ask: Callable[[Tensor], Tensor],
+    images: Tensor,
+    logits: Tensor,
+    *,
+    drew: bool,
 ) -> Observed:
     """`ask(images)` gave `logits`. `drew` says that a verdict used a global random generator."""
-    tally = target.tally
+    tally = model.tally
     if int(tally.non_probabilities):
         raise ModelError(
             "its scores looked like probabilities at first, and then left the range 0 to 1. "
             "Return one logit for each class."
         )
     seen = Observed(tally.gradients, int(tally.nan_gradients), int(tally.zero_gradients))
-    if target.draws > 1:
+    if model.draws > 1:
         return seen
     stride = max(1, min(4, len(images) // _FEWEST_REPEATED))
     rows = torch.arange(0, len(images), stride, device=images.device).roll(1)
@@ -34,7 +39,7 @@ def observe(
         return torch.cat([ask(images[half]) for half in rows.chunk(2)])
 
     again = in_other_company()
-    moved = int(differing(logits[rows], again, rounding_of(target)).sum())
+    moved = int(differing(logits[rows], again, rounding_of(model)).sum())
     if moved or drew:
         seen.random = any(
             differing(logits, ask(images), SAME_BATCH_ROUNDING).any()

@@ -18,7 +18,7 @@ from torch import Tensor
 from harness.core.adapter import Prediction
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.errors import ModelError
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.info import DatasetInfo
 from harness.core.losses import predicted, rivals
 from harness.core.repeatability import generator_states
@@ -38,10 +38,10 @@ Columns = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Cast:
+class ModelsAndAttacks:
     """What workers need besides the images: sent to each of them once."""
 
-    targets: Mapping[tuple[str, str], Target]
+    models: Mapping[tuple[str, str], FrozenModel]
     """By data set and model."""
     attacks: Mapping[str, Attack]
 
@@ -75,7 +75,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class WorkResult:
     """The contents of a work item's files."""
 
     records: bytes
@@ -86,16 +86,18 @@ class Outcome:
     def __reduce__(self) -> tuple[Any, ...]:
         """An open file cannot leave a worker, so its content does."""
         images = self.images and io.BytesIO(self.images.read())
-        return Outcome, (self.records, self.examples, images, self.evidence)
+        return WorkResult, (self.records, self.examples, images, self.evidence)
 
 
-def perform(work: Work, cast: Cast, device: torch.device, scratch: Path | None = None) -> Outcome:
+def perform(
+    work: Work, shared: ModelsAndAttacks, device: torch.device, scratch: Path | None = None
+) -> WorkResult:
     """Saved images wait in a nameless file in the folder `scratch`."""
-    task = _task(work, cast, device)
+    task = _task(work, shared, device)
     task.model.tally, task.model.draws = Tally(), work.draws
-    proposals = _proposals(work, task, cast.attacks.get(work.attack))
+    proposals = _proposals(work, task, shared.attacks.get(work.attack))
     if work.is_sample:
-        return Outcome(b"", evidence=_sample(task, proposals))
+        return WorkResult(b"", evidence=_sample(task, proposals))
     if not work.save_images:
         return _judge_all(work, task, proposals, None)
     others = {"eps": np.array(work.budgets), "index": work.indices, "clean": work.images.numpy()}
@@ -122,7 +124,7 @@ def _judge_all(
     task: AttackTask,
     proposals: Iterator[tuple[float, Proposal]],
     kept: IO[bytes] | None,
-) -> Outcome:
+) -> WorkResult:
     rows: list[Columns] = []
     examples: list[Columns] = []
     drew = False
@@ -155,17 +157,19 @@ def _judge_all(
         return judge(task.model, batch, work.seed, work.with_signals).logits
 
     observed = observe(task.model, ask, images, prediction.logits, drew=drew)
-    return Outcome(_parquet(work, rows, observed), _npz(examples, index=work.indices[:_EXAMPLES]))
+    return WorkResult(
+        _parquet(work, rows, observed), _npz(examples, index=work.indices[:_EXAMPLES])
+    )
 
 
-def judge(target: Target, images: Tensor, seed: int, with_signals: bool) -> Prediction:
+def judge(model: FrozenModel, images: Tensor, seed: int, with_signals: bool) -> Prediction:
     """The verdict on these images.
 
     A random model gets the same draws each time, or the worst case would collect its bad luck.
     """
-    if target.draws > 1:
+    if model.draws > 1:
         seed_everything(seed)
-    return target.predict(images) if with_signals else Prediction(target.logits(images))
+    return model.predict(images) if with_signals else Prediction(model.logits(images))
 
 
 def within(size: Tensor, eps: float, threat: Threat) -> Tensor:
@@ -174,10 +178,10 @@ def within(size: Tensor, eps: float, threat: Threat) -> Tensor:
     return size <= eps * (1 + 1e-5) + slack
 
 
-def _task(work: Work, cast: Cast, device: torch.device) -> AttackTask:
+def _task(work: Work, shared: ModelsAndAttacks, device: torch.device) -> AttackTask:
     name = work.dataset.name
     task = AttackTask(
-        cast.targets[name, work.model],
+        shared.models[name, work.model],
         work.images.to(device),
         work.labels.to(device),
         work.threat,
@@ -190,7 +194,7 @@ def _task(work: Work, cast: Cast, device: torch.device) -> AttackTask:
     if work.surrogate is None:
         return task
     model, labels = work.surrogate
-    source = replace(task, model=cast.targets[name, model], labels=labels.to(device))
+    source = replace(task, model=shared.models[name, model], labels=labels.to(device))
     return replace(task, surrogate=source)
 
 
@@ -239,8 +243,8 @@ def _signals(prediction: Prediction, images: Tensor, work: Work) -> Columns:
     return {signal_column(name): values for name, values in signals.items()}
 
 
-def _example(target: Target, images: Tensor, eps: float) -> Columns:
-    pictures = {"images": images, "reconstructions": target.reconstruct(images)}
+def _example(model: FrozenModel, images: Tensor, eps: float) -> Columns:
+    pictures = {"images": images, "reconstructions": model.reconstruct(images)}
     return {"eps": eps} | {
         name: _to_numpy(values.half()) for name, values in pictures.items() if values is not None
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.analysis.results import Results, select
 from harness.analysis.statistics import paired
-from harness.records.model_records import Outcomes, is_correct
+from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import Array
 
 SIDES = {"fgsm": "white-box", "fgsm-transfer": "black-box"}
@@ -45,8 +45,8 @@ def claims(dataset: str, seeds: Sequence[Results]) -> Iterator[Claim]:
         )
 
 
-def _pair(results: Results) -> list[Outcomes]:
-    models = {outcomes.entry.model: outcomes for outcomes in results.outcomes}
+def _pair(results: Results) -> list[ModelRecords]:
+    models = {outcomes.entry.model: outcomes for outcomes in results.model_records}
     return [models["kcn"], models["capsnet"]]
 
 
@@ -58,7 +58,7 @@ def _accuracy(results: Results) -> Interval:
 def _slower(results: Results, attack: str) -> Interval:
     """How much less accuracy KCN loses, averaged over the budgets above 0."""
 
-    def lost(model: Outcomes) -> Array:
+    def lost(model: ModelRecords) -> Array:
         attacked = model.correct(attack)[[eps > 0 for eps in model.budgets]]
         return is_correct(model.clean) - attacked.mean(0)  # type: ignore[no-any-return]
 

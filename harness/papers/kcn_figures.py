@@ -73,7 +73,7 @@ def capsule_map(view: View, run: Run) -> Figure:
     canvas, grid = panels(len(networks), (3.0, 3.1))
     for axes, (subject, network) in zip(grid, networks, strict=True):
         labels = subject.labels(arena.data.test, indices).to(device)
-        task = AttackTask(subject.target, images, labels, arena.protocol.threat, indices)
+        task = AttackTask(subject.model, images, labels, arena.protocol.threat, indices)
         attacked = next(FGSM().sweep(task, [view.eps])).images
         features = network.capsules(torch.cat([images, attacked])).flatten(1).cpu().numpy()
         embedding = TSNE(perplexity=min(30, len(images)), max_iter=500, random_state=0)

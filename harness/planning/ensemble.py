@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from harness.core.attack import Attack
-from harness.planning.setup import Arena, Setup, make_attack
-from harness.records.model_records import TELLING_SHARE, Outcomes
+from harness.planning.setup import DatasetModels, Setup, make_attack
+from harness.records.model_records import TELLING_SHARE, ModelRecords
 from harness.subjects.subject import Subject
 
 _GRADIENT_FREE = ("square", "finite-difference")
@@ -13,7 +13,7 @@ _LARGEST_SIDE_FOR_PLAIN_SQUARE = 32
 _LONGER_SQUARE = "queries=5000"
 
 
-def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack]:
+def attacks_on(setup: Setup, arena: DatasetModels, subject: Subject) -> dict[str, Attack]:
     """What is known to be needed before any attack has run."""
     chosen = {}
     for name, attack in setup.attacks.items():
@@ -28,7 +28,7 @@ def attacks_on(setup: Setup, arena: Arena, subject: Subject) -> dict[str, Attack
         chosen[name] = attack
         if attack.family == "adaptive" and getattr(attack, "signal", "") is None:
             chosen |= _one_for_each_signal(name, subject.signals)
-    if subject.diagnosis.hides_gradients and setup.attacks:
+    if subject.diagnosis.lacks_gradients and setup.attacks:
         chosen |= gradient_free(chosen)
     return chosen
 
@@ -37,14 +37,14 @@ def attacks_in_reserve(setup: Setup, subject: Subject) -> dict[str, Attack]:
     """What `standard` adds if the first records show that a model's gradients mislead."""
     settings, reserve = setup.settings, []
     if settings.preset == "standard" and not settings.attacks:
-        if not subject.diagnosis.masks_gradients:  # or else its Square is that long already
+        if not subject.diagnosis.gradients_mislead:  # or else its Square is that long already
             reserve.append(_square_for(subject, _LONGER_SQUARE))
         if settings.norm == "l2":
             reserve.append(make_attack("min-norm"))
     return dict(reserve)
 
 
-def called_up(reserve: Mapping[str, Attack], outcomes: Outcomes) -> dict[str, Attack]:
+def called_up(reserve: Mapping[str, Attack], outcomes: ModelRecords) -> dict[str, Attack]:
     """More queries if queries beat all other attacks; the rest if queries and FAB together did."""
     queries = outcomes.of_family("query")
     roaming = [*queries, *outcomes.named("fab")]

@@ -11,7 +11,7 @@ import torch
 
 from harness.data.splits import shuffled
 from harness.planning.ensemble import attacks_in_reserve, attacks_on
-from harness.planning.setup import Arena, Setup
+from harness.planning.setup import DatasetModels, Setup
 from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
 
@@ -35,28 +35,30 @@ def estimate(setup: Setup) -> Iterator[Step]:
             yield from steps
 
 
-def _steps(setup: Setup, arena: Arena, subject: Subject) -> Iterator[Step]:
+def _steps(setup: Setup, arena: DatasetModels, subject: Subject) -> Iterator[Step]:
     step = partial(Step, arena.data.info.name, subject.name)
-    view, target = subject.view(arena.data.test), subject.target
-    indices = shuffled(len(view), 0)[: target.batch_size]
+    view, model = subject.view(arena.data.test), subject.model
+    indices = shuffled(len(view), 0)[: model.batch_size]
     images = view.read(indices).to(setup.device)
-    forward = _seconds(lambda: target.logits(images).cpu()) / len(images)
-    verdict = _seconds(lambda: target.predict(images).logits.cpu()) / len(images)
+    forward = _seconds(lambda: model.logits(images).cpu()) / len(images)
+    verdict = _seconds(lambda: model.predict(images).logits.cpu()) / len(images)
     if job := subject.built.job:
         if subject.weights.load_cached():
             yield step("load cached weights", 0)
         else:
-            model = copy.deepcopy(target.adapter).requires_grad_()
+            trainee = copy.deepcopy(model.adapter).requires_grad_()
             labels = subject.labels(view, indices).to(setup.device)
-            update = _seconds(lambda: model.training_loss(images, labels).backward()) / len(images)
+            update = _seconds(lambda: trainee.training_loss(images, labels).backward()) / len(
+                images
+            )
             update += 2 * PGD_STEPS * forward * bool(job.recipe.adversarial_eps)
             yield step(f"train {job.epochs} epochs", update * job.epochs * len(job.fit))
     if subject in arena.subjects:
         subject.examine(arena.protocol.threat)
         count, budgets = len(arena.protocol.indices), len(arena.protocol.budgets)
         # With few images, the fixed cost of a call outweighs that of the images in it.
-        call = _seconds(lambda: target.logits(images[:1]).cpu())
-        one_pass = count * forward + math.ceil(count / target.batch_size) * call
+        call = _seconds(lambda: model.logits(images[:1]).cpu())
+        one_pass = count * forward + math.ceil(count / model.batch_size) * call
         planned = attacks_on(setup, arena, subject)
         for name, attack in (planned | attacks_in_reserve(setup, subject)).items():
             searching = attack.passes_for(budgets, subject.thorough) * one_pass

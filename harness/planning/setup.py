@@ -12,7 +12,7 @@ from harness.config.settings import Settings, for_each_name, split_assignment
 from harness.core.attack import Attack
 from harness.core.errors import InputError, ModelError, PluginError, describe, suggest
 from harness.core.info import DatasetInfo
-from harness.core.registry import ATTACKS, MODELS, plain
+from harness.core.registry import ATTACKS, MODELS, canonical_name
 from harness.data.loading import Loader
 from harness.data.splits import Dataset
 from harness.planning.protocol import Protocol, protocol_for, requested_attacks
@@ -38,7 +38,7 @@ class Objects:
 
 
 @dataclass
-class Arena:
+class DatasetModels:
     """One data set with the models that are tested on it."""
 
     data: Dataset
@@ -114,10 +114,10 @@ class Setup:
         return True
 
     def build_models(self, *, with_surrogate: bool = True) -> None:
-        def add_model(source: Source, arena: Arena) -> None:
+        def add_model(source: Source, arena: DatasetModels) -> None:
             arena.subjects.append(self._subject(source, arena))
 
-        def add_surrogate(arena: Arena) -> None:
+        def add_surrogate(arena: DatasetModels) -> None:
             arena.surrogate = self._surrogate_for(arena)
 
         for arena in self.arenas:
@@ -133,7 +133,7 @@ class Setup:
                     name, data, partial(add_surrogate, arena)
                 )
 
-    def for_each_model(self, step: Callable[[Subject, Arena], object]) -> None:
+    def for_each_model(self, step: Callable[[Subject, DatasetModels], object]) -> None:
         """Take a step with every model, and drop those that fail it."""
         for arena in self.arenas:
             for subject in arena.everyone:
@@ -144,14 +144,14 @@ class Setup:
                         arena.surrogate, arena.surrogate_failed = None, True
 
     def train_models(self) -> None:
-        def train(subject: Subject, _: Arena) -> None:
+        def train(subject: Subject, _: DatasetModels) -> None:
             subject.weights.train(self.messenger)
             for note in subject.weights.notes:
                 self.note(note)
 
         self.for_each_model(train)
 
-    def _subject(self, source: Source, arena: Arena) -> Subject:
+    def _subject(self, source: Source, arena: DatasetModels) -> Subject:
         built = build(source, arena.data, self.settings)
         built.adapter._logits_place = self._places.get(source.name)
         subject = Subject(built, arena.data, self.device, self.settings)
@@ -161,7 +161,7 @@ class Setup:
 
     def _find_attacks(self) -> dict[str, Attack]:
         texts = requested_attacks(self.settings)
-        if NO_ATTACK in map(plain, texts) and not ATTACKS.knows(NO_ATTACK):
+        if NO_ATTACK in map(canonical_name, texts) and not ATTACKS.knows(NO_ATTACK):
             if len(texts) > 1:
                 raise InputError(
                     "--attacks has 'none' beside other attacks. Give one or the other."
@@ -174,7 +174,7 @@ class Setup:
                 raise PluginError(str(error)) from error
             raise
 
-    def _surrogate_for(self, arena: Arena) -> Subject | None:
+    def _surrogate_for(self, arena: DatasetModels) -> Subject | None:
         source, settings = self._surrogate, self.settings
         for subject in arena.subjects:
             if subject.name == source.name:
@@ -213,13 +213,13 @@ class Setup:
         for text, problem in missing:
             self.fail(text, "", problem)
         surrogate = self._source(settings.surrogate or DEFAULT_SURROGATE)
-        known = {plain(name): name for name in (surrogate.name, *sources)}
+        known = {canonical_name(name): name for name in (surrogate.name, *sources)}
         files: dict[str, Path] = {}
         for name, file in map(split_assignment, settings.weights):
-            if plain(name) not in known:
+            if canonical_name(name) not in known:
                 nearest = suggest(name, known.values())
                 raise InputError(f"--weights names '{name}', which is not in this run. {nearest}")
-            if files.setdefault(known[plain(name)], file) != file:
+            if files.setdefault(known[canonical_name(name)], file) != file:
                 raise InputError(f"--weights gives '{name}' two files. Give it one.")
         keys = for_each_name("weights_key", settings.weights_key, files)
         self._places = for_each_name("logits", settings.logits, sources, others=[surrogate.name])
@@ -244,13 +244,13 @@ class Setup:
             module_name = MODELS.choose(text).entry.module
             raise ModelError(f"{module_name} failed on import: {describe(error)}") from error
 
-    def _load_data(self, loader: Loader) -> list[Arena]:
+    def _load_data(self, loader: Loader) -> list[DatasetModels]:
         sources = [self.objects.data] if self.objects.data is not None else self.settings.dataset
-        arenas: dict[str, Arena] = {}
+        arenas: dict[str, DatasetModels] = {}
         for source in sources or [None]:
             data = loader.load(source)
             name, size = data.info.name, len(data.test)
-            arena = arenas.setdefault(name, Arena(data, protocol_for(self.settings, data)))
+            arena = arenas.setdefault(name, DatasetModels(data, protocol_for(self.settings, data)))
             if arena.data is not data and arena.data.test.fingerprint != data.test.fingerprint:
                 raise InputError(f"Two data sets would be called '{name}'. Rename one.")
             for note in data.notes:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from harness.core.errors import some
+from harness.core.errors import short_list
 from harness.records.folder import RunFolder
 
 
@@ -35,7 +35,7 @@ class Columns:
             table = pq.ParquetFile(path).read(["eps", "index"])
             held, images = (pd.unique(table[name].to_numpy()) for name in ("eps", "index"))
             if others := sorted(set(held) - set(budgets)):
-                listed = some(f"{eps:.4g}" for eps in others)
+                listed = short_list(f"{eps:.4g}" for eps in others)
                 folder.refuse_contradictions([f"{names['attack']} has records at ε = {listed}"])
             rows = [self._budgets.index(eps) for eps in held]
             places = indices.searchsorted(images).clip(max=len(indices) - 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from harness.core.errors import some
+from harness.core.errors import short_list
 from harness.records.manifest import Manifest
 from harness.records.schema import CLEAN
 
@@ -25,8 +25,9 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
         if entry.not_applied is not None:
             broken = {f["attack"] for f in manifest.failures if f["model"] == entry.model}
             if absent := set(manifest.attacks) - {*entry.attacks, *entry.not_applied, *broken}:
-                yield f"it names {some(sorted(absent))} on {entry.model}, which has no records"
+                names = short_list(sorted(absent))
+                yield f"it names {names} on {entry.model}, which has no records"
     listed = {stem for e in manifest.entries for a in e.attacks.values() for stem in a.files}
     # After a failure, earlier records stay for the next attempt.
     if not manifest.failures and (unlisted := set(stored) - listed):
-        yield f"it leaves out the records {some(sorted(unlisted), 2)}"
+        yield f"it leaves out the records {short_list(sorted(unlisted), 2)}"

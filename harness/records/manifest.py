@@ -30,14 +30,14 @@ class Diagnosis:
     """Scores take only a few values, as votes and one-hot outputs do."""
 
     @property
-    def hides_gradients(self) -> bool:
+    def lacks_gradients(self) -> bool:
         lacking = self.zero_gradients + self.nan_gradients > 0.05 * self.probed
         return lacking or self.saturated or bool(self.gradient_error)
 
     @property
-    def masks_gradients(self) -> bool:
+    def gradients_mislead(self) -> bool:
         """Whether slow progress on an image says nothing about its robustness."""
-        return self.hides_gradients or self.unbounded_survivors > 0.1 * self.probed
+        return self.lacks_gradients or self.unbounded_survivors > 0.1 * self.probed
 
 
 @dataclass

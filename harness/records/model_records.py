@@ -23,7 +23,7 @@ def is_correct(records: pd.DataFrame) -> Array:
 
 
 @dataclass
-class Outcomes:
+class ModelRecords:
     """Arrays are budgets × images, both rising."""
 
     folder: RunFolder
@@ -130,8 +130,10 @@ class Outcomes:
         return self.names | {"attack": attack} | ({"eps_units": self.units} if self.units else {})
 
 
-def each_model(folder: RunFolder) -> Iterator[Outcomes]:
+def each_model(folder: RunFolder) -> Iterator[ModelRecords]:
     manifest = folder.finished_manifest()
     for entry in manifest.entries:
         missing = gaps_in_worst_case(manifest, entry)
-        yield Outcomes(folder, entry, manifest.dataset(entry.dataset), missing, manifest.eps_units)
+        yield ModelRecords(
+            folder, entry, manifest.dataset(entry.dataset), missing, manifest.eps_units
+        )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.threat import per_image
 from harness.records.evidence import Evidence
 from harness.runtime.environment import seed_everything
@@ -22,7 +22,7 @@ _DIRECTIONS = 8
 
 
 def sample_behaviour(subject: Subject) -> Evidence:
-    target = subject.target
+    model = subject.model
     images, labels = (part[:_IMAGES] for part in subject.labelled_probe())
     noise = _fixed_noise(images, len(images)).sign()
     places = [images, *(images + size * noise for size in _NOISE)]
@@ -32,11 +32,11 @@ def sample_behaviour(subject: Subject) -> Evidence:
     if not subject.diagnosis.gradient_error:
         # Slight noise breaks the ties of max pooling, which rounding would settle otherwise.
         start = images.lerp(_fixed_noise(images, len(images)).sigmoid(), 0.01)
-        gradient = target.gradient(start, labels)
-        evidence["gradients"] = sketch(torch.cat([gradient, *_signal_gradients(target, start)]))
+        gradient = model.gradient(start, labels)
+        evidence["gradients"] = sketch(torch.cat([gradient, *_signal_gradients(model, start)]))
         typical = per_image(gradient.abs().mean((1, 2, 3)).clamp_min(1e-30))
         places += [images + stride * (gradient / typical).tanh() for stride in _STRIDES]
-    prediction = target.predict(torch.cat(places).clamp(0, 1))
+    prediction = model.predict(torch.cat(places).clamp(0, 1))
     evidence["logits"] = prediction.logits.cpu().numpy()
     for name, values in prediction.signals.items():
         evidence[f"signal {name}"] = values.cpu().numpy()[None]
@@ -49,10 +49,10 @@ def sketch(images: Tensor) -> np.ndarray:
     return (images.flatten(1).cpu().double() @ directions.cpu().double().T).numpy()
 
 
-def _signal_gradients(target: Target, images: Tensor) -> list[Tensor]:
-    if not target.signals:
+def _signal_gradients(model: FrozenModel, images: Tensor) -> list[Tensor]:
+    if not model.signals:
         return []
-    _, results = target.differentiate_with_signals(images, lambda p: [*p.signals.values()])
+    _, results = model.differentiate_with_signals(images, lambda p: [*p.signals.values()])
     return [gradient for _, gradient in results]
 
 

@@ -34,7 +34,7 @@ _QUICK_STEPS = 300
 _QUICK_IMAGES = 20_000
 
 
-class Plain(ModelAdapter):
+class ModuleAdapter(ModelAdapter):
     """A module that knows nothing of the harness. It is taken as trained."""
 
     def __init__(self, dataset: DatasetInfo, network: nn.Module) -> None:
@@ -134,7 +134,7 @@ def build_adapter(
     seed_everything(seed)
     module = _private_module(source, info)
     use_exact_kernels()  # training code often asks for fast ones as it is imported
-    adapter = module if isinstance(module, ModelAdapter) else Plain(info, module)
+    adapter = module if isinstance(module, ModelAdapter) else ModuleAdapter(info, module)
     notes: tuple[str, ...] = ()
     if source.weights:
         notes = load_weights(adapter, source.weights, source.name, source.weights_key)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from harness.core.adapter import ModelAdapter, Normalize
-from harness.core.errors import InputError, some
+from harness.core.errors import InputError, short_list
 from harness.subjects.checkpoint_files import Unread, read_checkpoint
 
 _USUAL_NESTS = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
@@ -129,17 +129,21 @@ def load_weights(
         raise InputError(_nothing_found(path, content, key, complete))
     chosen = min(allowed, key=lambda c: _distance(c, _faults(c, complete, key, model)))
     if faults := _faults(chosen, complete, key, model):
-        listed = " ".join(f"{kind}: {some(sorted(keys), 12)}." for kind, keys in faults.items())
+        listed = " ".join(
+            f"{kind}: {short_list(sorted(keys), 12)}." for kind, keys in faults.items()
+        )
         raise InputError(f"{path} does not fit {name}. {listed} {_fix(chosen, faults, name)}")
     _load(chosen, path, name)
 
     notes = [_note_on_choice(chosen, everything, content, path, name)]
     if unused := _unused(chosen, complete):
-        notes.append(f"{name} has no place for {some(unused)} in {path.name}, so it goes without.")
+        notes.append(
+            f"{name} has no place for {short_list(unused)} in {path.name}, so it goes without."
+        )
     if chosen.holder.outside:
         notes.append(
-            f"{path.name} lacks {some(chosen.holder.outside)}, so {name} keeps the values that "
-            "its code gives. To load others, save the whole adapter's state_dict()."
+            f"{path.name} lacks {short_list(chosen.holder.outside)}, so {name} keeps the values "
+            "that its code gives. To load others, save the whole adapter's state_dict()."
         )
     return tuple(filter(None, notes))
 
@@ -258,7 +262,7 @@ def _fix(chosen: _Candidate, faults: dict[str, list[str]], name: str) -> str:
 
 def _nothing_found(path: Path, content: Any, key: str | None, complete: list[_Candidate]) -> str:
     if key is not None and complete:
-        names = some(dict.fromkeys(candidate.name for candidate in complete))
+        names = short_list(dict.fromkeys(candidate.name for candidate in complete))
         return f"{path} has no weights called '{key}'. For --weights-key, choose from: {names}."
     values = [content, *(value for _, entries in _nests(content) for value in entries.values())]
     has_objects = any(isinstance(value, Unread) for value in values)
@@ -297,7 +301,7 @@ def _note_on_choice(
     used = f"{name} uses the weights {used} in {path.name}."
     if others := [*dict.fromkeys(c.name for c in complete if c.name != chosen.name and differs(c))]:
         return (
-            f"{used} It also holds {some(map(repr, others))}. To use those, pass "
+            f"{used} It also holds {short_list(map(repr, others))}. To use those, pass "
             f"--weights-key {name}={others[0]}."
         )
     fitting = {candidate.nest for candidate in complete}

@@ -12,7 +12,7 @@ from harness.attacks.pgd import PGD
 from harness.core.attack import AttackTask
 from harness.core.errors import ModelError, describe
 from harness.core.faults import has_no_derivative
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.losses import predicted
 from harness.core.repeatability import DRAWS, differing, is_random, rounding_of
 from harness.core.threat import Threat
@@ -22,41 +22,41 @@ from harness.subjects.feeding import kind_of_output
 
 
 def diagnose(
-    target: Target, images: Tensor, labels: Tensor, threat: Threat, *, random: bool = False
+    model: FrozenModel, images: Tensor, labels: Tensor, threat: Threat, *, random: bool = False
 ) -> Diagnosis:
-    """Also tells `target` how to read its outputs, and to average them if they are random."""
-    target.draws, target.differentiable = 1, True
-    target.output = kind_of_output(target, images)
-    logits = target.logits(images)
-    random = random or is_random(target, images)
-    tolerance = rounding_of(target)
+    """Also tells `model` how to read its outputs, and to average them if they are random."""
+    model.draws, model.differentiable = 1, True
+    model.output = kind_of_output(model, images)
+    logits = model.logits(images)
+    random = random or is_random(model, images)
+    tolerance = rounding_of(model)
     finite = logits[logits.isfinite().all(1)]
     spread = (finite.amax(1) - finite.amin(1)).median().item() if len(finite) else 0.0
-    task = AttackTask(target, images, labels, threat, shuffled(len(images), 0), exhaustive=True)
-    scores = target.scores(torch.cat([images, (images + 0.2 * task.uniform()).clamp(0, 1)]))
+    task = AttackTask(model, images, labels, threat, shuffled(len(images), 0), exhaustive=True)
+    scores = model.scores(torch.cat([images, (images + 0.2 * task.uniform()).clamp(0, 1)]))
     seen = Diagnosis(
         probed=len(images),
-        output=target.output,
+        output=model.output,
         logit_spread=min(spread, 1e30),
         random=random,
-        batch_dependent=not random and _depends_on_batch(target, images, tolerance),
+        batch_dependent=not random and _depends_on_batch(model, images, tolerance),
         predict_differs=not random
-        and bool(differing(logits, target.predict(images).logits, tolerance).any()),
+        and bool(differing(logits, model.predict(images).logits, tolerance).any()),
         zero_gradients=0,
         nan_gradients=0,
         unbounded_survivors=0,
         flat_signals=[],
-        saturated=target.output == "logits" and _has_a_ceiling(scores),
+        saturated=model.output == "logits" and _has_a_ceiling(scores),
         coarse=_takes_few_values(scores),
     )
-    target.draws = DRAWS if random else 1
+    model.draws = DRAWS if random else 1
     try:
         return _with_gradients(seen, task)
     except ModelError as error:
         if not (error.__cause__ and has_no_derivative(error.__cause__)):
             # Gradient attacks meet the same error, and fail with it. The others can still run.
             return replace(seen, gradient_error=describe(error.__cause__ or error)[:300])
-        target.differentiable = False
+        model.differentiable = False
         return replace(_with_gradients(seen, task), no_derivative=describe(error.__cause__)[:300])
 
 
@@ -72,10 +72,10 @@ def _with_gradients(seen: Diagnosis, task: AttackTask) -> Diagnosis:
     )
 
 
-def _depends_on_batch(target: Target, images: Tensor, tolerance: float) -> bool:
-    few = images[: min(8, target.batch_size)]
-    in_halves = torch.cat([target.logits(half) for half in few.chunk(2)])
-    return bool(differing(target.logits(few), in_halves, tolerance).any())
+def _depends_on_batch(model: FrozenModel, images: Tensor, tolerance: float) -> bool:
+    few = images[: min(8, model.batch_size)]
+    in_halves = torch.cat([model.logits(half) for half in few.chunk(2)])
+    return bool(differing(model.logits(few), in_halves, tolerance).any())
 
 
 def _has_a_ceiling(scores: Tensor) -> bool:
@@ -97,9 +97,9 @@ def _unbounded_survivors(task: AttackTask) -> int:
     return int((predicted(task.model.logits(proposal.images)) == task.labels).sum())
 
 
-def _flat_signals(target: Target, images: Tensor) -> list[str]:
-    names = list(target.signals or ())
+def _flat_signals(model: FrozenModel, images: Tensor) -> list[str]:
+    names = list(model.signals or ())
     if not names:
         return []
-    _, results = target.differentiate_with_signals(images, lambda p: [p.signals[n] for n in names])
+    _, results = model.differentiate_with_signals(images, lambda p: [p.signals[n] for n in names])
     return [name for name, (_, slope) in zip(names, results, strict=True) if not slope.any()]

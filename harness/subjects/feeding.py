@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from harness.core.adapter import ModelAdapter, expected_classes
-from harness.core.errors import InputError, ModelError, describe, some
-from harness.core.frozen_model import Target
+from harness.core.errors import InputError, ModelError, describe, short_list
+from harness.core.frozen_model import FrozenModel
 from harness.core.outputs import OutputKind, candidates, output_kind, usual_place
 from harness.core.repeatability import differing, is_random, rounding_of
 from harness.records.schema import RESERVED_SIGNALS
@@ -23,7 +23,7 @@ _MOST_VALUES_IN_A_TRIAL = 2**24
 class Feeding:
     """What a few passes show: enough to refuse a mismatch before any training."""
 
-    target: Target
+    model: FrozenModel
     outputs: int
     signals: tuple[str, ...]
     notes: tuple[str, ...]
@@ -34,28 +34,30 @@ def find_feeding(
 ) -> Feeding:
     """Also freezes the adapter on the images' device."""
     adapter.to(images.device).eval().requires_grad_(False)
-    usual = Target(adapter, batch_size or _default_batch_size(images), _precision(adapter, images))
-    target = _working_form(usual, images, batch_size)
-    notes = [*_choose_output(name, target, images), *_describe_form(name, target)]
-    target.columns = target.scores(images[:2]).shape[1]
-    prediction = target.predict(images)
-    target.signals = tuple(prediction.signals)
-    if taken := set(target.signals) & set(RESERVED_SIGNALS):
+    usual = FrozenModel(
+        adapter, batch_size or _default_batch_size(images), _precision(adapter, images)
+    )
+    model = _working_form(usual, images, batch_size)
+    notes = [*_choose_output(name, model, images), *_describe_form(name, model)]
+    model.columns = model.scores(images[:2]).shape[1]
+    prediction = model.predict(images)
+    model.signals = tuple(prediction.signals)
+    if taken := set(model.signals) & set(RESERVED_SIGNALS):
         raise ModelError(f"the signal name '{taken.pop()}' is the harness's own. Rename it.")
-    return Feeding(target, prediction.logits.shape[1], target.signals, tuple(notes))
+    return Feeding(model, prediction.logits.shape[1], model.signals, tuple(notes))
 
 
-def kind_of_output(target: Target, images: Tensor) -> OutputKind:
+def kind_of_output(model: FrozenModel, images: Tensor) -> OutputKind:
     """Ask this of the trained model: before training, a lone logit may sit at zero."""
-    scores = target.scores(images)
+    scores = model.scores(images)
     if output_kind(scores) == "logits":
         return "logits"
     # Logits may pass for probabilities on a few images, but not on extreme ones too.
     extremes = torch.cat([images[:1] * 0 + level for level in (0, 1, -9, 9)])
     if scores.shape[1] == 1:
         with suppress(AssertionError, ValueError):  # it may check the range of its input
-            scores = torch.cat([scores, target.scores(extremes[2:])])
-    return output_kind(torch.cat([scores, target.scores(extremes[:2])]))
+            scores = torch.cat([scores, model.scores(extremes[2:])])
+    return output_kind(torch.cat([scores, model.scores(extremes[:2])]))
 
 
 def _precision(adapter: ModelAdapter, images: Tensor) -> torch.dtype:
@@ -64,25 +66,25 @@ def _precision(adapter: ModelAdapter, images: Tensor) -> torch.dtype:
     if dtype.itemsize >= 4:
         return dtype
     try:  # half precision must not decide a verdict
-        _working_form(Target(adapter.float()), images[:2], None)
+        _working_form(FrozenModel(adapter.float()), images[:2], None)
     except ModelError:  # it casts its own input
         adapter.to(dtype)
         return dtype
     return torch.float32
 
 
-def _working_form(usual: Target, images: Tensor, batch_size: int | None) -> Target:
+def _working_form(usual: FrozenModel, images: Tensor, batch_size: int | None) -> FrozenModel:
     """The first way of feeding it that works. If none does, the error is that of the usual one."""
     errors: list[Exception] = []
-    for target in _forms(usual, images, batch_size):
+    for model in _forms(usual, images, batch_size):
         try:
-            _try_out(target, images)
+            _try_out(model, images)
         except InputError:
             raise
         except Exception as error:
             errors.append(error)
         else:
-            return target
+            return model
     if isinstance(errors[0], ModelError):
         raise errors[0]
     raise ModelError(
@@ -92,7 +94,7 @@ def _working_form(usual: Target, images: Tensor, batch_size: int | None) -> Targ
     ) from errors[0]
 
 
-def _forms(usual: Target, images: Tensor, batch_size: int | None) -> Iterator[Target]:
+def _forms(usual: FrozenModel, images: Tensor, batch_size: int | None) -> Iterator[FrozenModel]:
     channel_choices = (None, 3) if images.shape[1] == 1 else (None,)
     for channels in channel_choices:
         for smallest in (1, 2):
@@ -105,35 +107,33 @@ def _forms(usual: Target, images: Tensor, batch_size: int | None) -> Iterator[Ta
             yield replace(usual, channels=channels, batch_size=size, smallest_batch=size)
 
 
-def _try_out(target: Target, images: Tensor) -> None:
+def _try_out(model: FrozenModel, images: Tensor) -> None:
     """Raises unless batches of several sizes give each image its own scores."""
-    scores = target.scores(images)
-    if any(target.scores(images[:n]).shape[1] != scores.shape[1] for n in (1, 3)):
+    scores = model.scores(images)
+    if any(model.scores(images[:n]).shape[1] != scores.shape[1] for n in (1, 3)):
         raise ModelError("the number of its scores changes with the batch. Return N × classes.")
-    if target.smallest_batch == 1:
+    if model.smallest_batch == 1:
         # Some models get a lone image wrong without an error, as by squeezing before a softmax.
-        alone, doubled = target.scores(images[:1]), target.scores(images[:1].repeat(2, 1, 1, 1))
-        if _clearly_differ(target, alone, doubled[:1], images):
+        alone, doubled = model.scores(images[:1]), model.scores(images[:1].repeat(2, 1, 1, 1))
+        if _clearly_differ(model, alone, doubled[:1], images):
             raise ModelError("it gives other scores for an image alone than in a batch.")
-    elif target.smallest_batch == target.batch_size:
+    elif model.smallest_batch == model.batch_size:
         # A transposed output has the right shape at the one size that equals its classes.
-        batch = images[torch.arange(target.batch_size) % len(images)]
-        if _clearly_differ(
-            target, target.scores(batch).flip(0), target.scores(batch.flip(0)), batch
-        ):
+        batch = images[torch.arange(model.batch_size) % len(images)]
+        if _clearly_differ(model, model.scores(batch).flip(0), model.scores(batch.flip(0)), batch):
             raise ModelError("its rows of scores do not follow its images. Return N × classes.")
 
 
-def _clearly_differ(target: Target, one: Tensor, other: Tensor, images: Tensor) -> bool:
+def _clearly_differ(model: FrozenModel, one: Tensor, other: Tensor, images: Tensor) -> bool:
     """Whether they differ by more than rounding, and by more than the model's own noise."""
-    if not differing(one, other, rounding_of(target)).any():
+    if not differing(one, other, rounding_of(model)).any():
         return False
-    return not is_random(target, images)
+    return not is_random(model, images)
 
 
-def _choose_output(name: str, target: Target, images: Tensor) -> Iterator[str]:
-    adapter = target.adapter
-    output, count = target.whole_output(images)
+def _choose_output(name: str, model: FrozenModel, images: Tensor) -> Iterator[str]:
+    adapter = model.adapter
+    output, count = model.whole_output(images)
     if adapter._logits_place is not None or isinstance(output, Tensor):
         return
     found = candidates(output, count)
@@ -141,14 +141,14 @@ def _choose_output(name: str, target: Target, images: Tensor) -> Iterator[str]:
     if (others := [other for other in found if other != place]) and place != "logits":
         yield (
             f"{name} returns several outputs, and '{place}' was taken for its logits. To take "
-            f"another ({some(others)}), pass --logits {name}={others[0]}."
+            f"another ({short_list(others)}), pass --logits {name}={others[0]}."
         )
 
 
-def _describe_form(name: str, target: Target) -> Iterator[str]:
-    if target.smallest_batch == target.batch_size > 2:
-        yield f"{name} takes batches of {target.batch_size} only, so shorter ones are padded."
-    if target.channels:
+def _describe_form(name: str, model: FrozenModel) -> Iterator[str]:
+    if model.smallest_batch == model.batch_size > 2:
+        yield f"{name} takes batches of {model.batch_size} only, so shorter ones are padded."
+    if model.channels:
         yield (
             f"{name} takes three channels, so the grey images are repeated. The attacker changes "
             "the one grey channel; with --channels 3 it changes each of the three."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.config.settings import Settings
 from harness.core.errors import InputError
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.storage import digest
 from harness.core.threat import Threat
 from harness.data.class_mapping import ClassMap, map_classes
@@ -28,7 +28,7 @@ class Subject:
     data: Dataset
     device: torch.device
     settings: Settings
-    target: Target = field(init=False)
+    model: FrozenModel = field(init=False)
     signals: tuple[str, ...] = field(init=False)
     classes: ClassMap = field(init=False)
     diagnosis: Diagnosis = field(init=False)
@@ -42,7 +42,7 @@ class Subject:
         self._views: dict[int, Split] = {}
         self.weights = Weights(built, self.device, fresh=self.settings.fresh)
         feeding = find_feeding(self.name, adapter, self.probe()[0], self.settings.batch_size)
-        self.target = feeding.target
+        self.model = feeding.model
         self.signals = () if self.settings.no_detection else feeding.signals
         try:
             self.classes = map_classes(self.data, self.name, feeding.outputs, adapter.class_names)
@@ -87,7 +87,7 @@ class Subject:
     def examine(self, threat: Threat, *, random: bool = False) -> None:
         """Diagnose the trained model. `random` says that it is known to be."""
         seed_everything(0)
-        self.diagnosis = diagnose(self.target, *self.labelled_probe(), threat, random=random)
+        self.diagnosis = diagnose(self.model, *self.labelled_probe(), threat, random=random)
         self.weights_hash = state_hash(self.built.adapter.state_dict())
 
     @property

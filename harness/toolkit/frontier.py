@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.core.attack import AttackTask, Proposal
 from harness.core.threat import pick
-from harness.toolkit.search import Best, Walk, has_closed, rows_where, time_to_drop
+from harness.toolkit.search import Best, Walk, came_near, rows_where, time_to_drop
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Frontier:
     def standing(self, closed: float) -> tuple[Tensor, Tensor, Tensor]:
         """The rows that closed this share of the gap, with their budgets and nearest images."""
         state = self._all
-        rows = rows_where((state.level > 0) & has_closed(closed, state.score, self.clean_score))
+        rows = rows_where((state.level > 0) & came_near(closed, state.score, self.clean_score))
         return rows, self._eps_at_level[state.level[rows]], state.nearest[rows]
 
     def descend(self, walk: Walk[Tensor], rows: Tensor, *, notes_late: bool) -> None:

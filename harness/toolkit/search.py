@@ -68,7 +68,7 @@ class Best:
 
     def standing(self, closed: float = 0) -> Tensor:
         """The unbroken rows that have closed this share of the clean image's gap."""
-        return rows_where((self.score <= 0) & has_closed(closed, self.score, self.clean_score))
+        return rows_where((self.score <= 0) & came_near(closed, self.score, self.clean_score))
 
     def consider(self, images: Tensor, score: Tensor) -> None:
         """Take each of these images, one for each row, if it beats the best so far."""
@@ -95,7 +95,7 @@ class Best:
             if stop_early:
                 done = done | (self._highest(rows, score)[rows] > 0)
             if step % _STEPS_BETWEEN_PACE_CHECKS == 0 and (pace := walk.pace(step)):
-                done = done | ~has_closed(pace, score, self.clean_score[rows])
+                done = done | ~came_near(pace, score, self.clean_score[rows])
             if step == walk.steps:
                 done = torch.ones_like(done)
             elif not (stop_early and time_to_drop(step, done)):
@@ -163,7 +163,7 @@ class SearchAttack(Attack):
         return thorough
 
 
-def has_closed(share: float, score: Tensor, clean_score: Tensor) -> Tensor:
+def came_near(share: float, score: Tensor, clean_score: Tensor) -> Tensor:
     """Whether each score is this share of the way from the clean score to 0. A share of 0 holds."""
     return score >= (1 - share) * clean_score if share else torch.ones_like(score, dtype=torch.bool)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import ModelError
 from harness.core.faults import out_of_memory
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.info import Recipe
 from harness.core.losses import predicted
 from harness.core.outputs import as_logits, output_kind
@@ -171,9 +171,9 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 def validate(model: ModelAdapter, job: Job, device: torch.device) -> NDArray[np.bool_]:
     """Whether each validation image is classified correctly."""
-    target, held = Target(model.eval(), job.recipe.batch_size), hold_out(job.split)[1]
+    frozen, held = FrozenModel(model.eval(), job.recipe.batch_size), hold_out(job.split)[1]
     parts = np.array_split(held, math.ceil(len(held) / job.recipe.batch_size))
-    scores = torch.cat([target.scores(job.split.read(part).to(device)).cpu() for part in parts])
+    scores = torch.cat([frozen.scores(job.split.read(part).to(device)).cpu() for part in parts])
     predictions = predicted(as_logits(scores, output_kind(scores)))
     return (predictions == torch.from_numpy(job.split.labels[held])).numpy()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import describe
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.storage import digest
 from harness.training.loop import validate
 from harness.training.rehearsal import Rehearsal
@@ -125,7 +125,7 @@ class Replay:
 
 def _answers(model: ModelAdapter, images: Tensor) -> list[Tensor]:
     torch.manual_seed(0)
-    prediction = Target(model).predict(images)
+    prediction = FrozenModel(model).predict(images)
     return [prediction.logits, *prediction.signals.values()]
 
 

@@ -5,11 +5,11 @@ import torch
 import harness
 from harness.config.settings import Settings
 from harness.core.attack import AttackTask
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.core.registry import MODELS
 from harness.core.threat import Threat
 from harness.engine.cluster import Cluster, gpu_for
-from harness.engine.work import Cast
+from harness.engine.work import ModelsAndAttacks
 from harness.planning.setup import make_attack
 from harness.training.augment import augment, perturb
 from tests.support import counts, digits, first, linear_model, measure, task_for
@@ -24,7 +24,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.mark.parametrize("name", ATTACKS)
 def test_no_attack_makes_a_tensor_on_the_default_device(name, norm):
     """With "meta" as the default, a tensor that would be left on the CPU of a GPU machine fails."""
-    target = Target(MODELS.choose("kcn-gp").entry.load()(INFO).eval())
+    target = FrozenModel(MODELS.choose("kcn-gp").entry.load()(INFO).eval())
     images, attack = torch.rand(3, 3, 4, 4), make_attack(name)[1]
     labels, threat = target.logits(images).argmax(1), Threat(norm, (0.1, 0.2, 0.3))
     task = AttackTask(
@@ -81,7 +81,7 @@ class HostReads(torch.overrides.TorchFunctionMode):
     ["pgd:steps", "apgd:steps", "fab:steps", "square:queries", "min-norm:steps", "adaptive:steps"],
 )
 def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatch, name, norm):
-    target = Target(MODELS.choose("kcn-gp").entry.load()(INFO).eval().requires_grad_(False))
+    target = FrozenModel(MODELS.choose("kcn-gp").entry.load()(INFO).eval().requires_grad_(False))
     images = torch.rand(3, 3, 4, 4)
     labels = target.logits(images).argmax(1)
     task = AttackTask(target, images, labels, Threat(norm), np.arange(3), limits={"entropy": 0.1})
@@ -89,7 +89,7 @@ def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatc
         monkeypatch.setattr(f"harness.core.{module}.time_to_drop", lambda *_: False)
     # Every image stays near, so that each attack makes all of its runs.
     for module in ("core.search", "core.frontier", "attacks.apgd"):
-        monkeypatch.setattr(f"harness.{module}.has_closed", lambda _, score, __: ~score.isnan())
+        monkeypatch.setattr(f"harness.{module}.came_near", lambda _, score, __: ~score.isnan())
     monkeypatch.setattr("harness.attacks.fab._NEAR", torch.inf)
 
     def reads(steps):
@@ -119,7 +119,9 @@ def test_square_waits_for_its_copies_on_devices_other_than_cuda(norm, eps):
 
 def test_models_return_to_their_device_after_a_cluster_is_closed():
     target = task_for(linear_model(), first(digits()["test"], 1)).model
-    cluster = Cluster(Settings(), Cast({("data", "model"): target}, {}), torch.device("meta"))
+    cluster = Cluster(
+        Settings(), ModelsAndAttacks({("data", "model"): target}, {}), torch.device("meta")
+    )
     cluster.close()
     assert all(weight.is_meta for weight in target.adapter.parameters())
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import harness
 from harness.attacks.fgsm import FGSM
-from harness.core.frozen_model import Target
+from harness.core.frozen_model import FrozenModel
 from harness.planning.protocol import PAPER_SWEEP
 from tests.support import (
     Wrapped,
@@ -55,8 +55,8 @@ def test_the_loss_does_not_go_flat_on_confident_images():
 
 
 def test_one_surrogate_gradient_serves_every_target(monkeypatch):
-    calls, gradient = [], Target.gradient
-    monkeypatch.setattr(Target, "gradient", lambda *a: calls.append(1) or gradient(*a))
+    calls, gradient = [], FrozenModel.gradient
+    monkeypatch.setattr(FrozenModel, "gradient", lambda *a: calls.append(1) or gradient(*a))
     harness.register_model("source", lambda dataset: linear_model())
     targets = {"a": linear_model(), "b": linear_model()}
     options = {"surrogate": "source", "eps": [0.05, 0.1]}

@@ -12,7 +12,7 @@ from torch import nn
 
 import harness
 from harness.core.adapter import Normalize
-from harness.subjects.building import Plain, Source, build_adapter
+from harness.subjects.building import ModuleAdapter, Source, build_adapter
 
 INFO = harness.DatasetInfo("known", (1, 2, 2), 2, (0.5,), (0.25,))
 IMAGES = torch.rand(5, 1, 2, 2, generator=torch.Generator().manual_seed(0))
@@ -41,7 +41,7 @@ class Stage(enum.Enum):
     FIT = 1
 
 
-class Detector(Plain):
+class Detector(ModuleAdapter):
     def __init__(self, dataset, **buffers):
         super().__init__(dataset, network())
         for name, value in buffers.items():

@@ -6,19 +6,17 @@ import pandas as pd
 
 from harness.analysis.findings import Finding
 from harness.analysis.units import Units
-from harness.records.model_records import Outcomes
+from harness.records.model_records import ModelRecords
 from harness.records.schema import BASELINES, WORST_CASE
 
 
-def from_detection(outcomes: Outcomes, rows: pd.DataFrame, units: Units) -> Iterator[Finding]:
-    if rows.empty or not outcomes.entry.signals:
+def from_detection(model: ModelRecords, rows: pd.DataFrame, units: Units) -> Iterator[Finding]:
+    if rows.empty or not model.entry.signals:
         return
-    adaptive = outcomes.of_family("adaptive")
-    pooled = rows[
-        rows["eps"].isna() & ~rows["attack"].isin([*adaptive, *outcomes.of_family("noise")])
-    ]
+    adaptive = model.of_family("adaptive")
+    pooled = rows[rows["eps"].isna() & ~rows["attack"].isin([*adaptive, *model.of_family("noise")])]
     means = pooled.groupby("signal")["auc"].mean()
-    for signal in outcomes.entry.signals:
+    for signal in model.entry.signals:
         if (
             len(means)
             and means[signal] <= means[best := max(BASELINES, key=lambda b: means[b])] + 0.005
@@ -30,7 +28,7 @@ def from_detection(outcomes: Outcomes, rows: pd.DataFrame, units: Units) -> Iter
                 f"better than the baseline {best} ({means[best]:.3f}), which any classifier has "
                 "for free. Do not count it as a defence on this evidence.",
             )
-        if adaptive and signal in outcomes.entry.diagnosis.flat_signals:
+        if adaptive and signal in model.entry.diagnosis.flat_signals:
             yield Finding(
                 "flat-signal",
                 "warning",

@@ -10,7 +10,7 @@ from harness.analysis.findings import Finding, clearly_above
 from harness.analysis.statistics import wilson
 from harness.records.columns import Records
 from harness.records.manifest import Diagnosis
-from harness.records.model_records import Outcomes, is_correct
+from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import Array, signal_column
 
 _LARGE_SPREAD = 200
@@ -22,7 +22,7 @@ def from_diagnosis(seen: Diagnosis) -> Iterator[Finding]:
     of_probed = f"of {seen.probed} probed images"
     fallback = (
         "A run adds gradient-free attacks, but even its worst case may be too high. "
-        * seen.hides_gradients
+        * seen.lacks_gradients
     )
     if seen.gradient_error:
         yield Finding(
@@ -61,7 +61,7 @@ def from_diagnosis(seen: Diagnosis) -> Iterator[Finding]:
             f"The gradient holds NaN on {seen.nan_gradients} {of_probed}, and attacks read that as "
             f"zero. {fallback}Look for a root, logarithm or division at zero.",
         )
-    if seen.masks_gradients and not seen.hides_gradients:
+    if seen.gradients_mislead and not seen.lacks_gradients:
         yield Finding(
             "unbounded-survivors",
             "warning",
@@ -107,10 +107,10 @@ def from_diagnosis(seen: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def from_gradients_in_the_run(outcomes: Outcomes) -> Iterator[Finding]:
+def from_gradients_in_the_run(model: ModelRecords) -> Iterator[Finding]:
     """What the attacks met on images that the probe did not see."""
-    for attack in outcomes.attacks:
-        seen = outcomes.entry.attacks[attack].observed
+    for attack in model.attacks:
+        seen = model.entry.attacks[attack].observed
         if seen.nan_gradients:
             yield Finding(
                 "nan-gradient",
@@ -118,7 +118,7 @@ def from_gradients_in_the_run(outcomes: Outcomes) -> Iterator[Finding]:
                 f"Under {attack}, {seen.nan_gradients:,} of {seen.gradients:,} gradients held NaN, "
                 "which attacks read as zero. Look for a root, logarithm or division at zero.",
             )
-        if seen.has_zero_gradients(len(outcomes.clean)):
+        if seen.has_zero_gradients(len(model.clean)):
             yield Finding(
                 "zero-gradient",
                 "warning",
@@ -127,7 +127,7 @@ def from_gradients_in_the_run(outcomes: Outcomes) -> Iterator[Finding]:
             )
 
 
-def nan_outputs(outcomes: Outcomes, records: Records, where: str) -> Iterator[Finding]:
+def nan_outputs(model: ModelRecords, records: Records, where: str) -> Iterator[Finding]:
     broken = np.asarray(records["prediction"]) < 0
     if broken.any():
         yield Finding(
@@ -136,7 +136,7 @@ def nan_outputs(outcomes: Outcomes, records: Records, where: str) -> Iterator[Fi
             f"The model returned NaN for {broken.sum():,} images {where}. They count as wrong. "
             "Look for a division by zero or an overflow.",
         )
-    for signal in outcomes.entry.signals:
+    for signal in model.entry.signals:
         if count := int((np.isnan(records[signal_column(signal)]) & ~broken).sum()):
             yield Finding(
                 "nan-signal",
@@ -161,10 +161,10 @@ def near_chance(clean: Array, classes: int) -> Iterator[Finding]:
         )
 
 
-def class_order(outcomes: Outcomes) -> Iterator[Finding]:
+def class_order(model: ModelRecords) -> Iterator[Finding]:
     """Whether the answers would fit the labels far better with the classes in another order."""
-    labels, answers = (outcomes.clean[name].to_numpy() for name in ("label", "prediction"))
-    names, correct = outcomes.dataset.class_names, is_correct(outcomes.clean)
+    labels, answers = (model.clean[name].to_numpy() for name in ("label", "prediction"))
+    names, correct = model.dataset.class_names, is_correct(model.clean)
     if all(name.isdecimal() for name in names) and labels.max() < len(names):
         orders = {"text": sorted(names), "number": sorted(names, key=int)}
         for order, spelled in orders.items():
@@ -183,7 +183,7 @@ def class_order(outcomes: Outcomes) -> Iterator[Finding]:
     moved = _consistent_moves(labels, answers)
     fits = np.array([moved.get(label, label) for label in labels.tolist()]) == answers
     if len(moved) > 1 and fits.mean() > correct.mean() + 0.1 and clearly_above(fits, correct):
-        label, answer = (outcomes.entry.class_names[at] for at in next(iter(moved.items())))
+        label, answer = (model.entry.class_names[at] for at in next(iter(moved.items())))
         yield Finding(
             "class-order",
             "warning",
