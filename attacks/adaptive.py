@@ -6,11 +6,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from harness.core.adapter import Prediction
-from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.losses import likeliest_rivals, log_odds, margin, of_class, rivals
-from harness.core.threat import pick, unit_length
-from harness.toolkit.search import Best, Walk, require_counts
+from harness import Attack, AttackTask, Ball, Prediction, Proposal, Traits
+from harness.toolkit import (
+    Best,
+    Walk,
+    likeliest_rivals,
+    log_odds,
+    of_class,
+    pick,
+    require_counts,
+    rivals,
+    unit_length,
+)
 
 _MOMENTUM = 0.5
 
@@ -35,12 +42,12 @@ class _Evasion(Walk[float]):
     velocity: Tensor = field(init=False)
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
-        images = self.current
+        images, labels = self.current, self.goal.labels
         logits, ((_, fool), (hidden, hide)) = self.task.model.differentiate_with_signals(
-            images, self._losses, self.labels, self.targets
+            images, self._losses, labels, self.targets
         )
-        lead = margin(logits, self.labels)
-        arrived = (lead > 0) & ((self.targets == self.labels) | (logits.argmax(1) == self.targets))
+        lead = self.goal.margin(logits)
+        arrived = (lead > 0) & ((self.targets == labels) | (logits.argmax(1) == self.targets))
         wanted, other = pick(arrived, hide, fool), unit_length(pick(arrived, fool, hide))
         if self.orthogonal:  # leave out the part of the step that would undo the other goal
             wanted = wanted - other * (wanted * other).sum((1, 2, 3), keepdim=True).clamp_max(0)
@@ -62,7 +69,7 @@ class _Evasion(Walk[float]):
 class Adaptive(Attack):
     """A selective run, an orthogonal one, then orthogonal runs at the likeliest `targets`."""
 
-    family = "adaptive"
+    traits = Traits({"gradients", "signals"}, (Ball,), iterative=True)
     passes = 600
 
     def __init__(self, steps: int = 60, targets: int = 2, signal: str | None = None) -> None:
@@ -73,16 +80,16 @@ class Adaptive(Attack):
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         clean = task.model.predict(task.images)
-        clean_score = _score(margin(clean.logits, task.labels), _excess(clean.signals, task.limits))
+        clean_score = _score(task.goal.margin(clean.logits), _excess(clean.signals, task.limits))
         ranked = likeliest_rivals(clean.logits, task.labels, self.targets)
         runs = [(task.labels, False), (task.labels, True), *((aim, True) for aim in ranked)]
         for eps in budgets:
             best = Best(task, clean_score)
             for targets, orthogonal in runs:
                 rows = best.standing()
-                images, labels = task.images[rows], task.labels[rows]
+                images, goal = task.images[rows], task.goal[rows]
                 walk = _Evasion(
-                    task, eps, self.steps, images, labels, images, targets[rows], orthogonal
+                    task, eps, self.steps, images, goal, images, targets[rows], orthogonal
                 )
                 best.pursue(walk, rows, stop_early=True)
             yield Proposal(best.images, best.late)

@@ -1,22 +1,24 @@
 """Auto-PGD (Croce and Hein, 2020, algorithm 1): cross-entropy, then targeted DLR."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from harness.core.attack import AttackTask
-from harness.core.frozen_model import Loss
-from harness.core.losses import likeliest_rivals, log_odds, margin, of_class
-from harness.core.threat import per_image, pick
-from harness.toolkit.search import (
+from harness import AttackTask, Ball, Traits
+from harness.toolkit import (
     Best,
     SearchAttack,
     Walk,
     came_near,
-    every_row,
+    likeliest_rivals,
+    log_odds,
+    of_class,
+    per_image,
+    pick,
     require_counts,
     side_by_side,
 )
@@ -28,6 +30,9 @@ _FIRST_PROBE_STREAM = 1_000_000  # past the random streams of the full runs
 _CLOSED_FOR_FULL_RUN = 0.5
 _CLOSED_FOR_TARGETED_RUNS = 0.75
 _FULL_TARGETED_RUNS = 3
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes logits, labels and target classes."""
 
 
 def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
@@ -77,7 +82,7 @@ class _Ascent(Walk[float]):
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         images = self.current
         logits, loss, gradient = self.task.model.differentiate(
-            images, self.loss, self.labels, self.targets
+            images, self.loss, self.goal.labels, self.targets
         )
         if step == 0:
             self._begin(loss, gradient)
@@ -100,7 +105,7 @@ class _Ascent(Walk[float]):
         if step:
             moved = self.project(moved.lerp(2 * origin - self.previous, _MOMENTUM))
         self.previous, self.current = origin, moved
-        return images, margin(logits, self.labels)
+        return images, self.goal.margin(logits)
 
     def _begin(self, loss: Tensor, gradient: Tensor) -> None:
         self.peak, self.peak_gradient = self.current, gradient
@@ -130,9 +135,9 @@ class _Search:
 
     def run(self, rows: Tensor, loss: Loss, targets: Tensor, start: Tensor) -> Tensor:
         task = self.task
-        clean, labels = task.images[rows], task.labels[rows]
-        walk = _Ascent(task, self.eps, self.steps, clean, labels, start, loss, targets)
-        return self.best.pursue(walk, rows, stop_early=not task.thorough).score
+        clean, goal = task.images[rows], task.goal[rows]
+        walk = _Ascent(task, self.eps, self.steps, clean, goal, start, loss, targets)
+        return self.best.pursue(walk, rows, stop_early=not task.past_boundary).score
 
     def probe(self, rows: Tensor, loss: Loss, targets: Tensor) -> Tensor:
         """A short run for each of the `targets`, which are targets × rows."""
@@ -156,7 +161,7 @@ class APGD(SearchAttack):
     near the boundary, and to the few targets that brought them nearest.
     """
 
-    family = "iterative"
+    traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
     passes = 400
 
     def __init__(self, steps: int = 100, targets: int = 9, exhaustive: bool = False) -> None:
@@ -166,8 +171,8 @@ class APGD(SearchAttack):
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
         search = _Search(task, eps, best, self.steps)
-        if task.thorough:
-            rows = every_row(task)
+        if task.past_boundary:
+            rows = best.every_row()
         else:
             rows = best.standing()
             (reached,) = search.probe(rows, _untargeted, task.labels[rows][None])

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from harness.core.attack import AttackTask
-from harness.core.threat import unit_length
+from harness import AttackTask
+from harness.toolkit import unit_length
 
 # On import ART reconfigures logging, which closes the handlers of the program that called us.
 with mock.patch("logging.config.dictConfig"), warnings.catch_warnings():

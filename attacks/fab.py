@@ -13,11 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from harness import Attack, AttackTask, Ball, Proposal, Traits
 from harness.attacks.shrinking import NearestHit, ShrinkingBall, clean_hits
-from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.losses import likeliest_rivals
-from harness.core.threat import Threat, per_image, pick
-from harness.toolkit.search import Best, require_counts, side_by_side
+from harness.toolkit import Best, likeliest_rivals, per_image, pick, require_counts, side_by_side
 
 _MOST_BIAS = 0.1  # the paper's α_max
 _OVERSHOOT = 1.05  # its η
@@ -33,7 +31,7 @@ _NEAR = 1.4
 _NEWTON_STEPS = 10
 
 
-def shortest_step(images: Tensor, gradient: Tensor, rise: Tensor, threat: Threat) -> Tensor:
+def shortest_step(images: Tensor, gradient: Tensor, rise: Tensor, threat: Ball) -> Tensor:
     """The smallest δ with gradient·δ = rise that stays in [0, 1], or the nearest to it.
 
     Each pixel moves by min(λ·rate, its room). The rise is concave in λ, so Newton's method climbs
@@ -101,12 +99,12 @@ class BoundarySearch:
     def _run(self, rows: Tensor, targets: Tensor, steps: int, kept: float) -> Tensor:
         """The size of each run's smallest hit, which is infinite if it had none."""
         task, eps, best = self.task, self.eps, self.best
-        clean, labels = task.images[rows], task.labels[rows]
-        walk = BoundaryWalk(task, eps, steps, clean, labels, clean, targets, kept)
+        clean, goal = task.images[rows], task.goal[rows]
+        walk = BoundaryWalk(task, eps, steps, clean, goal, clean, targets, kept)
         start, score = best.pursue(walk, rows, stop_early=True)
 
         left, steps = best.score[rows] <= 0, math.ceil(_SHRINKING_RUN * self.steps)
-        ball = ShrinkingBall(task, eps, steps, clean, labels, start, targets, _FIRST_SHRINK)
+        ball = ShrinkingBall(task, eps, steps, clean, goal, start, targets, _FIRST_SHRINK)
         ball.keep(left)
         score[left] = score[left].maximum(best.pursue(ball, rows[left], stop_early=True).score)
         return eps - score
@@ -117,7 +115,7 @@ class FAB(Attack):
     came near a budget. They serve all budgets.
     """
 
-    family = "iterative"
+    traits = Traits({"gradients"}, iterative=True, stops_at_boundary=True, minimises=True)
     passes = 1500
 
     def __init__(self, steps: int = 100, targets: int = 9, exhaustive: bool = False) -> None:
@@ -136,19 +134,13 @@ class FAB(Attack):
             rows, targets = group.flatten(), ranked[:, group[0]].flatten()
             reached = search.short_run(rows, targets)
             chosen = best.score[rows] <= 0
-            if not (self.exhaustive or task.exhaustive):
+            if not (self.exhaustive or task.never_give_up):
                 chosen &= _is_promising(reached, search.smallest(rows), budgets)
             search.full_run(rows[chosen], targets[chosen])
 
         size = task.threat.size(best.images - task.images)
         for eps in budgets:
             yield Proposal(pick(size <= eps, best.images, task.images))
-
-    def passes_for(self, budgets: int, thorough: bool) -> float:
-        return self.passes
-
-    def full_effort(self, thorough: bool) -> bool:
-        return False
 
 
 def _is_promising(reached: Tensor, smallest: Tensor, budgets: Sequence[float]) -> Tensor:

@@ -1,19 +1,18 @@
 """The fast gradient sign method (Goodfellow, Shlens and Szegedy, 2015), through ART."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from harness import Attack, AttackTask, Proposal, Traits
 from harness.attacks.art_bridge import fgsm_step
-from harness.core.attack import Attack, AttackTask, Family, Proposal
 
 
 class FGSM(Attack):
     """The step does not depend on ε, so one gradient serves the whole sweep."""
 
-    family: ClassVar[Family] = "one-step"
+    traits = Traits({"gradients"})
     passes = 0.1
 
     def step(self, task: AttackTask) -> Tensor:
@@ -26,9 +25,9 @@ class FGSM(Attack):
 
 
 class TransferFGSM(FGSM):
-    """FGSM on a surrogate. Targets that attack the same slice in a row share its step."""
+    """FGSM on a surrogate. Models that attack the same slice in a row share its step."""
 
-    family = "transfer"
+    traits = Traits({"surrogate"})
 
     def __init__(self) -> None:
         self._last: tuple[AttackTask, Tensor] | None = None

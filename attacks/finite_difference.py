@@ -5,10 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from harness.core.attack import AttackTask
-from harness.core.losses import likeliest_rivals, margin, of_class
-from harness.core.threat import pick
-from harness.toolkit.search import Best, SearchAttack, Walk, require_counts
+from harness import AttackTask, Ball, Traits
+from harness.toolkit import (
+    Best,
+    SearchAttack,
+    Walk,
+    likeliest_rivals,
+    of_class,
+    pick,
+    require_counts,
+)
 
 _MOST_CELLS_A_SIDE = 32
 _NUDGE = 4 / 255  # large enough to survive rounding to 8 bits
@@ -20,13 +26,13 @@ class _Estimates(Walk[float]):
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         model, origin = self.task.model, self.current
         logits = model.logits(origin)
-        score = margin(logits, self.labels)
+        score = self.goal.margin(logits)
         if step == 0:
             return origin, score
-        targets = likeliest_rivals(logits, self.labels, _TARGETS).T
+        targets = likeliest_rivals(logits, self.goal.labels, _TARGETS).T
         for slopes in self._slopes(logits, targets):
             candidates = self._follow(origin, slopes, 2 * self.eps / step**2)
-            reached = margin(model.logits(candidates), self.labels)
+            reached = self.goal.margin(model.logits(candidates))
             self.current = pick(reached > score, candidates, self.current)
             score = score.maximum(reached)
         return self.current, score
@@ -35,7 +41,7 @@ class _Estimates(Walk[float]):
         """How each target's lead changes with each cell of a grid: targets × N × C × h × w."""
 
         def leads(scores: Tensor) -> Tensor:
-            return (scores.gather(1, targets).T - of_class(scores, self.labels)).float()
+            return (scores.gather(1, targets).T - of_class(scores, self.goal.labels)).float()
 
         channels, height, width = self.clean.shape[1:]
         grid = (channels, min(height, _MOST_CELLS_A_SIDE), min(width, _MOST_CELLS_A_SIDE))
@@ -66,7 +72,7 @@ class _Estimates(Walk[float]):
 class FiniteDifference(SearchAttack):
     """Each of `steps` costs one query a pixel, on a grid of at most 32×32 for each channel."""
 
-    family = "query"
+    traits = Traits({"scores"}, (Ball,), iterative=True, stops_at_boundary=True)
     passes = 2000
 
     def __init__(self, steps: int = 3) -> None:
@@ -77,9 +83,6 @@ class FiniteDifference(SearchAttack):
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
         rows = best.standing()
         walk = _Estimates(
-            task, eps, self.steps, task.images[rows], task.labels[rows], best.images[rows]
+            task, eps, self.steps, task.images[rows], task.goal[rows], best.images[rows]
         )
         best.pursue(walk, rows, stop_early=True)
-
-    def full_effort(self, thorough: bool) -> bool:
-        return False

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from harness import Attack, AttackTask, Proposal, Traits
 from harness.attacks.fab import BoundarySearch
 from harness.attacks.shrinking import ShrinkingBall, clean_hits
-from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.threat import pick
-from harness.toolkit.search import require_counts, rows_where
+from harness.toolkit import pick, require_counts
 
 _FIRST_SHRINK = 0.15
 
@@ -14,7 +13,7 @@ _FIRST_SHRINK = 0.15
 class MinNorm(Attack):
     """One search gives every budget: an image counts as broken from its radius upwards."""
 
-    family = "iterative"
+    traits = Traits({"gradients"}, iterative=True, stops_at_boundary=True, minimises=True)
     passes = 400
 
     def __init__(self, steps: int = 100) -> None:
@@ -23,18 +22,12 @@ class MinNorm(Attack):
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         best = clean_hits(task, task.model.logits(task.images), 0)
-        rows = rows_where(best.score.isinf())
-        clean, labels = task.images[rows], task.labels[rows]
-        ball = ShrinkingBall(task, 0, self.steps, clean, labels, clean, labels, _FIRST_SHRINK)
+        rows = best.score.isinf().nonzero().squeeze(1)
+        clean, goal, labels = task.images[rows], task.goal[rows], task.labels[rows]
+        ball = ShrinkingBall(task, 0, self.steps, clean, goal, clean, labels, _FIRST_SHRINK)
         best.pursue(ball, rows, stop_early=False)
         if task.threat.norm == "l2":  # a flat model can hold that search far from the boundary
             BoundarySearch(task, 0, best, self.steps).full_run(rows, labels)
         radius = best.score.abs()
         for eps in budgets:
             yield Proposal(pick(radius <= eps, best.images, task.images), radius=radius)
-
-    def passes_for(self, budgets: int, thorough: bool) -> float:
-        return self.passes
-
-    def full_effort(self, thorough: bool) -> bool:
-        return False

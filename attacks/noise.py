@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from harness.core.attack import Attack, AttackTask, Proposal
+from harness import Attack, AttackTask, Ball, Proposal, Traits
 
 
 class Noise(Attack):
     """One random direction for each image, at the full size of each budget."""
 
-    family = "noise"
+    traits = Traits(needs=(), threats=(Ball,))
     passes = 0
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from harness.core.attack import AttackTask, Proposal
-from harness.core.losses import margin
-from harness.core.threat import per_image
-from harness.toolkit.frontier import Frontier
-from harness.toolkit.search import Best, SearchAttack, Walk, every_row, require_counts
+from harness import AttackTask, Ball, Proposal, Traits
+from harness.toolkit import Best, Frontier, SearchAttack, Walk, per_image, require_counts
 
 _CLIMB_STEPS = 2
 _PROBE_STEPS = 8
 _CLOSED_FOR_FULL_RUN = 0.85
 _CLOSED_FOR_RESTART = 0.98
-_CLOSED_FOR_THOROUGH_RESTART = 0.9
+_CLOSED_FOR_RESTART_PAST_BOUNDARY = 0.9
 
 
 @dataclass
@@ -23,25 +20,25 @@ class _Descent(Walk[Tensor]):
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         images, model = self.current, self.task.model
         if step == self.steps:
-            return images, margin(model.logits(images), self.labels)
-        logits, _, gradient = model.differentiate(images, None, self.labels)
+            return images, self.goal.margin(model.logits(images))
+        logits, _, gradient = model.differentiate(images, None, self.goal.labels)
         # Long steps first to cross the ball, short ones last to settle.
         size = per_image(self.eps * (1 - step / self.steps) ** 2)
         self.current = self.project(images + size * self.task.threat.steepest(gradient, images))
-        return images, margin(logits, self.labels)
+        return images, self.goal.margin(logits)
 
 
 def _walk(
     task: AttackTask, eps: Tensor | float, steps: int, rows: Tensor, start: Tensor
 ) -> _Descent:
     each = eps if isinstance(eps, Tensor) else start.new_full((len(rows),), eps)
-    return _Descent(task, each, steps, task.images[rows], task.labels[rows], start)
+    return _Descent(task, each, steps, task.images[rows], task.goal[rows], start)
 
 
 class PGD(SearchAttack):
     """A run from the best image so far, then runs from random starts: `restarts` in all."""
 
-    family = "iterative"
+    traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
     passes = 100
 
     def __init__(self, steps: int = 40, restarts: int = 2, exhaustive: bool = False) -> None:
@@ -50,29 +47,29 @@ class PGD(SearchAttack):
         self.steps, self.restarts = steps, restarts
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
-        if task.thorough or not self.gives_up(task):
+        if task.past_boundary or not self.gives_up(task):
             return super().sweep(task, budgets)
         return self._frontier(task, budgets).proposals()
 
-    def passes_for(self, budgets: int, thorough: bool) -> float:
-        return self.passes * (budgets if thorough or self.exhaustive else 1)
+    def passes_for(self, budgets: int, past_boundary: bool) -> float:
+        return self.passes * (budgets if past_boundary or self.exhaustive else 1)
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
         """Full runs at this one budget."""
 
         def run(rows: Tensor, start: Tensor) -> None:
             walk = _walk(task, eps, self.steps, rows, start)
-            best.pursue(walk, rows, stop_early=not task.thorough)
+            best.pursue(walk, rows, stop_early=not task.past_boundary)
 
-        rows = every_row(task) if task.thorough else best.standing()
+        rows = best.every_row() if task.past_boundary else best.standing()
         run(rows, best.images[rows])
         for restart in range(1, self.restarts):
-            rows = best.standing(self.needed(task, _CLOSED_FOR_THOROUGH_RESTART))
+            rows = best.standing(self.needed(task, _CLOSED_FOR_RESTART_PAST_BOUNDARY))
             run(rows, task.random_start(eps, restart, rows))
 
     def _frontier(self, task: AttackTask, budgets: Sequence[float]) -> Frontier:
         """A few steps at every budget, then longer runs at one budget for each image."""
-        clean_score = margin(task.model.logits(task.images), task.labels)
+        clean_score = task.goal.margin(task.model.logits(task.images))
         best, frontier = Best(task, clean_score), Frontier(task, budgets, clean_score)
         # Starting at the top would be cheaper, but long first steps get lost on a rugged model.
         for budget in budgets:

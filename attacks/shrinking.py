@@ -11,10 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from harness.core.attack import AttackTask
-from harness.core.losses import margin, of_class, rivals
-from harness.core.threat import per_image
-from harness.toolkit.search import Best, Walk
+from harness import AttackTask
+from harness.toolkit import Best, Walk, of_class, per_image, rivals
 
 
 @dataclass
@@ -27,18 +25,20 @@ class NearestHit(Walk[float]):
     def linearise(self) -> tuple[Tensor, Tensor, Tensor]:
         """At the current images: the logits, the target's lead and its gradient."""
         model = self.task.model
-        logits, lead, gradient = model.differentiate(self.current, _lead, self.labels, self.targets)
+        logits, lead, gradient = model.differentiate(
+            self.current, _lead, self.goal.labels, self.targets
+        )
         return logits, lead.float().nan_to_num(0, 0, 0), gradient
 
     def size_of_hit(self, images: Tensor, logits: Tensor) -> Tensor:
         """The size of each perturbation, or infinity where the prediction is still right."""
         size = self.task.threat.size(images - self.clean)
-        return size.masked_fill(margin(logits, self.labels) <= 0, torch.inf)
+        return size.masked_fill(self.goal.margin(logits) <= 0, torch.inf)
 
 
 def clean_hits(task: AttackTask, logits: Tensor, eps: float) -> Best:
     """Where `NearestHit` walks start from: only the images that are wrong already have a hit."""
-    return Best(task, torch.where(margin(logits, task.labels) > 0, float(eps), -torch.inf))
+    return Best(task, torch.where(task.goal.margin(logits) > 0, float(eps), -torch.inf))
 
 
 @dataclass

@@ -14,11 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness import AttackTask, Proposal, Traits
 from harness.attacks.pgd import PGD
-from harness.core.attack import AttackTask, Proposal
-from harness.core.losses import margin
-from harness.core.threat import movable, per_image, pick
-from harness.toolkit.search import Best, SearchAttack, Walk, require_counts
+from harness.toolkit import Best, SearchAttack, Walk, movable, per_image, pick, require_counts
 
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -42,10 +40,10 @@ class _Squares(Walk[float]):
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         if step == 0:
             self.current = self.first()
-            self.score = margin(self.task.model.logits(self.current), self.labels)
+            self.score = self.goal.margin(self.task.model.logits(self.current))
             return self.current, self.score
         candidates = self.mutate(step)
-        score = margin(self.task.model.logits(candidates), self.labels)
+        score = self.goal.margin(self.task.model.logits(candidates))
         better = score > self.score
         self.current = pick(better, candidates, self.current)
         self.score = torch.where(better, score, self.score)
@@ -167,7 +165,7 @@ def _twin_peaks(side: int, device: torch.device) -> Tensor:
 class Square(SearchAttack):
     """One run of `queries`, which an image leaves when it is broken or falls behind."""
 
-    family = "query"
+    traits = Traits({"scores"}, iterative=True, stops_at_boundary=True)
     passes = 1000
 
     def __init__(
@@ -184,22 +182,19 @@ class Square(SearchAttack):
         if not self.after_pgd:
             yield from super().sweep(task, budgets)
             return
-        best = Best(task, margin(task.model.logits(task.images), task.labels))
-        first = PGD().sweep(replace(task, thorough=False), budgets)
+        best = Best(task, task.goal.margin(task.model.logits(task.images)))
+        first = PGD().sweep(replace(task, past_boundary=False), budgets)
         for eps, proposal in zip(budgets, first, strict=True):
-            best.consider(proposal.images, margin(task.model.logits(proposal.images), task.labels))
+            best.consider(proposal.images, task.goal.margin(task.model.logits(proposal.images)))
             yield self.propose(task, eps, best)
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
         kind = _LinfSquares if task.threat.norm == "linf" else _L2Squares
-        queries = self.queries or (_QUERIES_IF_MASKED if task.exhaustive else _QUERIES)
+        queries = self.queries or (_QUERIES_IF_MASKED if task.never_give_up else _QUERIES)
         steps, rows = math.ceil(queries / task.model.draws), best.standing()
         clean, random = task.images[rows], np.random.default_rng(task.seed)
-        walk = kind(task, eps, steps, clean, task.labels[rows], clean, random, self.gives_up(task))
+        walk = kind(task, eps, steps, clean, task.goal[rows], clean, random, self.gives_up(task))
         best.pursue(walk, rows, stop_early=True)
 
-    def passes_for(self, budgets: int, thorough: bool) -> float:
+    def passes_for(self, budgets: int, past_boundary: bool) -> float:
         return budgets * self.passes * (self.queries or _QUERIES) / _QUERIES
-
-    def full_effort(self, thorough: bool) -> bool:
-        return False

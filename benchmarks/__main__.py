@@ -17,7 +17,7 @@ from benchmarks.contestants import ZOO_PLUGIN, contest
 from benchmarks.meter import Reading, measure
 from harness.cli.main import keep_freed_memory
 from harness.data.catalog import CATALOG
-from harness.planning.protocol import PAPER_SWEEP
+from harness.planning.presets import PAPER_SWEEP
 from harness.runtime.environment import choose_device, describe_device, isolated
 
 # The budgets, at which accuracy is neither all nor nothing. For `pgd`, the largest of eight.

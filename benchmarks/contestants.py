@@ -21,10 +21,14 @@ from harness.core.adapter import Normalize, resize
 from harness.core.extras import import_extra
 from harness.data.loading import Loader
 from harness.engine.describe import new_manifest
-from harness.engine.runner import Runner
-from harness.planning.setup import Objects, Setup
+from harness.engine.reuse import StoredWork
+from harness.engine.runner import run_plan
+from harness.planning.inputs import Inputs, Objects, read_inputs
+from harness.planning.models import build_models, probe_models, train_models
+from harness.planning.plan import make_plan
 from harness.records.folder import RunFolder
-from harness.records.model_records import ModelRecords
+from harness.records.model_records import records_of
+from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
 
 PGD_STEPS = 40
@@ -36,27 +40,27 @@ _RESNET_SIDE = 64
 class Contest:
     """One model, its images and the budgets. All contestants get the same frozen module."""
 
-    setup: Setup
+    inputs: Inputs
+    journal: Journal
 
     def __post_init__(self) -> None:
-        self.setup.build_models()
-        self.setup.train_models()
-        self.setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
-        self.arena = self.setup.arenas[0]
-        self.subject, split = self.arena.subjects[0], self.arena.data.test
+        inputs, journal = self.inputs, self.journal
+        groups = probe_models(train_models(build_models(inputs, journal), journal), journal)
+        self.plan = make_plan(inputs, groups, journal)
+        self.subject, protocol = groups[0].subjects[0], groups[0].protocol
         self.model, self.batch_size = self.subject.built.adapter, self.subject.model.batch_size
-        self.device, self.budgets = self.setup.device, list(self.arena.protocol.budgets)
-        self.images = split.read(self.arena.protocol.indices).to(self.device)
-        self.labels = self.subject.labels(split, self.arena.protocol.indices).to(self.device)
+        self.device, self.budgets = inputs.device, list(protocol.budgets)
+        self.images = protocol.data.test.read(protocol.indices).to(self.device)
+        self.labels = self.subject.labels(protocol.data.test, protocol.indices).to(self.device)
 
     def ours(self) -> float:
         """A whole run but for its report: every attack, the budget checks and the record files."""
         with tempfile.TemporaryDirectory() as path:
-            folder, manifest = RunFolder(path), new_manifest(self.setup)
-            Runner(self.setup, folder, manifest).run()
-            outcomes = ModelRecords(folder, manifest.entries[0], manifest.datasets[0])
+            folder, manifest = RunFolder(path), new_manifest(self.inputs, self.journal)
+            run_plan(self.plan, StoredWork(folder, self.journal.messenger), manifest, self.journal)
+            model = records_of(folder, manifest, manifest.entries[0])
             # The peers judge each budget alone, so nothing is carried up from a smaller one.
-            return float(np.all([outcomes.correct(a) for a in outcomes.attacks], 0).mean())
+            return float(np.all([model.correct(a) for a in model.attacks], 0).mean())
 
     def floor(self) -> float:
         """One gradient, and one forward pass for each budget."""
@@ -90,7 +94,7 @@ class Contest:
         )
 
     def autoattack(self) -> float:
-        norm = self.setup.settings.norm.capitalize()
+        norm = self.inputs.threat.name.capitalize()
         attack = AutoAttack(self.model, norm=norm, eps=self.budgets[0], seed=0, device=self.device)
         _, predictions = attack.run_standard_evaluation(
             self.images, self.labels, batch_size=self.batch_size
@@ -148,7 +152,8 @@ def contest(
         options["plugin"] = [str(zoo / ZOO_PLUGIN)]
         objects = _first_test_images("cifar10" if model.startswith("cifar") else "mnist", count)
     options["dataset"] = None if objects else "mnist"
-    return Contest(Setup(Settings.read(options), Messenger(quiet=True), objects, debug=True))
+    journal = Journal(Messenger(quiet=True), debug=True)
+    return Contest(read_inputs(Settings.read(options), journal, objects), journal)
 
 
 def _first_test_images(dataset: str, count: int) -> Objects:

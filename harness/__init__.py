@@ -1,6 +1,6 @@
 """How an image classifier holds up under attack, and whether it can tell that it is attacked.
 
-The names in `__all__` are the public interface. Everything in submodules is internal.
+The names in `__all__` here and in `harness.toolkit` are the public interface. All else is internal.
 """
 
 import importlib
@@ -9,38 +9,50 @@ from typing import TYPE_CHECKING, Any
 from harness import builtin as _builtin  # noqa: F401  (registers the built-in names)
 from harness.core.errors import InputError, ModelError
 from harness.core.info import DatasetInfo, Framing, Recipe
-from harness.core.registry import register_attack, register_model
+from harness.core.registry import register_attack, register_model, register_threat
+from harness.core.traits import Traits
 
 if TYPE_CHECKING:
     from harness.analysis.results import Results
     from harness.api import evaluate
     from harness.core.adapter import ModelAdapter, Prediction
-    from harness.core.attack import Attack, AttackTask
+    from harness.core.attack import Attack, AttackTask, Proposal
+    from harness.core.threat import Ball, Legal, Threat
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 __all__ = [
     "Attack",
     "AttackTask",
+    "Ball",
     "DatasetInfo",
     "Framing",
     "InputError",
+    "Legal",
     "ModelAdapter",
     "ModelError",
     "Prediction",
+    "Proposal",
     "Recipe",
     "Results",
+    "Threat",
+    "Traits",
     "evaluate",
     "register_attack",
     "register_model",
+    "register_threat",
 ]
 
 # Imported on first use, so that `--help` and `list` start without torch.
 _LAZY = {
     "Attack": "core.attack",
     "AttackTask": "core.attack",
+    "Ball": "core.threat",
+    "Legal": "core.threat",
     "ModelAdapter": "core.adapter",
     "Prediction": "core.adapter",
+    "Proposal": "core.attack",
     "Results": "analysis.results",
+    "Threat": "core.threat",
     "evaluate": "api",
 }
 

@@ -10,8 +10,9 @@ from harness.analysis.results import Results
 from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.pipeline import run
-from harness.planning.setup import Objects
+from harness.planning.inputs import Objects
 from harness.runtime.environment import isolated
+from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
 
 
@@ -59,4 +60,4 @@ def evaluate(
     elif isinstance(dataset, list) and len(dataset) == 2 and hasattr(dataset[0], "shape"):
         dataset = tuple(dataset)  # a DataLoader's batch is a list
     with isolated():
-        return run(Settings.read(options), Messenger(quiet), Objects(modules, dataset))
+        return run(Settings.read(options), Journal(Messenger(quiet)), Objects(modules, dataset))

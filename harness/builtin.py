@@ -1,6 +1,6 @@
-"""The built-in models and attacks, registered as a plugin's are."""
+"""The built-in models, attacks and threats, registered as a plugin's are."""
 
-from harness.core.registry import register_attack, register_model
+from harness.core.registry import ATTACKS, MODELS, THREATS
 
 for _name, _source, _summary in [
     ("kcn", "kcn:KCN", "Capsules into a Gaussian process, with a decoder. Signals: l2, entropy"),
@@ -9,8 +9,12 @@ for _name, _source, _summary in [
     ("capsnet-sabour", "capsnet:SabourCapsNet", "The full-size capsule network. Signal: l2"),
     ("cnn", "cnn:CNN", "Two convolutional layers; the default surrogate"),
     ("cnn-adv", "cnn:AdversarialCNN", "The CNN with PGD adversarial training; a robust control"),
+    ("timm:*", "from_timm:load", "A pretrained model from timm, such as timm:resnet18.a1_in1k"),
+    ("hf:*", "from_hugging_face:load", "A pretrained model from Hugging Face"),
+    ("torchvision:*", "from_torchvision:load", "A pretrained model from torchvision"),
+    ("*.pt2", "exported:load_exported", "A file that torch.export saved"),
 ]:
-    register_model(_name, f"harness.models.{_source}", summary=_summary)
+    MODELS.register(_name, f"harness.models.{_source}", summary=_summary)
 
 for _name, _source, _summary in [
     ("fgsm", "fgsm:FGSM", "One step along the model's gradient"),
@@ -24,4 +28,28 @@ for _name, _source, _summary in [
     ("min-norm", "min_norm:MinNorm", "The smallest perturbation for each image"),
     ("adaptive", "adaptive:Adaptive", "Misclassify and stay under the detector's threshold"),
 ]:
-    register_attack(_name, f"harness.attacks.{_source}", summary=_summary)
+    ATTACKS.register(_name, f"harness.attacks.{_source}", summary=_summary)
+
+for _name, _source, _summary in [
+    ("linf", "linf:Linf", "Every pixel may move by up to ε"),
+    ("l2", "l2:L2", "An image may move by a Euclidean distance of up to ε"),
+]:
+    THREATS.register(_name, f"harness.threats.{_source}", summary=_summary)
+
+# The names of release 0.2.0. A plugin may be older than any other, so those give way to it.
+MODELS.give_way_except(["kcn", "kcn-gp", "capsnet", "capsnet-sabour", "cnn", "cnn-adv"])
+ATTACKS.give_way_except(
+    [
+        "fgsm",
+        "fgsm-transfer",
+        "noise",
+        "pgd",
+        "apgd",
+        "fab",
+        "square",
+        "finite-difference",
+        "min-norm",
+        "adaptive",
+    ]
+)
+THREATS.give_way_except(["linf", "l2"])

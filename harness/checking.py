@@ -5,9 +5,13 @@ from functools import partial
 
 import torch
 
-from harness.analysis.findings.model import from_diagnosis, near_chance
+from harness.analysis.findings.collecting import finding, of_probe
+from harness.analysis.findings.model import guessing
 from harness.core.losses import predicted
-from harness.planning.setup import DatasetModels, Setup
+from harness.planning.inputs import Inputs
+from harness.planning.models import build_models
+from harness.planning.protocol import Protocol
+from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 
 Verdict = tuple[str, str, str]
@@ -28,23 +32,23 @@ _CHECKS = {
 }
 
 
-def check_contract(setup: Setup) -> Iterator[tuple[str, list[Verdict]]]:
-    setup.build_models(with_surrogate=False)
-    for failure in setup.failures:
+def check_contract(inputs: Inputs, journal: Journal) -> Iterator[tuple[str, list[Verdict]]]:
+    groups = build_models(inputs, journal, with_surrogate=False)
+    for failure in journal.failures:
         yield failure["model"], [("shapes", "FAIL", failure["message"])]
-    for arena in setup.arenas:
-        for subject in arena.subjects:
+    for group in groups:
+        for subject in group.subjects:
             verdicts: list[Verdict] = []
-            checking = partial(verdicts.extend, _verdicts(subject, arena))
-            if not setup.attempt(subject.name, arena.data.info.name, checking):
-                verdicts.append(("running", "FAIL", setup.failures[-1]["message"]))
-            yield f"{subject.name} on {arena.data.info.name}", verdicts
+            checking = partial(verdicts.extend, _verdicts(subject, group.protocol))
+            if not journal.attempt(subject.name, group.protocol.name, checking):
+                verdicts.append(("running", "FAIL", journal.failures[-1]["message"]))
+            yield f"{subject.name} on {group.protocol.name}", verdicts
 
 
-def _verdicts(subject: Subject, arena: DatasetModels) -> Iterator[Verdict]:
+def _verdicts(subject: Subject, protocol: Protocol) -> Iterator[Verdict]:
     trained, model = subject.weights.load_cached(), subject.model
-    subject.examine(arena.protocol.threat)
-    view, indices = subject.view(arena.data.test), arena.protocol.indices[:_IMAGES]
+    subject.examine(protocol.threat)
+    view, indices = subject.view(protocol.data.test), protocol.indices[:_IMAGES]
     images, outputs = view.read(indices).to(subject.device), len(subject.classes.names)
     signals = ", ".join(subject.signals) or "none"
     yield (
@@ -62,7 +66,7 @@ def _verdicts(subject: Subject, arena: DatasetModels) -> Iterator[Verdict]:
     else:
         yield "range", "ok", "no NaN on real, black or white images"
 
-    findings = {finding.code: finding.message for finding in from_diagnosis(subject.diagnosis)}
+    findings = {each.code: each.message for each in of_probe(subject.diagnosis)}
     if not trained:  # an untrained network is too flat for this to mean anything
         for code in ("unbounded-survivors", "coarse-outputs"):
             findings.pop(code, None)
@@ -74,7 +78,7 @@ def _verdicts(subject: Subject, arena: DatasetModels) -> Iterator[Verdict]:
         yield "clean accuracy", "skip", f"not trained yet; run `train --models {subject.name}`"
         return
     correct = (predicted(prediction.logits[:-2]).cpu() == subject.labels(view, indices)).numpy()
-    poor = " ".join(finding.message for finding in near_chance(correct, outputs))
+    poor = " ".join(finding("near-chance", seen).message for seen in guessing(correct, outputs))
     yield (
         "clean accuracy",
         "FAIL" if poor else "ok",

@@ -10,44 +10,53 @@ from harness.config.files import as_config
 from harness.config.settings import Settings
 from harness.core.errors import ModelError
 from harness.core.storage import write_text
-from harness.engine.describe import new_manifest, require_same_run
-from harness.engine.items import check_plan
-from harness.engine.runner import Runner
-from harness.planning.setup import Objects, Setup
+from harness.engine.describe import new_manifest
+from harness.engine.reuse import StoredWork
+from harness.engine.runner import run_plan
+from harness.engine.same_run import require_same_run
+from harness.planning.inputs import Objects, read_inputs
+from harness.planning.models import (
+    Groups,
+    build_models,
+    check_before_training,
+    for_each_model,
+    probe_models,
+    train_models,
+)
+from harness.planning.plan import Plan, make_plan
 from harness.records.folder import RunFolder
 from harness.reports.writing import write_reports
 from harness.runtime import crashes
-from harness.runtime.progress import Messenger
+from harness.runtime.journal import Journal
 
 
-def run(
-    settings: Settings, messenger: Messenger, objects: Objects | None = None, *, debug: bool = False
-) -> Results:
+def run(settings: Settings, journal: Journal, objects: Objects | None = None) -> Results:
     with RunFolder(settings.out).attempting() if settings.out else nullcontext():
-        folder = collect(Setup(settings, messenger, objects, debug=debug))
-    messenger.say("Writing the report")
+        folder, _ = collect(settings, journal, objects)
+    journal.messenger.say("Writing the report")
     results = analyse(folder)
     write_reports(results)
     return results
 
 
-def collect(setup: Setup) -> RunFolder:
+def collect(
+    settings: Settings, journal: Journal, objects: Objects | None = None
+) -> tuple[RunFolder, Plan]:
     """Train, attack and store the records. Nothing is written until the input has been checked."""
-    manifest = new_manifest(setup)
-    if setup.objects.modules or setup.objects.data is not None:
-        manifest.command = ""  # no command can name objects that lived in a Python program
-    out = setup.settings.out or crashes.recall("out")
+    inputs = read_inputs(settings, journal, objects)
+    manifest = new_manifest(inputs, journal)
+    out = settings.out or crashes.recall("out")
     folder = RunFolder(out) if out else None
     if folder:
         require_same_run(folder, manifest)
-    setup.build_models()
-    check_plan(setup)
-    _require_a_model(setup)
+    groups = build_models(inputs, journal)
+    check_before_training(inputs, groups)
+    _require_a_model(groups, journal)
     folder = folder or _new_folder()
     crashes.post("out", str(folder.path))
     with folder.locked():
         require_same_run(folder, manifest)  # another job may have filled it in the meantime
-        setup.messenger.say(f"Run folder: {folder.path} (--out {folder.path} resumes it)")
+        journal.messenger.say(f"Run folder: {folder.path} (--out {folder.path} resumes it)")
 
         def begin() -> None:
             folder.save_manifest(manifest)
@@ -55,27 +64,26 @@ def collect(setup: Setup) -> RunFolder:
 
         if not folder.stems_by_key():  # a finished run stays readable during training
             begin()
-        setup.train_models()
-        setup.for_each_model(lambda subject, arena: subject.examine(arena.protocol.threat))
-        _require_a_model(setup)
-        for surrogate in (arena.surrogate for arena in setup.arenas if arena.surrogate):
-            if surrogate.diagnosis.lacks_gradients:
-                setup.note(f"The surrogate {surrogate.name} hides its gradients: transfer is weak.")
+        groups = probe_models(train_models(groups, journal), journal)
+        _require_a_model(groups, journal)
         begin()
-        if setup.settings.fresh and not crashes.recall("fresh"):
+        if settings.fresh and not crashes.recall("fresh"):
             folder.start_afresh()
             crashes.post("fresh", "done")
-        Runner(setup, folder, manifest).run()
+        stored = StoredWork(folder, journal.messenger)
+        plan = make_plan(inputs, for_each_model(groups, journal, stored.replay_model), journal)
+        run_plan(plan, stored, manifest, journal)
         if not manifest.entries:
             raise ModelError("No model could be evaluated. --debug shows the traceback.")
         manifest.complete = True
         folder.save_manifest(manifest)
-    return folder
+    return folder, plan
 
 
-def _require_a_model(setup: Setup) -> None:
-    if not any(arena.subjects for arena in setup.arenas):
-        raise ModelError(" ".join(["No model is left.", *(f["message"] for f in setup.failures)]))
+def _require_a_model(groups: Groups, journal: Journal) -> None:
+    if not any(group.subjects for group in groups):
+        reasons = (failure["message"] for failure in journal.failures)
+        raise ModelError(" ".join(["No model is left.", *reasons]))
 
 
 def _new_folder() -> RunFolder:

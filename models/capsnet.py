@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from harness.core.info import DatasetInfo, Recipe
+from harness import DatasetInfo, Recipe
 from harness.models.capsule_network import CapsuleNetwork, Trunk, small_trunk
 from harness.models.capsules import PrimaryCapsules, lengths, margin_loss
 from harness.models.recipes import sabour_recipe

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from harness.core.adapter import ModelAdapter, Normalize, Prediction, resize
-from harness.core.info import DatasetInfo, Recipe
+from harness import DatasetInfo, ModelAdapter, Prediction, Recipe
 from harness.models.capsules import PrimaryCapsules, RoutedCapsules
 from harness.models.decoder import Decoder
 from harness.models.recipes import capsule_recipe
+from harness.toolkit import Normalize, resize
 
 CAPSULE_SIZE = 16
 

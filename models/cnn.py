@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from harness.core.adapter import ModelAdapter, Normalize
-from harness.core.info import DatasetInfo, Recipe
+from harness import DatasetInfo, ModelAdapter, Recipe
 from harness.models.recipes import cnn_recipe
+from harness.toolkit import Normalize
 
 
 class CNN(ModelAdapter):

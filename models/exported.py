@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_map, tree_map_only
 
-from harness.core.adapter import ModelAdapter
-from harness.core.errors import InputError, describe
-from harness.core.info import DatasetInfo
+from harness import DatasetInfo, InputError, ModelAdapter
+from harness.toolkit import describe
 
 # torch hands size expressions to sympify, which evaluates them. Real ones are this plain.
 _SIZE_EXPRESSION = re.compile(r"(?:Symbol\('\w+'|[A-Z][A-Za-z]*+|[a-z]++=|[su]?\d++|[-+*/(), ])*")
@@ -79,7 +78,7 @@ def _joined(*parts: Any) -> Any:
     return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].ndim else parts[0]
 
 
-def load_exported(path: Path, dataset: DatasetInfo) -> Exported:
+def load_exported(dataset: DatasetInfo, path: Path) -> Exported:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename: archive.read(member) for member in archive.infolist()}

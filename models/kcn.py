@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from harness.core.info import DatasetInfo
+from harness import DatasetInfo
 from harness.models.capsule_network import CAPSULE_SIZE, CapsuleNetwork, small_trunk
 from harness.models.gp import GaussianProcessHead
 

@@ -13,9 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from harness.core.errors import InputError
-from harness.core.framing import frame
-from harness.core.info import Framing
+from harness import Framing, InputError
+from harness.toolkit import frame
 
 Processor = Callable[[Image.Image], Tensor]
 """The model's own way from a picture to its C×H×W input."""

@@ -1,6 +1,6 @@
 """Training recipes of the built-in models, chosen on validation splits."""
 
-from harness.core.info import DatasetInfo, Recipe
+from harness import DatasetInfo, Recipe
 
 _MIRRORED = ("cifar10", "fashion-mnist")
 

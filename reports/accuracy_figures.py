@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from harness.analysis.units import number
+from harness.core.traits import Kind
 from harness.records.schema import WORST_CASE
 from harness.reports.document import Figure
 from harness.reports.plotting import GREY, finish, legend, marker_of, panels, shorten
@@ -17,7 +18,7 @@ _MOST_CLASSES = 25
 
 
 def curves(view: View) -> Iterator[Figure]:
-    transfer = {name for model in view.models for name in model.of_family("transfer")}
+    transfer = {name for model in view.models for name in model.of_kind(Kind.TRANSFER)}
     direct = [name for name in view.attacks if name not in transfer]
     solid = direct[0] if len(direct) == 1 else WORST_CASE
     if direct and not any(model.has_worst_case for model in view.models):
@@ -44,11 +45,10 @@ def curves(view: View) -> Iterator[Figure]:
         canvas, grid = panels(len(view.attacks), (2.9, 2.3))
         for axes, attack in zip(grid, view.attacks, strict=True):
             _draw(view, axes, attack, "--" if attack in transfer else "-")
-            axes.set_title(shorten(attack))
+            axes.set_title(shorten(attack) + _cumulative_mark(view, attack))
         legend(canvas, _model_keys(view))
-        yield finish(
-            canvas, view.file("attacks"), f"Accuracy on {view.name} under each attack.", view.name
-        )
+        caption = f"Accuracy on {view.name} under each attack.{view.cumulative_note}"
+        yield finish(canvas, view.file("attacks"), caption, view.name)
 
 
 def radius_curves(view: View) -> Iterator[Figure]:
@@ -109,6 +109,11 @@ def by_class(view: View) -> Figure:
     return finish(canvas, view.file("classes"), caption, view.name)
 
 
+def _cumulative_mark(view: View, attack: str) -> str:
+    marked = [model.is_cumulative(attack) for model in view.models if attack in model.attacks]
+    return "" if not any(marked) else "\ncumulative" if all(marked) else "\ncumulative for some"
+
+
 def _draw(view: View, axes: Axes, attack: str, line: str) -> None:
     for model in (model.entry.model for model in view.models):
         rows = view.rows("robustness", model=model, attack=attack)
@@ -134,9 +139,8 @@ def _draw(view: View, axes: Axes, attack: str, line: str) -> None:
 
 
 def _label(view: View, axes: Axes) -> None:
-    axes.set(
-        xlabel=f"ε ({view.units.norm}, {view.units.name})", ylabel="Accuracy", ylim=(-0.02, 1.02)
-    )
+    about = ", ".join(filter(None, [shorten(view.units.label), view.units.name]))
+    axes.set(xlabel=f"ε ({about})", ylabel="Accuracy", ylim=(-0.02, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(visible=True, axis="y", alpha=0.35)
 

@@ -38,6 +38,7 @@ def run_document(results: Results) -> Document:
                 "Classes", each(lambda view: [accuracy_figures.by_class(view), *_mapping(view)])
             ),
             Section("Gallery", each(galleries)),
+            Section("Cost", each(tables.cost)),
             Section("Settings", [*settings(manifest)]),
         ]
     datasets = short_list(view.name for view in views)

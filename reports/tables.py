@@ -22,9 +22,10 @@ def headline(view: View) -> Table:
     for model in (model.entry.model for model in view.models):
         cells = [view.row("robustness", model=model, attack=WORST_CASE, eps=eps) for eps in budgets]
         rows.append([model, *map(_accuracy, [view.row("clean", model=model), *cells])])
+    smaller_too = " and all smaller ones" * view.models[0].threat.nested
     caption = (
         f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}: an image counts "
-        f"only if it survives every attack at that budget and all smaller ones. {_INTERVALS}"
+        f"only if it survives every attack at that budget{smaller_too}. {_INTERVALS}"
     )
     if not budgets:
         caption = f"Accuracy on {view.dataset.evaluated:,} images of {view.name}. {_INTERVALS}"
@@ -58,12 +59,13 @@ def by_attack(view: View) -> Table:
         for model in view.models:
             for attack in model.scored_attacks:
                 row = found[model.entry.model, attack, eps]
-                words = [model.entry.model, attack, view.units.short(eps)]
+                name = f"{attack} (cumulative)" if row["cumulative"] else attack
+                words = [model.entry.model, name, view.units.short(eps)]
                 rows.append([*words, _accuracy(row), percent(row["success_rate"])])
                 budgets.append(eps)
     caption = (
         f"Each attack on {view.name}. Accuracy is over all images; success is over those that were "
-        "correct before the attack."
+        f"correct before the attack.{view.cumulative_note}"
     )
     header = ["Model", "Attack", "ε", "Accuracy", "Attack success"]
     return Table(view.file("attacks"), caption, header, rows, 3, view.name, budgets, view.eps)
@@ -75,11 +77,26 @@ def radii(view: View) -> Iterator[Table]:
         for row in view.rows("radii").to_dict("records")
     ]
     if rows:
-        caption = (
-            f"The smallest {view.units.norm} perturbation that was found for images of {view.name}."
-        )
+        caption = f"The smallest {view.units.label} perturbation found for images of {view.name}."
         header = ["Model", "Attack", "Median radius", "None found"]
         yield Table(view.file("radii"), caption, header, rows, 2, view.name)
+
+
+def cost(view: View) -> Iterator[Table]:
+    def cells(model: str, work: str, forward: float, backward: float) -> list[str]:
+        return [model, work, *(f"{n / view.dataset.evaluated:,.1f}" for n in (forward, backward))]
+
+    rows = []
+    for model, own in view.rows("cost").groupby("model", sort=False):
+        rows += [cells(str(model), *row) for row in own[["attack", "forward", "backward"]].values]
+        rows.append(cells(str(model), "total", own["forward"].sum(), own["backward"].sum()))
+    if rows:
+        caption = (
+            f"Passes through each model, for each evaluated image of {view.name}. They cover all "
+            "budgets and include the verdicts. Training and the surrogate's passes are left out."
+        )
+        header = ["Model", "Work", "Forward", "Backward"]
+        yield Table(view.file("passes"), caption, header, rows, 2, view.name)
 
 
 def pooled_auc(view: View) -> Iterator[Table]:

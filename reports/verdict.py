@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from harness.analysis.comparison import why_not_alike
-from harness.analysis.findings import MASKING
+from harness.analysis.findings.table import MASKING
 from harness.analysis.results import Results
 from harness.analysis.statistics import paired
 from harness.core.errors import short_list
+from harness.core.traits import WHITE_BOX, Kind
 from harness.records.completeness import gaps
 from harness.records.model_records import ModelRecords
 from harness.records.schema import BASELINES, WORST_CASE, Array
@@ -14,12 +15,12 @@ from harness.reports.document import Text
 from harness.reports.view import View
 
 _KNOWLEDGE = {
-    ("one-step", "iterative"): "knows the weights and gradients",
-    ("adaptive",): "also knows the detector and its threshold",
-    ("transfer",): "has only a surrogate model",
-    ("query",): "sees only output scores",
-    ("noise",): "knows nothing",
-    ("other",): "may use the weights and gradients",
+    WHITE_BOX: "knows the weights and gradients",
+    (Kind.ADAPTIVE,): "also knows the detector and its threshold",
+    (Kind.TRANSFER,): "has only a surrogate model",
+    (Kind.QUERY,): "sees only the model's outputs",
+    (Kind.NOISE,): "knows nothing",
+    (Kind.UNDECLARED,): "may use the weights and gradients",
 }
 
 
@@ -78,7 +79,7 @@ def _detection(view: View) -> Iterator[str]:
     if len(rows):
         best = rows.sort_values("wrong_and_unflagged", kind="stable").iloc[0]
         model = next(model for model in view.models if model.entry.model == best["model"])
-        attacker = "aims at" if model.of_family("adaptive") else "ignores"
+        attacker = "aims at" if model.of_kind(Kind.ADAPTIVE) else "ignores"
         yield (
             f"The best detector is the {best['signal']} signal of {best['model']}: an attacker who "
             f"{attacker} it gets {best['wrong_and_unflagged']:.1%} of images wrong and unflagged."
@@ -106,26 +107,21 @@ def _trust(view: View) -> str:
 
 def threat_model(view: View) -> str:
     units, budgets = view.units, view.budgets
-    reach = (
-        "each pixel by up to ε"
-        if units.norm == "ℓ∞"
-        else "an image by a Euclidean distance of up to ε"
-    )
+    reach = view.models[0].threat.description.rstrip(".")
     span = units.long(budgets[-1])
     if len(budgets) > 1:
         span = f"{len(budgets)} budgets from {units.long(budgets[0])} to {span}"
     sigma = ", and σ is the data's standard deviation" if units.normalized else ""
+    scale = f"In pixel units an image spans 0 to 1{sigma}. " if units.unit == "pixel units" else ""
     knowledge = []
-    for families, knows in _KNOWLEDGE.items():
+    for kinds, knows in _KNOWLEDGE.items():
         names = {
-            name.partition(":")[0]: None
-            for model in view.models
-            for name in model.of_family(*families)
+            name.partition(":")[0]: None for model in view.models for name in model.of_kind(*kinds)
         }
         knowledge += [f"{knows} ({', '.join(names)})"] if names else []
     return (
-        f"On {view.name} the attacker may change {reach} ({units.norm}), within the valid range, "
-        f"to cause any wrong answer. ε: {span}. In pixel units an image spans 0 to 1{sigma}. "
+        f"On {view.name} the attacker may {reach} ({units.label}), within the valid range, "
+        f"to cause any wrong answer. ε: {span}. {scale}"
         + (f"The attacker {'; or '.join(knowledge)}." if knowledge else "No attack was run.")
     )
 

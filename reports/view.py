@@ -7,12 +7,11 @@ import pandas as pd
 
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
+from harness.core.traits import Kind
 from harness.records.manifest import DatasetEntry
 from harness.records.model_records import ModelRecords
 from harness.reports.document import slug
 from harness.reports.plotting import colours_of
-
-_MOST_TELLING_FIRST = ("iterative", "one-step", "other", "query", "adaptive", "transfer", "noise")
 
 
 @dataclass
@@ -49,6 +48,14 @@ class View:
     def colours(self) -> dict[str, str]:
         return colours_of(self.results.manifest.models)
 
+    @property
+    def cumulative_note(self) -> str:
+        """A sentence to end a caption with, if any row is cumulative."""
+        return any(model.is_cumulative(name) for model in self.models for name in model.attacks) * (
+            " A cumulative attack saw only the images that the attacks before it left standing, so "
+            "its figure counts theirs too."
+        )
+
     def file(self, stem: str) -> str:
         return f"{stem}-{slug(self.name)}"
 
@@ -65,14 +72,15 @@ class View:
 
 
 def most_telling(model: ModelRecords) -> list[str]:
-    return [name for family in _MOST_TELLING_FIRST for name in model.of_family(family)]
+    """The attacks that saw all images."""
+    return [name for kind in Kind for name in model.of_kind(kind) if not model.is_cumulative(name)]
 
 
 def detection_pair(model: ModelRecords) -> tuple[str | None, str | None]:
     """The attack that stands for white-box in detection figures, and the one for black-box."""
-    fair = [name for name in most_telling(model) if model.entry.attacks[name].full_effort]
-    transfer = model.of_family("transfer")
-    direct = [name for name in fair if name not in (*transfer, *model.of_family("noise"))]
+    fair = [name for name in most_telling(model) if model.entry.attacks[name].feeds_auc]
+    transfer = [name for name in fair if model.kind(name) is Kind.TRANSFER]
+    direct = [name for name in fair if name not in model.of_kind(Kind.TRANSFER, Kind.NOISE)]
     return next(iter(direct), None), next(iter(transfer), None)
 
 

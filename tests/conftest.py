@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from harness.cli.main import main
-from harness.core.registry import ATTACKS, MODELS
+from harness.core.registry import ATTACKS, MODELS, THREATS
 from tests.support import Outcome
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -28,10 +28,11 @@ def _own_folders():
 @pytest.fixture(autouse=True)
 def _own_registry_and_directory(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for registry in (MODELS, ATTACKS):
-        monkeypatch.setattr(registry, "entries", dict(registry.entries))
+    registries = (MODELS, ATTACKS, THREATS)
+    for registry in registries:
+        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
     yield
-    for entry in (*MODELS.entries.values(), *ATTACKS.entries.values()):
+    for entry in (entry for registry in registries for entry in registry.entries.values()):
         entry.rivals.clear()
 
 

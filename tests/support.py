@@ -20,11 +20,12 @@ from harness.analysis.results import analyse, select
 from harness.config.settings import Settings
 from harness.core.attack import AttackTask
 from harness.core.frozen_model import FrozenModel
-from harness.core.threat import Threat
 from harness.data.loading import Loader
 from harness.pipeline import collect
-from harness.planning.setup import Objects, Setup
+from harness.planning.inputs import Objects
+from harness.planning.threats import make_threat
 from harness.runtime.environment import isolated
+from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
 from harness.subjects.building import ModuleAdapter
 
@@ -137,7 +138,7 @@ def task_for(model, data, norm="linf", **options):
     info = harness.DatasetInfo("test", tuple(images.shape[1:]), 10, (0.5,), (0.25,))
     adapter = model if isinstance(model, harness.ModelAdapter) else ModuleAdapter(info, model)
     target = FrozenModel(adapter.eval())
-    return AttackTask(target, images, labels, Threat(norm), np.arange(len(images)), **options)
+    return AttackTask(target, images, labels, make_threat(norm), np.arange(len(images)), **options)
 
 
 def measure(model, data, **options):
@@ -149,9 +150,8 @@ def measure(model, data, **options):
     if isinstance(data, str):
         options["dataset"], data = data, None
     with isolated():
-        return analyse(
-            collect(Setup(Settings.read(options), Messenger(quiet=True), Objects(modules, data)))
-        )
+        journal = Journal(Messenger(quiet=True))
+        return analyse(collect(Settings.read(options), journal, Objects(modules, data))[0])
 
 
 def counts(results, attack="worst-case", **values):

@@ -55,7 +55,7 @@ def test_resuming_a_format_1_run_attacks_again_once_and_loses_nothing(cli, run):
 
 def test_a_later_format_is_refused(cli, run):
     manifest = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(manifest | {"format": 2}))
+    (run / "run.json").write_text(json.dumps(manifest | {"format": 99}))
     cli("report run").refused("Upgrade")
 
 

@@ -31,7 +31,8 @@ def robustness_rows(model: ModelRecords, attack: str, units: str) -> Iterator[Ro
     before = is_correct(model.clean)
     for eps, correct in zip(model.budgets, model.correct(attack), strict=True):
         success = float((~correct[before]).mean()) if before.any() else None
-        budget = {"attack": attack, "eps": eps, "eps_units": units}
+        budget = {"attack": attack, "threat": model.entry.threat, "eps": eps, "eps_units": units}
+        budget["cumulative"] = model.is_cumulative(attack)
         yield model.names | budget | counted(correct) | {"success_rate": success}
 
 
@@ -39,8 +40,13 @@ def radius_rows(model: ModelRecords, attack: str, units: str) -> Iterator[Row]:
     """The median smallest perturbation. An image that is wrong unattacked has the radius 0."""
     radii = model.records(attack)["radius"][-1].astype(np.float64)
     if not np.isnan(radii).all():
-        summary = {"median": float(np.median(radii)), "not_found": int(np.isinf(radii).sum())}
-        yield model.names | {"attack": attack, "eps_units": units, "n": len(radii)} | summary
+        about = {"attack": attack, "threat": model.entry.threat, "eps_units": units}
+        summary = {
+            "n": len(radii),
+            "median": float(np.median(radii)),
+            "not_found": int(np.isinf(radii).sum()),
+        }
+        yield model.names | about | summary
 
 
 def class_rows(model: ModelRecords, eps: float) -> Iterator[Row]:
@@ -52,6 +58,7 @@ def class_rows(model: ModelRecords, eps: float) -> Iterator[Row]:
         yield model.names | {
             "label": label,
             "class": model.entry.class_names[label],
+            "threat": model.entry.threat,
             "eps": eps,
             "n": int(members.sum()),
             "clean_accuracy": float(before[members].mean()),

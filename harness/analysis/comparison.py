@@ -38,6 +38,7 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
         if old.dataset.hash == new.dataset.hash:
             rows += differences(old, new)
             caveats.append(why_not_alike(old, new))
+            caveats += [why_not_paired(old, new, attack) for attack in old.attacks]
             if old.gaps or new.gaps:
                 caveats.append(
                     "A result that is incomplete has no worst case, so it is compared under the "
@@ -54,21 +55,38 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
 def why_not_alike(one: ModelRecords, other: ModelRecords) -> str:
     """A sentence if the same ε is another threat to each of them, or else nothing."""
     shapes = one.entry.shape, other.entry.shape
-    if None in shapes or shapes[0] == shapes[1] or one.folder.manifest().norm == "linf":
+    if None in shapes or shapes[0] == shapes[1] or not one.threat.depends_on_size:
         return ""
     first, second = (
         f"{o.entry.model} {'×'.join(map(str, o.entry.shape or ()))}" for o in (one, other)
     )
     return (
-        f"The models see images of different sizes ({first}, {second}). The same ℓ2 budget moves "
-        "each pixel less in the larger, so they are not compared under attack."
+        f"The models see images of different sizes ({first}, {second}). The same "
+        f"{one.threat.label} budget is a different threat to each, so they are not compared under "
+        "attack."
     )
+
+
+def why_not_paired(one: ModelRecords, other: ModelRecords, attack: str) -> str:
+    """A sentence if this attack's row counts other things on each side, or else nothing."""
+    if attack not in one.scored_attacks or attack not in other.scored_attacks:
+        return ""
+    first, second = one.after(attack), other.after(attack)
+    if (first is None) != (second is None):
+        return (
+            f"{attack} is not compared: its row is cumulative on one side, and is of that attack "
+            "alone on the other."
+        )
+    if set(first or ()) != set(second or ()):
+        return f"{attack} is not compared: its row is cumulative, after other attacks on each side."
+    return ""
 
 
 def differences(old: ModelRecords, new: ModelRecords) -> Iterator[Row]:
     """`difference` is the second's accuracy minus the first's."""
     cases = [(CLEAN, 0.0, is_correct(old.clean), is_correct(new.clean))]
     shared = [name for name in old.scored_attacks if name in new.scored_attacks]
+    shared = [name for name in shared if not why_not_paired(old, new, name)]
     for attack in [] if why_not_alike(old, new) else shared:
         grids = zip(old.budgets, old.correct(attack), new.correct(attack), strict=True)
         cases += [(attack, eps, before, after) for eps, before, after in grids if eps]
@@ -82,7 +100,9 @@ def differences(old: ModelRecords, new: ModelRecords) -> Iterator[Row]:
             "second_run": str(new.folder.path),
             "second": new.entry.model,
             "attack": attack,
+            "threat": old.entry.threat,
             "eps": eps,
+            "cumulative": attack != CLEAN and old.is_cumulative(attack),
             "n": len(before),
             "first_accuracy": float(before.mean()),
             "second_accuracy": float(after.mean()),
@@ -125,7 +145,7 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
         return short_list(f"{eps:.4g}" for eps in values)
 
     facts = [
-        ("the norms", one.norm, other.norm),
+        ("the threats", one.norm, other.norm),
         ("the units of ε", one.eps_units, other.eps_units),
         ("the surrogates", *(m.settings.get("surrogate", "cnn") for m in (one, other))),
     ]

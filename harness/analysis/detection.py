@@ -45,7 +45,7 @@ class Detection:
             if signal in self.flagged:
                 flags[at] = self.detectors.flags_of(scores, signal)
                 self.evaded[signal][at] |= wrong[at] & ~flags[at]
-            if eps and model.entry.attacks[attack].full_effort:
+            if eps and self._feeds_auc(attack):
                 hits = wrong[at] & before
                 every = Ranks.of(clean, scores, images)
                 successful = Ranks.of(clean, scores[hits], images[hits])
@@ -60,7 +60,8 @@ class Detection:
         if not (self.model.has_worst_case and self._attacks_went_past_the_boundary()):
             return
         for signal, evaded in self.evaded.items():
-            for eps, row in zip(self.model.budgets, np.logical_or.accumulate(evaded), strict=True):
+            within = np.logical_or.accumulate(evaded) if self.model.threat.nested else evaded
+            for eps, row in zip(self.model.budgets, within, strict=True):
                 yield self._row(WORST_CASE, signal, eps) | self._unflagged(row[None])
 
     def ood_rows(self, other: str) -> Iterator[Row]:
@@ -82,12 +83,15 @@ class Detection:
 
         The gradient attacks stop there on a model without signals, and go on where it has some.
         """
-        entry = self.model.entry
-        went_on = [entry.attacks[name].full_effort for name in self.model.attacks]
-        return any(went_on) if entry.signals else all(went_on)
+        went_on = [*map(self._feeds_auc, self.model.attacks)]
+        return any(went_on) if self.model.entry.signals else all(went_on)
+
+    def _feeds_auc(self, attack: str) -> bool:
+        return self.model.entry.attacks[attack].feeds_auc
 
     def _row(self, attack: str, signal: str, eps: float | None) -> Row:
-        row: Row = {**self.model.names, "attack": attack, "signal": signal, "eps": eps}
+        row: Row = {**self.model.names, "attack": attack, "signal": signal}
+        row |= {"threat": self.model.entry.threat, "eps": eps}
         row |= dict.fromkeys(
             ("auc", "threshold", "false_alarm_rate", "detection_rate", "wrong_and_unflagged")
         )

@@ -9,8 +9,9 @@ from harness.analysis.comparison import (
     release_caveat,
     require_comparable,
     why_not_alike,
+    why_not_paired,
 )
-from harness.analysis.findings import MASKING
+from harness.analysis.findings.table import MASKING
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
 from harness.records.completeness import gaps
@@ -124,8 +125,8 @@ class Gate:
             # Runs that asked for no attack are judged on their clean figures.
             asked = self._judged if results.manifest.attacks else self.attacks
             for attack in (name for name in asked if all(row["attack"] != name for row in rows)):
-                reason = why_not_alike(old, same[0]) or "one of the runs has no such result"
-                yield Check(subject, attack, False, reason)
+                reason = why_not_alike(old, same[0]) or why_not_paired(old, same[0], attack)
+                yield Check(subject, attack, False, reason or "one of the runs has no such result")
             units = Units.of(results.manifest, old.dataset)
             for row in rows:
                 # Bonferroni's correction, or a sweep of many budgets would fail by chance.

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,27 +10,30 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.accuracy import Row, class_rows, clean_row, radius_rows, robustness_rows
+from harness.analysis.cost import cost_rows
 from harness.analysis.detection import Detection
-from harness.analysis.findings import Finding
-from harness.analysis.findings import attacks as about_attacks
-from harness.analysis.findings import model as about_model
-from harness.analysis.findings.detection import from_detection
+from harness.analysis.findings.case import Case
+from harness.analysis.findings.collecting import of_gap, of_model
 from harness.analysis.units import Units
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import ModelRecords, each_model, is_correct
+from harness.records.model_records import ModelRecords, each_model
 from harness.records.schema import OOD, WORST_CASE
 
 FORMAT = 1
 _PAPER_BUDGET = 0.3
 _COLUMNS = {
     "clean": [],
-    "robustness": ["attack", "eps", "eps_units", "n", "correct", "accuracy", "low", "high"],
-    "detection": ["attack", "signal", "eps", "auc", "threshold", "wrong_and_unflagged"],
+    "robustness": [
+        *("attack", "threat", "eps", "eps_units", "cumulative"),
+        *("n", "correct", "accuracy", "low", "high"),
+    ],
+    "detection": ["attack", "signal", "threat", "eps", "auc", "threshold", "wrong_and_unflagged"],
     "ood": ["other", "signal", "auc"],
     "radii": ["attack", "median"],
     "classes": [],
+    "cost": ["attack", "n", "forward", "backward"],
     "findings": ["code", "severity", "message"],
 }
 _SEVERITIES = ("error", "warning", "info")
@@ -50,6 +52,7 @@ class Results:
     ood: pd.DataFrame
     radii: pd.DataFrame
     classes: pd.DataFrame
+    cost: pd.DataFrame
     findings: pd.DataFrame
     path: Path
     manifest: Manifest
@@ -107,14 +110,11 @@ def analyse(folder: RunFolder) -> Results:
     manifest, models = folder.finished_manifest(), list(each_model(folder))
     rows: dict[str, list[Row]] = defaultdict(list)
     for gap in gaps(manifest):
-        lost = "Its worst case is" if gap.attack not in ("", OOD) else "Those results are"
-        advice = f" {lost} missing from this report. --debug shows any traceback."
-        finding = Finding("failed", "error", gap.message.rstrip(".") + "." + advice)
-        rows["findings"].append({"model": gap.model, "dataset": gap.dataset} | asdict(finding))
+        rows["findings"].append({"model": gap.model, "dataset": gap.dataset} | asdict(of_gap(gap)))
     for model in models:
         _analyse_model(model, manifest, rows)
     headlines = _headline_budgets(_table("robustness", rows), manifest)
-    rows["classes"] = [row for o in models for row in class_rows(o, headlines[o.dataset.name])]
+    rows["classes"] = [row for m in models for row in class_rows(m, headlines[m.dataset.name])]
     rows["findings"].sort(key=lambda row: _SEVERITIES.index(row["severity"]))
     tables = {name: _table(name, rows) for name in _COLUMNS}
     return Results(
@@ -135,23 +135,11 @@ def _analyse_model(model: ModelRecords, manifest: Manifest, rows: dict[str, list
     units = Units.of(manifest, model.dataset)
     detection = None if manifest.settings.get("no_detection") else Detection(model)
     detected: list[Row] = []
-    found = [*about_model.from_diagnosis(model.entry.diagnosis)]
-
-    def add_new(findings: Iterable[Finding]) -> None:
-        """A fault of the model is said once, however many attacks met it."""
-        for finding in findings:
-            of_model = finding.code.startswith(("nan-", "zero-"))
-            if not (of_model and any(finding.code == said.code for said in found)):
-                found.append(finding)
-
-    found += about_model.nan_outputs(model, model.clean, "with no attack")
-    add_new(about_model.from_gradients_in_the_run(model))
     rows["clean"].append(clean_row(model))
     for attack in model.attacks:
         rows["robustness"] += robustness_rows(model, attack, manifest.eps_units)
         rows["radii"] += radius_rows(model, attack, manifest.eps_units)
         detected += detection.attack_rows(attack) if detection else []
-        add_new(about_attacks.from_one_attack(model, attack, units))
     if model.has_worst_case:
         rows["robustness"] += robustness_rows(model, WORST_CASE, manifest.eps_units)
     if detection:
@@ -159,11 +147,9 @@ def _analyse_model(model: ModelRecords, manifest: Manifest, rows: dict[str, list
         if OOD in model.entry.attacks:
             rows["ood"] += detection.ood_rows(Path(manifest.settings["ood"]).name)
     rows["detection"] += detected
-    found += about_model.near_chance(is_correct(model.clean), len(model.entry.class_names))
-    found += about_model.class_order(model)
-    found += about_attacks.from_accuracy(model, units)
-    found += from_detection(model, pd.DataFrame(detected), units)
-    rows["findings"] += [model.names | asdict(finding) for finding in found]
+    rows["cost"] += cost_rows(model)
+    case = Case(model, units, pd.DataFrame(detected))
+    rows["findings"] += [model.names | asdict(finding) for finding in of_model(case)]
 
 
 def _headline_budgets(robustness: pd.DataFrame, manifest: Manifest) -> dict[str, float]:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from harness.records.manifest import DatasetEntry, Manifest
 
-NORMS = {"linf": "ℓ∞", "l2": "ℓ2"}
-
 
 def number(eps: float) -> str:
     """8/255 as a fraction, and 0.2 (which is also 51/255) as a decimal."""
@@ -17,23 +15,28 @@ def number(eps: float) -> str:
 
 @dataclass(frozen=True)
 class Units:
-    norm: str
+    label: str
+    """The threat's."""
+    unit: str
     normalized: bool
     std: tuple[float, ...]
 
     @classmethod
     def of(cls, manifest: Manifest, dataset: DatasetEntry) -> "Units":
-        return cls(NORMS[manifest.norm], manifest.eps_units == "normalized", tuple(dataset.std))
+        threat = manifest.threats[dataset.threat]
+        return cls(
+            threat.label, threat.unit, manifest.eps_units == "normalized", tuple(dataset.std)
+        )
 
     @property
     def name(self) -> str:
-        return "standard deviations" if self.normalized else "pixel units"
+        return "standard deviations" if self.normalized else self.unit
 
     def short(self, eps: float) -> str:
-        return f"{eps:.3g} σ" if self.normalized else f"{number(eps)} pixel units"
+        return f"{eps:.3g} σ" if self.normalized else f"{number(eps)} {self.unit}".rstrip()
 
     def long(self, eps: float) -> str:
         if not self.normalized:
             return self.short(eps)
         ends = dict.fromkeys(f"{eps * std:.3g}" for std in (min(self.std), max(self.std)))
-        return f"{self.short(eps)} ({'–'.join(ends)} pixel units)"
+        return f"{self.short(eps)} ({'–'.join(ends)} {self.unit})"

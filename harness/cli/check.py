@@ -14,16 +14,16 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
     from harness.checking import check_contract
-    from harness.planning.setup import Setup
+    from harness.planning.inputs import read_inputs
     from harness.runtime.environment import isolated
+    from harness.runtime.journal import Journal
     from harness.runtime.progress import Messenger
 
-    failed = False
+    failed, journal = False, Journal(Messenger(), arguments.debug)
     with isolated():
-        setup = Setup(settings, Messenger(), debug=arguments.debug)
-        for title, checks in check_contract(setup):
+        for title, checks in check_contract(read_inputs(settings, journal), journal):
             print(title)
             for name, status, detail in checks:
                 print(f"  {status:<5} {name}: {detail}")
                 failed |= status == "FAIL"
-    return 1 if failed or setup.failures else 0
+    return 1 if failed or journal.failures else 0

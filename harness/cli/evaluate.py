@@ -7,7 +7,8 @@ from harness.cli.options import add_config, add_settings, read_settings
 from harness.cli.terminal import print_summary, print_table
 
 if TYPE_CHECKING:
-    from harness.planning.setup import Setup
+    from harness.planning.inputs import Inputs
+    from harness.runtime.journal import Journal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,27 +21,27 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
     from harness import pipeline
-    from harness.planning.setup import Setup
+    from harness.planning.inputs import read_inputs
     from harness.records.completeness import gaps
     from harness.runtime.environment import isolated
+    from harness.runtime.journal import Journal
     from harness.runtime.progress import Messenger
 
+    journal = Journal(Messenger(), arguments.debug)
     with isolated():
         if arguments.dry_run:
-            setup = Setup(settings, Messenger(), debug=arguments.debug)
-            _print_plan(setup)
-            return 1 if setup.failures else 0
-        results = pipeline.run(settings, Messenger(), debug=arguments.debug)
+            _print_plan(read_inputs(settings, journal), journal)
+            return 1 if journal.failures else 0
+        results = pipeline.run(settings, journal)
     print_summary(results)
     return 1 if gaps(results.manifest) else 0
 
 
-def _print_plan(setup: "Setup") -> None:
+def _print_plan(inputs: "Inputs", journal: "Journal") -> None:
     from harness.planning.estimate import estimate
     from harness.runtime.progress import duration
 
-    setup.build_models()
-    steps = list(estimate(setup))
+    steps = estimate(inputs, journal)
     rows = [
         [
             step.dataset,
@@ -55,6 +56,6 @@ def _print_plan(setup: "Setup") -> None:
     most = duration(sum(step.seconds for step in steps))
     span = least if least == most else f"{least} to {most}"
     print(
-        f"Estimate: about {span} on {setup.device}, from a few timed passes. "
+        f"Estimate: about {span} on {inputs.device}, from a few timed passes. "
         "Attacks on a fragile model end sooner, and stored work is skipped."
     )

@@ -5,11 +5,13 @@ import sys
 
 from harness.cli.options import add_settings
 from harness.core.errors import InputError, suggest
-from harness.core.registry import ATTACKS, MODELS
+from harness.core.registry import ATTACKS, MODELS, THREATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", nargs="?", metavar="models|attacks|datasets", help="default: all")
+    parser.add_argument(
+        "kind", nargs="?", metavar="models|attacks|threats|datasets", help="default: all"
+    )
     add_settings(parser, ["plugin"])
 
 
@@ -22,6 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     kinds = {
         "models": {entry.name: entry.summary for entry in MODELS.entries.values()},
         "attacks": {entry.name: entry.summary for entry in ATTACKS.entries.values()},
+        "threats": {entry.name: entry.summary for entry in THREATS.entries.values()},
         "datasets": {named.info.name: named.summary for named in CATALOG},
     }
     if arguments.kind not in (None, *kinds):

@@ -14,27 +14,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
 
-    from harness.engine.items import check_plan
-    from harness.planning.setup import Setup
+    from harness.planning.inputs import read_inputs
+    from harness.planning.models import build_models, check_before_training, train_models
     from harness.runtime.environment import isolated
+    from harness.runtime.journal import Journal
     from harness.runtime.progress import Messenger
 
+    journal = Journal(Messenger(), arguments.debug)
     with isolated():
-        setup = Setup(settings, Messenger(), debug=arguments.debug)
-        setup.build_models(with_surrogate=False)
-        check_plan(setup)
-        setup.train_models()
+        inputs = read_inputs(settings, journal)
+        groups = build_models(inputs, journal, with_surrogate=False)
+        check_before_training(inputs, groups)
+        groups = train_models(groups, journal)
     rows = [
         [
             subject.name,
-            arena.data.info.name,
+            group.protocol.name,
             str(subject.weights.path or "trained already"),
             f"{subject.weights.history[-1]['validation_accuracy']:.2%}"
             if subject.weights.history
             else "",
         ]
-        for arena in setup.arenas
-        for subject in arena.subjects
+        for group in groups
+        for subject in group.subjects
     ]
     print_table(["Model", "Data", "Weights", "Validation accuracy"], rows, labels=3)
-    return 1 if setup.failures else 0
+    return 1 if journal.failures else 0

@@ -1,6 +1,7 @@
 """Config files: the options of `evaluate` in TOML."""
 
 import json
+import os
 import re
 import shlex
 import tomllib
@@ -35,6 +36,7 @@ _TOKEN = re.compile(
     re.MULTILINE,
 )
 _MOST_LEVELS = 32
+_FILE_NAME = re.compile(r".+\.[A-Za-z]\w*")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -96,7 +98,8 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return next((name + locate(file) for name, file in cuts if locate(file) != file), text)
 
     def model(text: str) -> str:
-        return locate(text) if text.lower().endswith(".pt2") else text
+        is_file = _FILE_NAME.fullmatch(text) and os.path.isfile(locate(text))  # noqa: PTH113
+        return locate(text) if is_file else text
 
     def data(text: str) -> str:
         if not find_named(text):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.budgets import parse_budgets
-from harness.core.errors import InputError, suggest
+from harness.core.errors import InputError, short_list, suggest
 from harness.core.registry import canonical_name
 
 Reader = Callable[[Any], Any]
@@ -35,6 +35,23 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def _budgets(value: Any) -> tuple[float, ...]:
     return parse_budgets(_many(value.tolist() if hasattr(value, "tolist") else value))
+
+
+def _threats(value: Any) -> tuple[str, ...]:
+    texts = [
+        text for given in _texts(value) for text in ([given] if ":" in given else _names(given))
+    ]
+    if len(texts) > 1:
+        raise InputError(
+            f"--threats names {short_list(texts)}, and a run takes one threat. Make a run for "
+            "each. Write budgets with no spaces, as in linf:0.1,0.3."
+        )
+    for name, colon, budgets in (text.partition(":") for text in texts):
+        if not name or (colon and not budgets.strip(" ,;")):
+            raise ValueError("NAME or NAME:B,B, as in linf:0.1,0.3")
+        if colon:
+            parse_budgets([budgets])
+    return tuple(texts)
 
 
 def _whole(least: int) -> Reader:
@@ -112,6 +129,12 @@ class Settings:
         "--eps is in pixel units (default), or in standard deviations of the data",
     )
     norm: str = _option("linf", _one_of("linf", "l2"), "linf|l2", "the norm (default: linf)")
+    threats: tuple[str, ...] = _option(
+        (),
+        _threats,
+        "NAME[:B,B]...",
+        "a threat model and budgets, in place of --norm and --eps",
+    )
     samples: int | None = _option(None, _whole(1), "N", "a seeded random N test images")
     surrogate: str | None = _option(
         None, _text, "NAME", "source of transfer attacks (default: cnn)"
@@ -119,7 +142,10 @@ class Settings:
     ood: str | None = _option(None, _text, "DATASET", "also score the signals on this other data")
     no_detection: bool = _option(False, _flag, "", "skip the signals, so that attacks stop early")
     plugin: tuple[str, ...] = _option(
-        (), _texts, "FILE_OR_MODULE...", "import these first, to register models and attacks"
+        (),
+        _texts,
+        "FILE_OR_MODULE...",
+        "import these first, to register your own names",
     )
     weights: tuple[str, ...] = _option(
         (), _assignments, "NAME=FILE...", "load this checkpoint into that model"
@@ -179,7 +205,23 @@ class Settings:
         settings = cls(**read)
         if settings.workers and settings.scheduler:
             raise InputError("--workers starts a cluster and --scheduler joins one. Give only one.")
+        if settings.threats and (beside := [name for name in ("norm", "eps") if name in read]):
+            raise InputError(
+                f"{origin}--threats stands for --norm and --eps together, so remove "
+                f"{flag(beside[0])}. Give the budgets as in --threats linf:0.1,0.3."
+            )
         return settings
+
+    @property
+    def threat(self) -> str:
+        """The threat model's name, from either way of giving it."""
+        return self.threats[0].partition(":")[0].strip() if self.threats else self.norm
+
+    @property
+    def budgets(self) -> tuple[float, ...]:
+        """Likewise the budgets. There are none if the usual ones are wanted."""
+        text = self.threats[0].partition(":")[2] if self.threats else ""
+        return parse_budgets([text]) if text else self.eps
 
     @property
     def downloads_off(self) -> bool:

@@ -1,41 +1,45 @@
-"""The contract between an attack and the harness. An attack proposes; the runner judges."""
+"""The contract between an attack and the harness. An attack proposes; the engine judges."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, Generic
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from harness.core.frozen_model import FrozenModel
-from harness.core.threat import Threat, per_image
+from harness.core.goal import Goal
+from harness.core.tensors import per_image
+from harness.core.threat import Ball, Threat
+from harness.core.traits import Traits
 
-Family = Literal["one-step", "iterative", "transfer", "query", "noise", "adaptive", "other"]
+SomeThreat = TypeVar("SomeThreat", bound=Threat, default=Ball, covariant=True)
 
 
 @dataclass(frozen=True)
-class AttackTask:
-    """A slice of clean images to attack.
-
-    Plugins may rely on `images`, `labels`, `uniform`, `model.logits`, `model.gradient`,
-    `threat.norm`, `threat.size`, `threat.steepest` and `threat.project`.
-    """
+class AttackTask(Generic[SomeThreat]):
+    """A slice of clean images to attack."""
 
     model: FrozenModel
     images: Tensor
     labels: Tensor
-    threat: Threat
+    threat: SomeThreat
     indices: NDArray[np.int64]
     seed: int = 0
-    thorough: bool = False
-    """Take no shortcut that would change the images: their signals will be scored."""
-    exhaustive: bool = False
-    """Never give up on an image, because the model hides how near it is to failing."""
+    past_boundary: bool = False
+    """Go on after an image has fallen: its signals will be scored, or the model is random."""
+    never_give_up: bool = False
+    """Spend full effort on every image, because the model hides how near it is to failing."""
     limits: Mapping[str, float] = field(default_factory=dict)
     """The value that each signal must not exceed for an image to pass the detector."""
-    surrogate: "AttackTask | None" = None
+    surrogate: "AttackTask[SomeThreat] | None" = None
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.labels)
 
     def uniform(self, stream: int = 0, rows: Tensor | None = None) -> Tensor:
         """Noise in [−1, 1] shaped like the images. It depends on the image, not on its batch."""
@@ -45,15 +49,24 @@ class AttackTask:
             np.random.default_rng([self.seed, index, stream]).random(dtype=np.float32, out=image)
         return torch.from_numpy(2 * noise - 1).to(self.images.device)
 
-    def random_start(self, eps: Tensor | float, stream: int, rows: Tensor) -> Tensor:
+    def random_start(
+        self: "AttackTask[Ball]", eps: Tensor | float, stream: int, rows: Tensor
+    ) -> Tensor:
         """A random image within the budget, for each of these rows."""
         clean, step = self.images[rows], self.threat.random_step(self.uniform(stream, rows))
         return self.threat.project(clean + per_image(eps) * step, clean, eps)
 
+    # The names that plugins for release 0.2.0 may read.
+    thorough = property(lambda self: self.past_boundary)
+    exhaustive = property(lambda self: self.never_give_up)
+
 
 @dataclass(frozen=True)
 class Proposal:
+    """An attack's answer at one budget. Each member has a row for each image."""
+
     images: Tensor
+    """The attacked images; or, under a threat that is no ball, what its `realize` takes."""
     late: Tensor | None = None
     """Which images fell only in the attack's last steps, a sign that it had not converged."""
     radius: Tensor | None = None
@@ -61,29 +74,24 @@ class Proposal:
 
 
 class Attack:
-    """Subclass this and define `perturb`. Arguments of `__init__` become `NAME:key=value`."""
+    """Subclass this and define `perturb` or `sweep`.
 
-    family: ClassVar[Family] = "other"
+    Arguments of `__init__` become `NAME:key=value`.
+    """
+
+    traits: Traits = Traits()
     passes: float = 100
     """Roughly the forward passes for one image and budget, for `--dry-run`."""
 
-    def perturb(self, task: AttackTask, eps: float) -> Tensor:
+    def perturb(self, task: AttackTask[Any], eps: float) -> Tensor:
         """Images within `eps` of `task.images`, meant to be misclassified."""
         raise NotImplementedError(f"{type(self).__name__} must define perturb(task, eps)")
 
-    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
-        """A proposal for each budget, in rising order. The built-in attacks share work here."""
+    def sweep(self, task: AttackTask[Any], budgets: Sequence[float]) -> Iterator[Proposal]:
+        """A proposal for each budget, in rising order. Define this to share work between them."""
         for eps in budgets:
             yield Proposal(self.perturb(task, eps))
 
-    def passes_for(self, budgets: int, thorough: bool) -> float:
+    def passes_for(self, budgets: int, past_boundary: bool) -> float:
         """Roughly the forward passes for one image at this many budgets."""
-        return self.passes * budgets
-
-    def full_effort(self, thorough: bool) -> bool:
-        """Whether its images are fair to score a detector on.
-
-        An attack that stops at the decision boundary leaves images that any confidence signal
-        flags, which would flatter the detector.
-        """
-        return True
+        return self.passes * (1 if self.traits.minimises else budgets)

@@ -1,4 +1,4 @@
-"""A model as attacks and the runner see it: frozen, batched, and averaged if it is random."""
+"""A model as attacks and the engine see it: frozen, batched, and averaged if it is random."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.core.adapter import ModelAdapter, Prediction, scores_in
 from harness.core.errors import InputError, ModelError, describe, short_list
@@ -42,6 +42,11 @@ class FrozenModel:
     tally: Tally = field(default_factory=Tally)
     _uses_cudnn: bool = True
 
+    @property
+    def module(self) -> nn.Module:
+        """The model as a frozen module, differentiable in its input: images in, logits out."""
+        return _AsModule(self)
+
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
         return self._averaged(lambda batch: [self._logits(batch)], images)[0]
@@ -51,7 +56,7 @@ class FrozenModel:
         """One draw of the class scores, as the model returns them."""
 
         def one_pass(batch: Tensor) -> list[Tensor]:
-            return [self._scores(self.adapter(self._input(batch)), len(batch))]
+            return [self._scores(self._call(self.adapter, batch), len(batch))]
 
         return self._batched(one_pass, [images])[0]
 
@@ -59,7 +64,7 @@ class FrozenModel:
     def whole_output(self, images: Tensor) -> tuple[Any, int]:
         """All that the model returns for one small batch, and the size of that batch."""
         batch = self._padded(images[: min(2, self.batch_size)])
-        return self.adapter(self._input(batch)), len(batch)
+        return self._call(self.adapter, batch), len(batch)
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
@@ -76,7 +81,7 @@ class FrozenModel:
     @torch.no_grad()
     def reconstruct(self, images: Tensor) -> Tensor | None:
         def one_pass(batch: Tensor) -> list[Tensor]:
-            drawn = self.adapter.reconstruct(self._input(batch))
+            drawn = self._call(self.adapter.reconstruct, batch)
             return [] if drawn is None else [drawn]
 
         return next(iter(self._batched(one_pass, [images])), None)
@@ -93,11 +98,11 @@ class FrozenModel:
         def one_pass(batch: Tensor, *rest: Tensor) -> list[Tensor]:
             batch = batch.detach().requires_grad_(self.differentiable)
             logits = self._logits(batch)
-            values = None if loss else self.adapter.attack_loss(self._input(batch), *rest)
+            values = None if loss else self._call(self.adapter.attack_loss, batch, *rest)
             if values is None:
                 values = (loss or log_odds)(logits, *rest)
             values = _one_each(values, batch, "attack_loss")
-            return [logits.detach(), values.detach(), _gradient(values, batch)]
+            return [logits.detach(), values.detach(), self._gradient(values, batch)]
 
         logits, values, gradient = self._with_gradients(one_pass, images, *arguments)
         self.tally.note_gradients(gradient)
@@ -122,7 +127,8 @@ class FrozenModel:
         def slopes(prediction: Prediction, batch: Tensor, rest: Sequence[Tensor]) -> list[Tensor]:
             results = [prediction.logits.detach()]
             for values in losses(prediction, *rest):
-                results += [values.detach(), _finite(_gradient(values, batch, keep_graph=True))]
+                gradient = self._gradient(values, batch, keep_graph=True)
+                results += [values.detach(), _finite(gradient)]
             return results
 
         logits, *rest = self._with_gradients(one_pass, images, *arguments)
@@ -142,11 +148,40 @@ class FrozenModel:
         self._uses_cudnn = False
         return self._with_gradients(one_pass, *inputs)
 
-    def _input(self, batch: Tensor) -> Tensor:
-        """A copy, because some models normalise their input in place."""
+    def _call(self, method: Callable[..., Any], batch: Tensor, *arguments: Tensor) -> Any:
+        """Every forward pass goes through here, and is counted."""
         if self.channels:
             batch = batch.expand(-1, self.channels, -1, -1)
-        return batch.to(self.dtype, copy=True)
+        # A copy, because some models normalise their input in place.
+        output = method(batch.to(self.dtype, copy=True), *arguments)
+        self.tally.forward += 0 if output is None else len(batch)
+        return output
+
+    def _gradient(self, values: Tensor, batch: Tensor, keep_graph: bool = False) -> Tensor:
+        """Zero where the model cuts the graph. The diagnosis reports that before any attack."""
+        if not (values.requires_grad and batch.requires_grad):
+            return torch.zeros_like(batch)
+        self.tally.backward += len(batch)
+        return torch.autograd.grad(
+            values.sum(), batch, retain_graph=keep_graph, materialize_grads=True
+        )[0]
+
+    def _logits_with_graph(self, images: Tensor) -> Tensor:
+        """For a caller that runs the backward pass itself. It is watched as ours are."""
+
+        def watch(gradient: Tensor) -> Tensor:
+            self.tally.backward += len(gradient) * self.draws
+            self.tally.note_gradients(gradient.detach())
+            return _finite(gradient)
+
+        images = images.view_as(images)
+        if images.requires_grad:
+            images.register_hook(watch)
+        seen = images if self.differentiable else images.detach()
+        with _cudnn(allowed=self._uses_cudnn):
+            logits = self._averaged(lambda batch: [self._logits(batch)], seen)[0]
+        # A model that cuts the graph then has a zero gradient, in place of raising.
+        return logits if logits.requires_grad else logits + 0 * images.flatten(1)[:, :1]
 
     def _scores(self, output: Any, count: int) -> Tensor:
         scores = scores_in(self.adapter, output, count)
@@ -160,10 +195,10 @@ class FrozenModel:
         return scores
 
     def _logits(self, batch: Tensor) -> Tensor:
-        return as_logits(self._scores(self.adapter(self._input(batch)), len(batch)), self.output)
+        return as_logits(self._scores(self._call(self.adapter, batch), len(batch)), self.output)
 
     def _predict(self, batch: Tensor) -> Prediction:
-        prediction = self.adapter.predict(self._input(batch))
+        prediction = self._call(self.adapter.predict, batch)
         if not isinstance(prediction, Prediction):
             raise ModelError("predict must return a harness.Prediction(logits=..., signals=...).")
         signals = {
@@ -208,7 +243,6 @@ class FrozenModel:
                 continue
             parts.append([result[:count] for result in results])
             start += count
-        self.tally.passes += start
         return (
             parts[0] if len(parts) == 1 else [torch.cat(part) for part in zip(*parts, strict=True)]
         )
@@ -217,6 +251,21 @@ class FrozenModel:
         if len(batch) >= self.smallest_batch:
             return batch
         return batch[torch.arange(self.smallest_batch, device=batch.device) % len(batch)]
+
+
+class _AsModule(nn.Module):
+    def __init__(self, model: FrozenModel) -> None:
+        super().__init__()
+        self.adapter = model.adapter  # libraries find the device through the parameters
+        self._logits_with_graph = model._logits_with_graph
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._logits_with_graph(images)
+
+    def train(self, mode: bool = True) -> "_AsModule":
+        """It stays in eval mode, whatever an attack library asks for."""
+        return self
 
 
 @contextmanager
@@ -238,15 +287,6 @@ def _one_each(values: Tensor, batch: Tensor, what: str) -> Tensor:
         )
     dtype = torch.promote_types(values.dtype, torch.float32)
     return values.reshape(-1).to(dtype)
-
-
-def _gradient(values: Tensor, batch: Tensor, keep_graph: bool = False) -> Tensor:
-    """Zero where the model cuts the graph. The diagnosis reports that before any attack."""
-    if not (values.requires_grad and batch.requires_grad):
-        return torch.zeros_like(batch)
-    return torch.autograd.grad(
-        values.sum(), batch, retain_graph=keep_graph, materialize_grads=True
-    )[0]
 
 
 def _finite(gradient: Tensor) -> Tensor:

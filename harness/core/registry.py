@@ -1,9 +1,12 @@
-"""Names for models and attacks. Entries are imported on use, so listing them needs no torch."""
+"""Names for models, attacks and threats. Entries are imported on use, so listing needs no torch.
+
+A name with a star stands for many: `timm:*` for a library's, and `*.pt2` for files of a format.
+"""
 
 import ast
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
@@ -12,6 +15,7 @@ from harness.core.errors import InputError, suggest
 from harness.core.options import typed_option
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
+_STARRED = re.compile(r"\*\..+|.+:\*")
 
 
 def canonical_name(name: str) -> str:
@@ -32,6 +36,14 @@ class Entry:
             return self.source.partition(":")[0]
         return getattr(self.source, "__module__", "")
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.module.startswith("harness.")
+
+    @property
+    def is_file_format(self) -> bool:
+        return self.name.startswith("*.")
+
     def load(self) -> Callable[..., Any]:
         source = self.source
         return pkgutil.resolve_name(source) if isinstance(source, str) else source
@@ -44,6 +56,8 @@ class Choice:
     entry: Entry
     texts: dict[str, str]
     """Each option as it was written."""
+    matched: str | None = None
+    """For an entry with a star: the text after the prefix, or the file's whole path."""
     options: dict[str, Any] = field(init=False, default_factory=dict)
     _spellings: dict[str, str] = field(init=False, default_factory=dict)
 
@@ -54,6 +68,8 @@ class Choice:
     @property
     def name(self) -> str:
         options = ",".join(f"{key}={text}" for key, text in sorted(self._spellings.items()))
+        if self.matched is not None:
+            return ",".join(filter(None, [self.entry.name.replace("*", self.matched), options]))
         return f"{self.entry.name}:{options}" if options else self.entry.name
 
     def apply_types(self, factory: Callable[..., Any]) -> None:
@@ -75,8 +91,18 @@ class Choice:
 class Registry:
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self.entries: dict[str, Entry] = {}
+        self._entries: dict[str, Entry] = {}
+        self._giving_way: dict[str, Entry] = {}
         self._clashes: list[str] | None = None
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return self._entries | self._giving_way | self._entries
+
+    def give_way_except(self, names: Collection[str]) -> None:
+        """Let later registrations take all the other names so far, with no clash."""
+        for key in [key for key, entry in self._entries.items() if entry.name not in names]:
+            self._giving_way[key] = self._entries.pop(key)
 
     @overload
     def register(
@@ -113,10 +139,10 @@ class Registry:
             return decorate
         if not summary and not isinstance(source, str):
             summary = (source.__doc__ or "").strip().partition("\n")[0]
-        new, old = Entry(name, source, summary), self.entries.get(canonical_name(name))
+        new, old = Entry(name, source, summary), self._entries.get(canonical_name(name))
         # A package may name a class in its entry points and decorate it too.
         if old is None or replace or (isinstance(old.source, str) and old.module == new.module):
-            self.entries[canonical_name(name)] = new
+            self._entries[canonical_name(name)] = new
         elif self._clashes is None:
             raise InputError(self._clash(old, new.module) + " To replace it, pass replace=True.")
         else:
@@ -134,24 +160,39 @@ class Registry:
             self._clashes = None
 
     def forget(self, module: str) -> None:
-        self.entries = {key: entry for key, entry in self.entries.items() if entry.module != module}
+        self._entries = {key: e for key, e in self._entries.items() if e.module != module}
         for entry in self.entries.values():
             entry.rivals = [rival for rival in entry.rivals if rival != module]
 
     def knows(self, text: str) -> bool:
-        return any(canonical_name(name) in self.entries for name in (text, text.rpartition(":")[0]))
+        return self._find(text) is not None
 
     def choose(self, text: str) -> Choice:
-        name, options = text, ""
-        if canonical_name(text) not in self.entries and self.knows(text):
-            name, _, options = text.rpartition(":")
-        entry = self.entries.get(canonical_name(name))
-        if entry is None:
+        if (found := self._find(text)) is None:
             known = [entry.name for entry in self.entries.values()]
             raise InputError(f"Unknown {self.kind} '{text}'. {suggest(text, known)}")
+        entry, options, matched = found
         if entry.rivals:
             raise InputError(self._clash(entry, entry.rivals[0]))
-        return Choice(entry, dict(_option(item, text) for item in options.split(",") if item))
+        texts = dict(_option(item, text) for item in options.split(",") if item)
+        return Choice(entry, texts, matched)
+
+    def _find(self, text: str) -> tuple[Entry, str, str | None] | None:
+        """The entry, the text of the options, and what its star stands for if it has one."""
+        entries = {key: entry for key, entry in self.entries.items() if not _STARRED.fullmatch(key)}
+        name, _, options = text.rpartition(":")
+        if entry := entries.get(canonical_name(text)):
+            return entry, "", None
+        if entry := entries.get(canonical_name(name)):
+            return entry, options, None
+        prefix, _, rest = text.partition(":")
+        identifier, _, options = rest.partition(",")
+        if identifier and (entry := self.entries.get(canonical_name(f"{prefix}:*"))):
+            return entry, options, identifier
+        for entry in self.entries.values():
+            if entry.is_file_format and text.casefold().endswith(entry.name[1:].casefold()):
+                return entry, "", text
+        return None
 
     def _clash(self, entry: Entry, module: str) -> str:
         return (
@@ -176,5 +217,7 @@ def _literal(text: str) -> Any:
 
 MODELS = Registry("model")
 ATTACKS = Registry("attack")
+THREATS = Registry("threat")
 register_model = MODELS.register
 register_attack = ATTACKS.register
+register_threat = THREATS.register

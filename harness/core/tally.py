@@ -7,7 +7,9 @@ from torch import Tensor
 
 @dataclass
 class Tally:
-    passes: int = 0
+    forward: int = 0
+    backward: int = 0
+    """With `forward`, the passes through the model, counted in images."""
     gradients: int = 0
     nan_gradients: Tensor | int = 0
     zero_gradients: Tensor | int = 0

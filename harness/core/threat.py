@@ -1,85 +1,126 @@
-"""The threat model: how the size of a perturbation is measured."""
+"""The contract of a threat model: what an attacker may do to an image within a budget ε."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-_BELOW_ONE = 1 - 1e-7
+from harness.core.errors import InputError, ModelError
+from harness.core.info import DatasetInfo
+from harness.core.tensors import pick
 
 
-def per_image(values: Tensor | float) -> Tensor | float:
-    """N values, shaped to multiply N×C×H×W images."""
-    return values.view(-1, 1, 1, 1) if isinstance(values, Tensor) else values
+class Legal(NamedTuple):
+    """What a threat model made of a proposal. Each member has a row for each image."""
+
+    images: Tensor
+    size: Tensor
+    """How much of the budget each image uses."""
+    repaired: Tensor
+    """Whether the proposal broke the rules, and had to be changed."""
 
 
-def pick(mask: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    """Whole images from `chosen` where `mask` holds, and from `otherwise` elsewhere."""
-    return torch.where(mask.view(-1, 1, 1, 1), chosen, otherwise)
-
-
-def unit_length(vectors: Tensor) -> Tensor:
-    """Each image scaled to ℓ2 length 1. Zero stays zero."""
-    # Dividing by the largest entry first keeps the squares of a tiny gradient from vanishing.
-    vectors = vectors / vectors.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-37)
-    return vectors / vectors.square().sum((1, 2, 3), keepdim=True).sqrt().clamp_min(1e-12)
-
-
-def movable(step: Tensor, images: Tensor) -> Tensor:
-    """The step, without the pixels that are at 0 or 1 already and that it would push further."""
-    return step * torch.where(step > 0, images < 1, images > 0)
-
-
-@cache
-def _channel_scale(scale: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(scale, device=device).view(-1, 1, 1)
-
-
-@dataclass(frozen=True)
 class Threat:
-    """An ℓ∞ or ℓ2 ball inside [0, 1]. One unit of ε is `scale` pixel units in each channel."""
+    """Subclass this and define `realize`. The other members describe it to plans and reports."""
 
-    norm: str = "linf"
+    name: str = ""
+    """The name that it was registered under. The harness sets it."""
+    label: ClassVar[str] = ""
+    """Its name in reports, if that differs."""
+    unit: ClassVar[str] = ""
+    """The unit of ε, such as "degrees"."""
+    description: ClassVar[str] = "change an image by up to ε"
+    """It completes the sentence "The attacker may …"."""
+    nested: ClassVar[bool] = True
+    """Whether a larger budget allows all that a smaller one does."""
+    depends_on_size: ClassVar[bool] = False
+    """Whether one budget is a different threat to images of another size."""
+    attacks: ClassVar[tuple[str, ...]] = ()
+    """The attacks that the presets add under this threat."""
+
+    def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
+        """The images that an attack's proposal stands for, brought within `eps` if need be."""
+        raise NotImplementedError(f"{type(self).__name__} must define realize")
+
+    def default_budgets(self, data: DatasetInfo) -> Sequence[float]:
+        """The budgets of a run that gives none."""
+        raise InputError(
+            f"The threat '{self.name}' has no usual budgets. Give some, as in --threats "
+            f"{self.name}:0.1,0.2."
+        )
+
+    def check_budget(self, eps: float, data: DatasetInfo) -> None:
+        """Raise `InputError` for a budget that must be a mistake."""
+
+    def in_units_of(self, std: Sequence[float]) -> "Threat":
+        """The same threat, with ε measured in these standard deviations of each channel."""
+        raise InputError(
+            f"The budgets of '{self.name}' cannot be in standard deviations. Remove --eps-units."
+        )
+
+
+class Ball(Threat):
+    """All images within a distance ε, and within [0, 1]. Attacks propose the images themselves.
+
+    Define `size`, `steepest` and `project`, and the gradient attacks work on it.
+    """
+
+    unit = "pixel units"
     scale: tuple[float, ...] = (1.0,)
+    """One unit of ε is this many pixel units, in each channel."""
+    reaches_every_image: ClassVar[bool] = False
+    """Whether a large enough budget allows any image at all."""
+    rounding: ClassVar[float] = 1e-5
+    """How far float32 rounding may take a size over its budget, in pixel units."""
 
-    def to_pixels(self, delta: Tensor) -> Tensor:
-        return delta if self.scale == (1.0,) else delta * _channel_scale(self.scale, delta.device)
+    @property
+    def norm(self) -> str:
+        return self.name
 
     def size(self, delta: Tensor) -> Tensor:
-        """The norm of each perturbation, in units of ε."""
-        if self.scale != (1.0,):
-            delta = delta / _channel_scale(self.scale, delta.device)
-        flat = delta.flatten(1)
-        if self.norm == "linf":  # two reductions are faster than writing out the absolute values
-            return flat.amax(1).maximum(-flat.amin(1))
-        return flat.square().sum(1).sqrt()
+        """The size of each perturbation, in units of ε."""
+        raise NotImplementedError(f"{type(self).__name__} must define size")
 
     def steepest(self, gradient: Tensor, at: Tensor | None = None) -> Tensor:
         """The step of size 1 that raises a loss with this gradient most, from the images `at`."""
-        if self.norm == "linf":
-            return self.to_pixels(gradient.sign())
-        if at is not None:  # an ℓ2 step would waste length on pixels that are at 0 or 1 already
-            gradient = movable(gradient, at)
-        return self.to_pixels(unit_length(self.to_pixels(gradient)))
-
-    def random_step(self, uniform: Tensor) -> Tensor:
-        """From noise in [−1, 1], a point in the ℓ∞ ball or on the ℓ2 sphere of size 1."""
-        if self.norm == "linf":
-            return self.to_pixels(uniform)
-        # Gaussian noise moves a few pixels far. Uniform noise of the same length can stay under
-        # the thresholds of a model trained against ℓ∞ in every pixel, where it has no effect.
-        return self.to_pixels(unit_length(uniform.clamp(-_BELOW_ONE, _BELOW_ONE).erfinv()))
+        raise NotImplementedError(f"{type(self).__name__} must define steepest")
 
     def project(self, images: Tensor, clean: Tensor, eps: Tensor | float) -> Tensor:
-        """Bring `images` within `eps` of `clean`, and within [0, 1]."""
-        if self.norm == "linf":
-            reach = _channel_scale(self.scale, clean.device) * per_image(eps)
-            return images.clamp(clean - reach, clean + reach).clamp_(0, 1)
-        delta = images.clamp(0, 1) - clean
-        shrink = (eps / self.size(delta).clamp_min(1e-12)).clamp_max(1)
-        return (clean + delta * per_image(shrink)).clamp_(0, 1)
+        """Bring `images` within [0, 1], and within `eps` of `clean`: one budget, or one each."""
+        raise NotImplementedError(f"{type(self).__name__} must define project")
+
+    def random_step(self, uniform: Tensor) -> Tensor:
+        """From noise in [−1, 1], a random step of size 1 at most."""
+        return self.steepest(uniform)
+
+    def to_pixels(self, delta: Tensor) -> Tensor:
+        """A perturbation in units of ε, in pixel units."""
+        return delta if self.scale == (1.0,) else delta * _by_channel(self.scale, delta.device)
+
+    def from_pixels(self, delta: Tensor) -> Tensor:
+        """The reverse of `to_pixels`."""
+        return delta if self.scale == (1.0,) else delta / _by_channel(self.scale, delta.device)
 
     def diameter(self, images: Tensor) -> float:
-        """A budget that reaches every possible image."""
+        """The size of the change from a black image to a white one."""
         return float(self.size(torch.ones_like(images[:1])).item())
+
+    def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
+        if proposal.shape != clean.shape:
+            raise ModelError(f"the attack must return a tensor of shape {tuple(clean.shape)}.")
+        images = proposal.to(clean)
+        size, flat = self.size(images - clean), images.flatten(1)
+        within = size <= eps * (1 + 1e-5) + self.rounding / min(self.scale)
+        legal = within & (flat.amin(1) >= 0) & (flat.amax(1) <= 1)
+        if not legal.all():
+            mended = self.project(torch.where(images.isfinite(), images, clean), clean, eps)
+            images = pick(legal, images, mended)
+            size = self.size(images - clean)
+        return Legal(images, size, ~legal)
+
+
+@cache
+def _by_channel(scale: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(scale, device=device).view(-1, 1, 1)

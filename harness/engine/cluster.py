@@ -18,7 +18,8 @@ from harness.config.settings import Settings
 from harness.core.errors import InputError, ModelError, describe
 from harness.engine.executors import Tag
 from harness.engine.packing import pack
-from harness.engine.work import ModelsAndAttacks, Work, WorkResult, perform
+from harness.engine.performing import perform
+from harness.engine.work import SharedObjects, Work, WorkResult
 from harness.runtime.environment import choose_device, isolated
 
 _WAIT_SECONDS = 60
@@ -36,14 +37,14 @@ _NO_WORKERS = (
 )
 
 
-class _Stage(distributed.WorkerPlugin):
+class _Holder(distributed.WorkerPlugin):
     """Holds the models on a worker. Dask gives it to restarted and late workers too."""
 
     def __init__(self, payload: bytes, device: str | None, local_gpus: list[str]) -> None:
         self.payload, self.device_name, self.local_gpus = payload, device, local_gpus
-        self.loaded: tuple[ModelsAndAttacks, torch.device] | None = None
+        self.loaded: tuple[SharedObjects, torch.device] | None = None
 
-    def load(self) -> tuple[ModelsAndAttacks, torch.device]:
+    def load(self) -> tuple[SharedObjects, torch.device]:
         if self.loaded is None:
             device = choose_device(claim_gpu(self.local_gpus) or self.device_name)
             shared = cloudpickle.loads(self.payload)
@@ -53,8 +54,8 @@ class _Stage(distributed.WorkerPlugin):
         return self.loaded
 
 
-def _perform_remotely(stage: str, packed: bytes) -> WorkResult:
-    plugin: Any = distributed.get_worker().plugins[stage]
+def _perform_remotely(holder_name: str, packed: bytes) -> WorkResult:
+    plugin: Any = distributed.get_worker().plugins[holder_name]
     with _ONE_AT_A_TIME:
         try:
             shared, device = plugin.load()
@@ -67,9 +68,9 @@ def _perform_remotely(stage: str, packed: bytes) -> WorkResult:
 
 
 class Cluster:
-    def __init__(self, settings: Settings, shared: ModelsAndAttacks, device: torch.device) -> None:
+    def __init__(self, settings: Settings, shared: SharedObjects, device: torch.device) -> None:
         self.settings, self.shared, self.device = settings, shared, device
-        self.stage = f"advharness-{uuid.uuid4().hex}"
+        self.holder_name = f"advharness-{uuid.uuid4().hex}"
         self._resources = ExitStack()
         self._client: Any = None
         self._one_finished = threading.Event()
@@ -99,7 +100,7 @@ class Cluster:
 
     def _submit(self, work: Work) -> Any:
         packed = cloudpickle.dumps(work)
-        future = self._client.submit(_perform_remotely, self.stage, packed, pure=False)
+        future = self._client.submit(_perform_remotely, self.holder_name, packed, pure=False)
         future.add_done_callback(lambda _: self._one_finished.set())
         return future
 
@@ -150,9 +151,9 @@ class Cluster:
             ) from error
         device = self.settings.device and self.device.type
         shares_out_gpus = self.device.type == "cuda" and not self.settings.scheduler
-        stage = _Stage(self._pack(), device, _visible_gpus() if shares_out_gpus else [])
-        client.register_plugin(stage, name=self.stage)
-        self._resources.callback(_dismiss, client, self.stage)
+        holder = _Holder(self._pack(), device, _visible_gpus() if shares_out_gpus else [])
+        client.register_plugin(holder, name=self.holder_name)
+        self._resources.callback(_dismiss, client, self.holder_name)
         return client
 
     def _local_cluster(self) -> Any:
@@ -180,10 +181,10 @@ class Cluster:
         )
 
     def _pack(self) -> bytes:
-        """The shared, on the CPU."""
+        """The shared objects, on the CPU."""
         adapters = [model.adapter for model in self.shared.models.values()]
         classes = {type(part) for adapter in adapters for part in adapter.modules()}
-        classes |= set(map(type, self.shared.attacks.values()))
+        classes |= set(map(type, [*self.shared.attacks.values(), *self.shared.threats.values()]))
         try:
             for adapter in adapters:
                 adapter.cpu()
@@ -230,6 +231,6 @@ def _visible_gpus() -> list[str]:
     return visible.split(",") if visible else [*map(str, range(torch.cuda.device_count()))]
 
 
-def _dismiss(client: Any, stage: str) -> None:
+def _dismiss(client: Any, holder_name: str) -> None:
     if client.status == "running":
-        client.unregister_worker_plugin(stage)
+        client.unregister_worker_plugin(holder_name)

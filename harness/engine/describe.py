@@ -1,45 +1,67 @@
-"""Writing a run down, and telling whether a folder holds the same run."""
+"""Writing a run down, for its manifest."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from harness.config.files import anchor, as_command, read_config
-from harness.config.settings import Settings, flag
-from harness.core.errors import InputError, short_list
-from harness.planning.setup import DatasetModels, Setup
-from harness.records.folder import RunFolder
-from harness.records.manifest import DatasetEntry, Manifest, ModelEntry
+from harness.config.files import anchor, as_command
+from harness.core.threat import Threat
+from harness.core.traits import Traits
+from harness.engine.items import Item
+from harness.planning.inputs import Inputs
+from harness.planning.plan import ModelPlan
+from harness.planning.protocol import Protocol
+from harness.records.manifest import (
+    AttackEntry,
+    DatasetEntry,
+    Manifest,
+    ModelEntry,
+    Observed,
+    ThreatEntry,
+)
 from harness.runtime.environment import describe_device, versions
-from harness.subjects.subject import Subject
+from harness.runtime.journal import Journal
 
 _HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")
-_MUST_MATCH = ("quick", "epochs", "no_detection")
 
 
-def new_manifest(setup: Setup) -> Manifest:
-    given = anchor(setup.settings.given(), Path.cwd())
-    settings = {name: value for name, value in given.items() if name not in _HOW_IT_RAN}
-    if setup.objects.data is None and not setup.settings.dataset:
-        settings["dataset"] = [setup.arenas[0].data.info.name]  # in case it fell back to digits
-    typed = {name: value for name, value in setup.settings.given().items() if name in settings}
+def new_manifest(inputs: Inputs, journal: Journal) -> Manifest:
+    given, objects, threat = inputs.settings.given(), inputs.objects, inputs.threat
+    anchored = anchor(given, Path.cwd())
+    settings = {name: value for name, value in anchored.items() if name not in _HOW_IT_RAN}
+    if objects.data is None and not inputs.settings.dataset:
+        settings["dataset"] = [inputs.protocols[0].name]  # in case it fell back to digits
+    typed = {name: value for name, value in given.items() if name in settings}
+    # No command can name objects that lived in a Python program.
+    has_command = not objects.modules and objects.data is None
     return Manifest(
         settings=settings,
-        command=as_command(settings | typed),
-        models=[source.name for source in setup.sources],
-        attacks=list(setup.attacks),
-        norm=setup.settings.norm,
-        eps_units=setup.arenas[0].protocol.units,
-        seed=setup.settings.seed,
-        device=describe_device(setup.device),
+        command=as_command(settings | typed) if has_command else "",
+        models=[source.name for source in inputs.sources],
+        attacks=[attack.name for attack in inputs.requested],
+        norm=threat.name,
+        eps_units=inputs.protocols[0].units,
+        seed=inputs.settings.seed,
+        device=describe_device(inputs.device),
         versions=versions(),
-        datasets=[*map(_dataset_entry, setup.arenas)],
-        failures=setup.failures,
-        notes=setup.notes,
+        threats={threat.name: _threat_entry(threat)},
+        datasets=[*map(_dataset_entry, inputs.protocols)],
+        failures=journal.failures,
+        notes=journal.notes,
     )
 
 
-def _dataset_entry(arena: DatasetModels) -> DatasetEntry:
-    data, info = arena.data, arena.data.info
+def _threat_entry(threat: Threat) -> ThreatEntry:
+    return ThreatEntry(
+        label=str(threat.label or threat.name),
+        unit=str(threat.unit),
+        description=str(threat.description),
+        nested=bool(threat.nested),
+        depends_on_size=bool(threat.depends_on_size),
+    )
+
+
+def _dataset_entry(protocol: Protocol) -> DatasetEntry:
+    data, info = protocol.data, protocol.data.info
     return DatasetEntry(
         name=info.name,
         shape=list(info.shape),
@@ -49,15 +71,19 @@ def _dataset_entry(arena: DatasetModels) -> DatasetEntry:
         hash=data.test.fingerprint,
         test_images=len(data.test),
         train_images=len(data.train or ()),
-        evaluated=len(arena.protocol.indices),
-        budgets=list(arena.protocol.budgets),
+        evaluated=len(protocol.indices),
+        budgets=list(protocol.budgets),
+        threat=protocol.threat.name,
     )
 
 
-def model_entry(subject: Subject) -> ModelEntry:
+def model_entry(plan: ModelPlan) -> ModelEntry:
+    subject = plan.subject
     return ModelEntry(
         model=subject.name,
         dataset=subject.data.info.name,
+        threat=plan.protocol.threat.name,
+        seed=subject.settings.seed,
         weights_hash=subject.weights_hash,
         code_hash=subject.built.code,
         weights_file=subject.weights.path.name if subject.weights.path else None,
@@ -69,64 +95,12 @@ def model_entry(subject: Subject) -> ModelEntry:
         history=subject.weights.history,
         logits_place=subject.built.adapter._logits_place,
         shape=list(subject.view(subject.data.test).shape),
+        probe=Observed(forward=subject.probing.forward, backward=subject.probing.backward),
     )
 
 
-def require_same_run(folder: RunFolder, new: Manifest) -> None:
-    """A run may gain data sets, models, attacks and budgets. Any other change is another run."""
-    old = folder.earlier_manifest()
-    if not folder.stems_by_key():
-        return
-    differences = _differences(old, new) if old else _differences_from_config(folder, new)
-    if listed := "; ".join(differences):
-        raise InputError(
-            f"{folder.path} holds a different run: {listed}. Give --out another folder. "
-            "To extend that run, repeat its command with more models, attacks or budgets."
-        )
-
-
-def _differences_from_config(folder: RunFolder, new: Manifest) -> Iterator[str]:
-    """For a folder that has lost its run.json. With no config either, keys keep records apart."""
-    try:
-        old = Settings.read(read_config(folder.config_file))
-    except InputError:
-        return
-    now = Settings.read(new.settings)
-    for name in ("norm", "eps_units", "seed", "samples", *_MUST_MATCH):
-        if getattr(old, name) != getattr(now, name):
-            yield f"its {flag(name)} is {getattr(old, name) or 'not set'}"
-    for name in ("models", "attacks", "eps"):
-        if lost := set(getattr(old, name)) - set(getattr(now, name)):
-            yield f"its {flag(name)} also has {short_list(sorted(lost))}"
-
-
-def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
-    for name in ("norm", "eps_units", "seed"):
-        if getattr(old, name) != getattr(new, name):
-            yield f"its {flag(name)} is {getattr(old, name)}"
-    for name in _MUST_MATCH:
-        if old.settings.get(name) != new.settings.get(name):
-            yield f"its {flag(name)} is {old.settings.get(name, 'not set')}"
-    for name in ("surrogate", "ood"):
-        if old.settings.get(name, new.settings.get(name)) != new.settings.get(name):
-            yield f"its {flag(name)} is {old.settings[name]}"
-    failed = {failure["model"] for failure in old.failures if not failure["attack"]}
-    broken = {failure["attack"] for failure in old.failures}
-    asked = {*new.models, *(failure["model"] for failure in new.failures)}
-    datasets = {dataset.name: dataset for dataset in new.datasets}
-    dropped = {
-        "models": set(old.models) - asked - failed,
-        "attacks": set(old.attacks) - set(new.attacks) - broken,
-        "data": {dataset.name for dataset in old.datasets} - datasets.keys(),
-    }
-    yield from (
-        f"it also has the {kind} {short_list(sorted(n))}" for kind, n in dropped.items() if n
-    )
-    for before in old.datasets:
-        if now := datasets.get(before.name):
-            if before.hash != now.hash:
-                yield f"its {before.name} images or labels differ"
-            if before.evaluated != now.evaluated:
-                yield f"it evaluates {before.evaluated:,} images"
-            if lost := sorted(set(before.budgets) - set(now.budgets)):
-                yield f"it also has the budgets {short_list(f'{eps:.4g}' for eps in lost)}"
+def attack_entry(item: Item) -> AttackEntry:
+    declared = item.step.attack.traits if item.step else Traits()
+    traits = replace(declared, threats=[item.plan.protocol.threat.name])
+    after = None if item.after is None else list(item.after)
+    return AttackEntry(traits, item.step.feeds_auc if item.step else True, after)

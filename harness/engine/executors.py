@@ -11,7 +11,8 @@ import torch
 
 from harness.config.settings import Settings
 from harness.core.extras import import_extra
-from harness.engine.work import ModelsAndAttacks, Work, WorkResult, perform
+from harness.engine.performing import perform
+from harness.engine.work import SharedObjects, Work, WorkResult
 from harness.runtime.crashes import watched
 
 Tag = TypeVar("Tag")
@@ -24,7 +25,7 @@ class Executor(Protocol):
 
 @dataclass
 class InProcess:
-    shared: ModelsAndAttacks
+    shared: SharedObjects
     device: torch.device
     scratch: Path
 
@@ -41,7 +42,7 @@ class InProcess:
 
 
 def open_executor(
-    settings: Settings, shared: ModelsAndAttacks, device: torch.device, scratch: Path
+    settings: Settings, shared: SharedObjects, device: torch.device, scratch: Path
 ) -> AbstractContextManager[Executor]:
     if not (settings.workers or settings.scheduler):
         return nullcontext(InProcess(shared, device, scratch))

@@ -1,22 +1,20 @@
-"""The plan: which work items a run consists of, and the key that each is stored under."""
+"""Cutting a plan into work items, and the key that each is stored under."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+import pandas as pd
 from torch import Tensor
 
 from harness import __version__
 from harness.core.adapter import resize
-from harness.core.attack import Attack
-from harness.core.errors import InputError
-from harness.core.registry import ATTACKS
-from harness.core.sources import code_hash
+from harness.core.registry import THREATS
 from harness.core.storage import digest
-from harness.data.splits import Indices, Split, array_hash, shuffled
+from harness.data.splits import Indices, Split, array_hash
 from harness.engine.work import Work
-from harness.planning.setup import DatasetModels, Setup
-from harness.records.schema import CALIBRATION, CLEAN, OOD
+from harness.planning.plan import ModelPlan, Step
+from harness.records.schema import CALIBRATION, OOD
 from harness.subjects.subject import Subject
 
 _EXAMPLE_SHARES = (0.1, 0.2, 0.3, 0.5, 1.0)
@@ -27,83 +25,88 @@ _SAMPLED_IMAGES = 8
 class Item:
     """One model, one attack and one slice of images. Images are read only when it is run."""
 
-    arena: DatasetModels
-    subject: Subject
+    plan: ModelPlan
     name: str
-    attack: Attack | None
+    step: Step | None
+    """None for images that are not attacked."""
     split: str
     source: Split
     start: int
     indices: Indices
     limits: Mapping[str, float] = field(default_factory=dict)
-    attack_identity: str = ""
+    after: Mapping[str, str] | None = None
+    """For a cumulative attack: the earlier ones, each with a mark that changes when it does."""
     is_sample: bool = False
 
     @property
-    def is_users_attack(self) -> bool:
-        if self.attack is None:
-            return False
-        return not ATTACKS.choose(self.name).entry.module.startswith("harness.attacks.")
+    def subject(self) -> Subject:
+        return self.plan.subject
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether users' code decides what the attack does."""
+        own_threat = not THREATS.choose(self.plan.protocol.threat.name).entry.is_built_in
+        return self.step is not None and (own_threat or not self.step.attack.is_built_in)
 
     def sample(self) -> "Item":
         """The attack on a few images alone, which a later run repeats to see if it has changed."""
-        return replace(self, indices=self.indices[:_SAMPLED_IMAGES], is_sample=True)
+        return replace(self, indices=self.indices[:_SAMPLED_IMAGES], after=None, is_sample=True)
 
     @property
     def budgets(self) -> tuple[float, ...]:
-        return self.arena.protocol.budgets if self.attack else (0.0,)
+        return self.plan.protocol.budgets if self.step else (0.0,)
 
     @property
     def has_examples(self) -> bool:
-        return self.start == 0 and self.name not in (CALIBRATION, OOD)
+        return self.start == 0 and self.name not in (CALIBRATION, OOD) and self.after is None
 
     @property
     def saves_images(self) -> bool:
-        return self.subject.settings.save_adversarial and self.attack is not None
+        return self.subject.settings.save_adversarial and self.step is not None
 
     @property
     def surrogate(self) -> Subject | None:
-        return self.arena.surrogate if self.attack and self.attack.family == "transfer" else None
+        transfers = self.step and self.step.attack.traits.uses("surrogate")
+        return self.plan.group.surrogate if transfers else None
 
     @property
     def key(self) -> str:
-        subject, protocol, info = self.subject, self.arena.protocol, self.arena.data.info
+        subject, protocol, info = self.subject, self.plan.protocol, self.plan.protocol.data.info
         return digest(
             __version__,
             (subject.fingerprint, subject.revision, subject.signals, subject.settings.seed),
-            (subject.thorough, subject.diagnosis.random, subject.diagnosis.gradients_mislead),
+            (subject.past_boundary, subject.diagnosis.random, subject.diagnosis.gradients_mislead),
             subject.settings.no_detection,
             (info.name, info.mean, info.std, self.split, self.source.fingerprint),
             array_hash(self.indices),
-            (self.name, self.attack_identity),
-            dict(self.limits),
-            (protocol.units, protocol.threat.norm),
+            (self.name, self.step and (self.step.attack.identity, protocol.threat_identity)),
+            (dict(self.limits), self.after),
+            (protocol.units, protocol.threat.name),
             self.surrogate and (self.surrogate.fingerprint, self.surrogate.revision),
         )
 
-    def work(self, budgets: tuple[float, ...], images: Tensor) -> Work:
-        subject, protocol, surrogate = self.subject, self.arena.protocol, self.surrogate
+    def work(self, budgets: tuple[float, ...], images: Tensor, fallen: pd.DataFrame | None) -> Work:
+        subject, protocol, surrogate = self.subject, self.plan.protocol, self.surrogate
         if self.name == OOD:
-            images = _conform(images, subject.view(self.arena.data.test).shape)
+            images = _conform(images, subject.view(protocol.data.test).shape)
             labels = images.new_full((len(images),), -1).long()
         else:
             labels = subject.labels(self.source, self.indices)
         return Work(
-            dataset=self.arena.data.info,
+            dataset=protocol.data.info,
             model=subject.name,
             attack=self.name,
             split=self.split,
             budgets=budgets,
             units=protocol.units,
-            threat=protocol.threat,
             seed=subject.settings.seed,
             indices=self.indices,
             images=images,
             labels=labels,
             with_signals=bool(subject.signals),
             with_baselines=not subject.settings.no_detection,
-            thorough=subject.thorough,
-            exhaustive=subject.diagnosis.gradients_mislead,
+            past_boundary=subject.past_boundary,
+            never_give_up=subject.diagnosis.gradients_mislead,
             limits=self.limits,
             surrogate=(surrogate.name, surrogate.labels(self.source, self.indices))
             if surrogate
@@ -111,72 +114,30 @@ class Item:
             example_budgets=_example_budgets(budgets) if self.has_examples else (),
             save_images=self.saves_images,
             draws=subject.model.draws,
+            fallen=fallen,
+            minimises=bool(self.step and self.step.attack.traits.minimises),
             is_sample=self.is_sample,
         )
 
 
-def unattacked_items(setup: Setup, arena: DatasetModels, subject: Subject) -> Iterator[Item]:
-    protocol, data = arena.protocol, arena.data
-    calibration = data.train if protocol.calibration_split == "train" and data.train else data.test
-    passes = [(CLEAN, "test", data.test, protocol.indices)]
-    if not setup.settings.no_detection:
-        passes.append(
-            (CALIBRATION, protocol.calibration_split, calibration, protocol.calibration_indices)
-        )
-    if setup.ood:
-        chosen = shuffled(len(setup.ood.test), setup.settings.seed)[: len(protocol.indices)]
-        passes.append((OOD, OOD, setup.ood.test, chosen))
-    for name, split, source, indices in passes:
-        for start, part in _slices(subject, indices):
-            yield Item(arena, subject, name, None, split, subject.view(source), start, part)
-
-
-def attack_identity(attack: Attack) -> str:
-    """Its code, and the plain values that it holds. Ask before it has run and gathered state."""
-    kinds = bool | int | float | str
-    values = {name: value for name, value in vars(attack).items() if isinstance(value, kinds)}
-    return digest(code_hash([type(attack)]), values)
+def unattacked_items(plan: ModelPlan) -> Iterator[Item]:
+    for name, selection in plan.protocol.unattacked.items():
+        view = plan.subject.view(selection.split)
+        for start, part in _slices(plan.subject, selection.indices):
+            yield Item(plan, name, None, selection.split_name, view, start, part)
 
 
 def attack_items(
-    arena: DatasetModels,
-    subject: Subject,
-    attacks: Mapping[str, Attack],
-    thresholds: Mapping[str, float],
-    identities: Mapping[str, str],
+    plan: ModelPlan, step: Step, thresholds: Mapping[str, float], earlier: Mapping[str, str]
 ) -> Iterator[Item]:
-    view = subject.view(arena.data.test)
-    for name, attack in attacks.items():
-        limits = {}
-        if attack.family == "adaptive":
-            wanted = [getattr(attack, "signal", None)]
-            limits = {s: t for s, t in thresholds.items() if s in wanted or wanted == [None]}
-            if not limits:
-                continue
-        for start, part in _slices(subject, arena.protocol.indices):
-            yield Item(
-                arena, subject, name, attack, "test", view, start, part, limits, identities[name]
-            )
-
-
-def check_plan(setup: Setup) -> None:
-    """Refuse unreadable images and unknown signals before anything is trained."""
-    checked = set()
-    for arena in setup.arenas:
-        for subject in arena.everyone:
-            needed = [
-                (item.source, item.indices) for item in unattacked_items(setup, arena, subject)
-            ]
-            if (job := subject.built.job) and not subject.weights.load_cached():
-                needed.append((job.split, shuffled(len(job.split), 0)))
-            for split, indices in needed:
-                if (mark := (split.fingerprint, array_hash(indices))) not in checked:
-                    checked.add(mark)
-                    split.check(indices)
-    signals = {name for arena in setup.arenas for s in arena.subjects for name in s.signals}
-    for name, attack in setup.attacks.items():
-        if attack.family == "adaptive" and getattr(attack, "signal", None) not in {None, *signals}:
-            raise InputError(f"'{name}' names no model's signal. Choose from: {sorted(signals)}.")
+    attack, limits = step.attack, {}
+    if attack.traits.uses("signals"):
+        limits = {name: t for name, t in thresholds.items() if attack.signal in (name, None)}
+        if not limits:
+            return
+    view, after = plan.subject.view(plan.protocol.data.test), earlier if step.cumulative else None
+    for start, part in _slices(plan.subject, plan.protocol.indices):
+        yield Item(plan, attack.name, step, "test", view, start, part, limits, after)
 
 
 def _slices(subject: Subject, indices: Indices) -> Iterator[tuple[int, Indices]]:

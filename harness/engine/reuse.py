@@ -14,11 +14,14 @@ import pandas as pd
 
 from harness.core.storage import digest
 from harness.data.splits import array_hash
-from harness.engine.items import Item
+from harness.engine.dispatch import Dispatcher, Pending
+from harness.engine.items import Item, unattacked_items
 from harness.engine.work import WorkResult
+from harness.planning.plan import ModelPlan
+from harness.planning.protocol import Protocol
 from harness.records.evidence import Evidence, agrees
 from harness.records.folder import RunFolder
-from harness.records.schema import MAX_SOFTMAX, signal_column
+from harness.records.schema import CLEAN, MAX_SOFTMAX, signal_column
 from harness.runtime.progress import Messenger
 from harness.subjects.behaviour import sample_behaviour
 from harness.subjects.subject import Subject
@@ -51,21 +54,70 @@ class StoredWork:
             self.folder.set_aside([stem])
         return stems, tuple(sorted(missing))
 
-    def discard(self, items: Sequence[Item], reason: str) -> None:
+    def revision_of(self, item: Item) -> str:
+        """For the first item of an attack: a mark that changes whenever its records would."""
+        evidence = self.folder.evidence(item.sample().key) if item.needs_replay else None
+        return digest(item.key, {name: array_hash(each) for name, each in (evidence or {}).items()})
+
+    def _discard(self, items: Sequence[Item], reason: str) -> None:
         self.messenger.say(f"{reason}, so its records are made again.")
         self.folder.set_aside(stem for item in items for stem in self._stems.pop(item.key, []))
 
-    def replay_model(self, subject: Subject) -> bool:
+    def replay_clean_passes(self, plans: Sequence[ModelPlan], dispatcher: Dispatcher) -> None:
+        pending = [
+            Pending(item, item.budgets)
+            for plan in plans
+            if not plan.subject.built.source.is_built_in
+            for item in unattacked_items(plan)
+            if item.name == CLEAN and self.holds(item)
+        ]
+        changed = {
+            item.subject: None
+            for item, result in dispatcher.perform("Checking stored records", pending)
+            if not self._repeats(item, result)
+        }
+        for subject in changed:
+            self._revise(subject)
+
+    def replay_attacks(self, items: Sequence[Item], dispatcher: Dispatcher) -> list[Item]:
+        """Discard the records of users' attacks that changed. Returns the samples still wanted."""
+
+        def slices(sample: Item) -> list[Item]:
+            return [i for i in items if (i.subject, i.name) == (sample.subject, sample.name)]
+
+        samples = [item.sample() for item in items if item.start == 0 and item.needs_replay]
+        earlier = {
+            sample: self.folder.evidence(sample.key) or {}
+            for sample in samples
+            if any(map(self.holds, slices(sample)))
+        }
+        pending = [Pending(s, tuple(e.pop("eps").tolist())) for s, e in earlier.items() if e]
+        confirmed = [
+            sample
+            for sample, result in dispatcher.perform("Checking stored attacks", pending)
+            if agrees(earlier[sample], result.evidence or {})
+        ]
+        for sample in earlier:
+            if sample not in confirmed and (sample.subject, sample.name) not in dispatcher.failed:
+                reason = f"{sample.name} does not repeat what it did on {sample.subject.name}"
+                self._discard(slices(sample), reason)
+        return [sample for sample in samples if sample not in confirmed]
+
+    def replay_model(self, subject: Subject, protocol: Protocol) -> None:
+        if not subject.built.source.is_built_in and self._restore(subject):
+            subject.examine(protocol.threat, random=True)
+
+    def _restore(self, subject: Subject) -> bool:
         """Give it its stored revision if it behaves as before. True if it was found random then."""
         now = self._behaviour[subject] = sample_behaviour(subject)
         stored = self.folder.evidence(_evidence_name(subject)) or {}
         subject.revision, random = str(stored.pop("revision", "")), stored.pop("random", False)
         if agrees(stored, now):
             return bool(random)
-        self.revise(subject)
+        self._revise(subject)
         return False
 
-    def revise(self, subject: Subject) -> None:
+    def _revise(self, subject: Subject) -> None:
         """A new revision is part of every key of this model, so no earlier record is found."""
         if subject.revision:
             self.messenger.say(f"{subject.name} has changed, so its records are made again.")
@@ -78,9 +130,9 @@ class StoredWork:
             facts = {"revision": np.array(subject.revision), "random": np.array(random)}
             self.folder.save_evidence(_evidence_name(subject), self._behaviour[subject] | facts)
 
-    def repeats(self, item: Item, outcome: WorkResult) -> bool:
+    def _repeats(self, item: Item, result: WorkResult) -> bool:
         """Whether this clean pass gives the item's stored records. Damaged ones say nothing."""
-        now = pd.read_parquet(io.BytesIO(outcome.records)).sort_values("index", kind="stable")
+        now = pd.read_parquet(io.BytesIO(result.records)).sort_values("index", kind="stable")
         stems = [stem for stem in self._stems[item.key] if self.folder.budgets_in(stem)]
         return all(_same_answers(self.folder.read([stem]), now) for stem in stems)
 

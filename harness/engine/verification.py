@@ -18,14 +18,15 @@ from harness.core.losses import of_class, predicted
 from harness.core.registry import canonical_name
 from harness.core.repeatability import DRAWS
 from harness.core.storage import file_digest
-from harness.core.threat import Threat
-from harness.engine.work import doubt, judge, within
+from harness.core.threat import Ball, Threat
+from harness.engine.judging import doubt, judge, realized
+from harness.planning.threats import in_units_of, make_threat
 from harness.records import saved_images
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords, each_model
-from harness.records.schema import MAX_SOFTMAX, signal_column
+from harness.records.schema import CARRIED, MAX_SOFTMAX, signal_column
 from harness.runtime.crashes import watched
 from harness.runtime.environment import choose_device
 from harness.runtime.plugins import load_plugins
@@ -81,7 +82,9 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
             raise InputError(
                 f"The weights {weights} are missing. Pass --weights {entry.model}=FILE."
             )
-        source = replace(sources[entry.model], weights=weights, weights_key=key)
+        source = replace(
+            sources[entry.model], weights=weights, weights_key=key, logits_place=entry.logits_place
+        )
         verdicts: list[tuple[bool, str]] = []
         title = f"{entry.model} on {entry.dataset}"
         try:
@@ -102,6 +105,8 @@ def _verdicts(
         return
     for attack in model.attacks:
         stems, count = model.entry.attacks[attack].files, model.correct(attack).size
+        if model.is_cumulative(attack):
+            count -= int(model.records(attack)[CARRIED].sum())
         faults = [f for stem in stems for f in _faults(model, stem, frozen, manifest, given)]
         fine = f"{count:,} images are within budget and give the recorded predictions."
         yield not faults, f", {attack}: {' '.join(faults[:3]) or fine}"
@@ -117,7 +122,6 @@ def _frozen(
     adapter = build_adapter(source, info, manifest.seed)[0]
     size = adapter.framing.size if adapter.framing else shape[1:]
     grey = torch.full((2, shape[0], *size), 0.5, device=choose_device(given.device))
-    adapter._logits_place = model.entry.logits_place
     batch_size = given.batch_size or manifest.settings.get("batch_size")
     frozen = find_feeding(source.name, adapter, grey, batch_size).model
     return replace(frozen, output=seen.output, draws=DRAWS if seen.random else 1)  # type: ignore[arg-type]
@@ -130,30 +134,46 @@ def _faults(
     if not path.is_file() or file_digest(path) != manifest.adversarial.get(stem):
         yield f"{path.name} is missing, or was changed after the run."
         return
-    scale = tuple(model.dataset.std) if manifest.eps_units == "normalized" else (1.0,)
-    threat, records = (
-        Threat(manifest.norm, scale),
-        model.folder.read([stem]).set_index("index"),
-    )
+    threat, records = make_threat(model.entry.threat), model.folder.read([stem]).set_index("index")
+    if manifest.eps_units == "normalized":
+        threat = in_units_of(threat, tuple(model.dataset.std))
     with np.load(path) as file:
         budgets, index, clean = file["eps"].tolist(), file["index"], torch.from_numpy(file["clean"])
+        names = [saved_images.proposals_name(at) for at in range(len(budgets))]
+        proposals = [torch.from_numpy(file[name]) if name in file else None for name in names]
     if len(records) != len(budgets) * len(index):
         yield f"{path.name} does not hold an image for every record."
         return
 
-    def mismatches(images: Tensor, recorded: pd.DataFrame) -> int:
-        logits = judge(frozen, images.to(device), manifest.seed, bool(model.entry.signals)).logits
-        return _mismatches(logits.cpu(), recorded.loc[index])
+    def mismatches(images: Tensor, recorded: pd.DataFrame, rows: Tensor) -> int:
+        with_signals = bool(model.entry.signals)
+        verdict = judge(frozen, images.to(device), manifest.seed, with_signals, rows.to(device))
+        return _mismatches(verdict.logits.cpu(), recorded.loc[index].iloc[rows.numpy()])
 
-    if wrong := mismatches(clean, model.clean.set_index("index")):
+    if wrong := mismatches(clean, model.clean.set_index("index"), torch.arange(len(index))):
         yield f"{wrong} clean images of {path.name} give another prediction than the recorded one."
-    for eps, array in zip(budgets, saved_images.each_budget(path), strict=True):
-        images = torch.from_numpy(array)
-        legal = within(threat.size(images - clean), eps, threat).all()
-        if not (legal and 0 <= array.min() <= array.max() <= 1):
+    saved = zip(
+        budgets, map(torch.from_numpy, saved_images.each_budget(path)), proposals, strict=True
+    )
+    for eps, images, proposal in saved:
+        recorded = records[records["eps"] == eps].loc[index]
+        # A carried row is a copy of another attack's, and that attack's file holds its image.
+        carried = recorded[CARRIED] if CARRIED in recorded else np.zeros(len(index), bool)
+        if not len(rows := torch.from_numpy(np.flatnonzero(~carried))):
+            continue
+        if not _is_legal(threat, clean[rows], images[rows], proposal, eps):
             yield f"{path.name} holds images that are over budget or out of range."
-        if wrong := mismatches(images, records[records["eps"] == eps]):
+        if wrong := mismatches(images, recorded, rows):
             yield f"{wrong} images of {path.name} give another prediction than the recorded one."
+
+
+def _is_legal(
+    threat: Threat, clean: Tensor, images: Tensor, proposal: Tensor | None, eps: float
+) -> bool:
+    if isinstance(threat, Ball):
+        return not realized(threat, clean, images, eps).repaired.any()
+    expected = clean if proposal is None else realized(threat, clean, proposal, eps).images
+    return torch.allclose(images, expected, atol=_ROUNDING)
 
 
 def _mismatches(logits: Tensor, recorded: pd.DataFrame) -> int:

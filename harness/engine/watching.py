@@ -17,12 +17,14 @@ _REPEATS = 3
 def observe(
     model: FrozenModel,
     ask: Callable[[Tensor], Tensor],
-    images: Tensor,
-    logits: Tensor,
+    last: tuple[Tensor, Tensor] | None,
     *,
     drew: bool,
 ) -> Observed:
-    """`ask(images)` gave `logits`. `drew` says that a verdict used a global random generator."""
+    """`last` holds the last images that were judged, and the logits that `ask` gave for them.
+
+    `drew` says that a verdict used a global random generator.
+    """
     tally = model.tally
     if int(tally.non_probabilities):
         raise ModelError(
@@ -30,8 +32,21 @@ def observe(
             "Return one logit for each class."
         )
     seen = Observed(tally.gradients, int(tally.nan_gradients), int(tally.zero_gradients))
-    if model.draws > 1:
-        return seen
+    if last and model.draws == 1:
+        seen.random, seen.batch_dependent = _repeat(model, ask, *last, drew=drew)
+    seen.forward, seen.backward = tally.forward, tally.backward
+    return seen
+
+
+def _repeat(
+    model: FrozenModel,
+    ask: Callable[[Tensor], Tensor],
+    images: Tensor,
+    logits: Tensor,
+    *,
+    drew: bool,
+) -> tuple[bool, bool]:
+    """Whether the answers are random, and whether they depend on the batch."""
     stride = max(1, min(4, len(images) // _FEWEST_REPEATED))
     rows = torch.arange(0, len(images), stride, device=images.device).roll(1)
 
@@ -40,12 +55,10 @@ def observe(
 
     again = in_other_company()
     moved = int(differing(logits[rows], again, rounding_of(model)).sum())
-    if moved or drew:
-        seen.random = any(
-            differing(logits, ask(images), SAME_BATCH_ROUNDING).any()
-            or differing(again, in_other_company(), SAME_BATCH_ROUNDING).any()
-            for _ in range(_REPEATS)
-        )
+    random = bool(moved or drew) and any(
+        differing(logits, ask(images), SAME_BATCH_ROUNDING).any()
+        or differing(again, in_other_company(), SAME_BATCH_ROUNDING).any()
+        for _ in range(_REPEATS)
+    )
     # Rounding alone can move one image of a model that has steps in it.
-    seen.batch_dependent = moved > 1 and not seen.random
-    return seen
+    return random, moved > 1 and not random

@@ -60,7 +60,7 @@ def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
 
 def _decoded(run: Run) -> Iterator[Figure]:
     network = next(net for subject, net in run.capsule_networks() if subject.name == _SHOWN)
-    data, device = run.setup.arenas[0].data, run.setup.device
+    data, device = run.plan.groups[0].protocol.data, run.plan.inputs.device
     labels, firsts = np.unique(data.test.labels, return_index=True)
     images = data.test.read(firsts).to(device)
     shoe = network.capsules(images[labels == _SHOE])

@@ -67,13 +67,13 @@ def reconstructions(view: View) -> Figure:
 
 
 def capsule_map(view: View, run: Run) -> Figure:
-    arena, networks = run.setup.arenas[0], run.capsule_networks()
-    indices, device = arena.protocol.indices[:_EMBEDDED_IMAGES], run.setup.device
-    images = arena.data.test.read(indices).to(device)
+    protocol, networks = run.plan.groups[0].protocol, run.capsule_networks()
+    indices, device = protocol.indices[:_EMBEDDED_IMAGES], run.plan.inputs.device
+    images = protocol.data.test.read(indices).to(device)
     canvas, grid = panels(len(networks), (3.0, 3.1))
     for axes, (subject, network) in zip(grid, networks, strict=True):
-        labels = subject.labels(arena.data.test, indices).to(device)
-        task = AttackTask(subject.model, images, labels, arena.protocol.threat, indices)
+        labels = subject.labels(protocol.data.test, indices).to(device)
+        task = AttackTask(subject.model, images, labels, protocol.threat, indices)
         attacked = next(FGSM().sweep(task, [view.eps])).images
         features = network.capsules(torch.cat([images, attacked])).flatten(1).cpu().numpy()
         embedding = TSNE(perplexity=min(30, len(images)), max_iter=500, random_state=0)

@@ -15,8 +15,8 @@ from harness.core.adapter import ModelAdapter, Prediction
 from harness.models.capsule_network import CapsuleNetwork
 from harness.models.kcn import KCN, entropy
 from harness.papers.study import Cell, Run, Study
-from harness.planning.protocol import PAPER_SWEEP
-from harness.planning.setup import Objects
+from harness.planning.inputs import Objects
+from harness.planning.presets import PAPER_SWEEP
 
 LARGEST_GAP = 0.05
 _SAMPLES = 500

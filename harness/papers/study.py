@@ -12,9 +12,11 @@ from harness.core.errors import ModelError
 from harness.core.storage import write_json
 from harness.models.capsule_network import CapsuleNetwork
 from harness.pipeline import collect
-from harness.planning.setup import Objects, Setup
+from harness.planning.inputs import Objects
+from harness.planning.plan import Plan
 from harness.records.completeness import gaps
 from harness.reports.document import Table, Text
+from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
 from harness.subjects.subject import Subject
 
@@ -47,11 +49,11 @@ class Cell:
 @dataclass(frozen=True)
 class Run:
     results: Results
-    setup: Setup
+    plan: Plan
 
     @property
     def subjects(self) -> list[Subject]:
-        return self.setup.arenas[0].subjects
+        return list(self.plan.groups[0].subjects)
 
     def capsule_networks(self) -> list[tuple[Subject, CapsuleNetwork]]:
         pairs = [(subject, subject.built.adapter) for subject in self.subjects]
@@ -70,12 +72,12 @@ class Study:
     def run(self, name: str, objects: Objects | None = None, **changes: Any) -> Run:
         """An ordinary run in a subfolder, so it resumes and `report` opens it."""
         settings = replace(self.settings, out=str(self.folder / name), **changes)
-        setup = Setup(settings, Messenger(), objects, debug=self.debug)
-        results = self.runs[name] = analyse(collect(setup))
+        folder, plan = collect(settings, Journal(Messenger(), self.debug), objects)
+        results = self.runs[name] = analyse(folder)
         if missing := gaps(results.manifest):
             raise ModelError(f"The reproduction is incomplete. {missing[0].message}")
         write_json(results.path / "results.json", results.as_json())
-        return Run(results, setup)
+        return Run(results, plan)
 
     def repeated(self, dataset: str, **changes: Any) -> tuple[Run, list[Results]]:
         """The first seed's run, with its models, and the results of every seed."""

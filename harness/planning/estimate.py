@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from harness.data.splits import shuffled
-from harness.planning.ensemble import attacks_in_reserve, attacks_on
-from harness.planning.setup import DatasetModels, Setup
+from harness.planning.inputs import Inputs
+from harness.planning.models import build_models, for_each_model, probe_models
+from harness.planning.plan import ModelPlan, make_plan
+from harness.planning.protocol import Protocol
+from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
 
 
 @dataclass(frozen=True)
-class Step:
+class Estimate:
     dataset: str
     model: str
     work: str
@@ -26,44 +30,55 @@ class Step:
     """False for work that the first results may or may not call for."""
 
 
-def estimate(setup: Setup) -> Iterator[Step]:
-    for arena in setup.arenas:
-        for subject in arena.everyone:
-            steps: list[Step] = []
-            timing = partial(steps.extend, _steps(setup, arena, subject))
-            setup.attempt(subject.name, arena.data.info.name, timing)
-            yield from steps
+def estimate(inputs: Inputs, journal: Journal) -> list[Estimate]:
+    estimates: list[Estimate] = []
+
+    def add_training(subject: Subject, protocol: Protocol) -> None:
+        estimates.extend(_training(subject, protocol))
+
+    groups = for_each_model(build_models(inputs, journal), journal, add_training)
+    for model in make_plan(inputs, probe_models(groups, journal), journal).models:
+        timing = partial(estimates.extend, _attacks(model))
+        journal.attempt(model.subject.name, model.protocol.name, timing)
+    return estimates
 
 
-def _steps(setup: Setup, arena: DatasetModels, subject: Subject) -> Iterator[Step]:
-    step = partial(Step, arena.data.info.name, subject.name)
-    view, model = subject.view(arena.data.test), subject.model
-    indices = shuffled(len(view), 0)[: model.batch_size]
-    images = view.read(indices).to(setup.device)
+def _training(subject: Subject, protocol: Protocol) -> Iterator[Estimate]:
+    if not (job := subject.built.job):
+        return
+    if subject.weights.load_cached():
+        yield Estimate(protocol.name, subject.name, "load cached weights", 0)
+        return
+    images, labels = _one_batch(subject)
+    trainee = copy.deepcopy(subject.model.adapter).requires_grad_()
+    update = _seconds(lambda: trainee.training_loss(images, labels).backward())
+    if job.recipe.adversarial_eps:
+        update += 2 * PGD_STEPS * _seconds(lambda: subject.model.logits(images).cpu())
+    seconds = update / len(images) * job.epochs * len(job.fit)
+    yield Estimate(protocol.name, subject.name, f"train {job.epochs} epochs", seconds)
+
+
+def _attacks(plan: ModelPlan) -> Iterator[Estimate]:
+    subject, protocol, model = plan.subject, plan.protocol, plan.subject.model
+    images, count, budgets = _one_batch(subject)[0], len(protocol.indices), len(protocol.budgets)
     forward = _seconds(lambda: model.logits(images).cpu()) / len(images)
     verdict = _seconds(lambda: model.predict(images).logits.cpu()) / len(images)
-    if job := subject.built.job:
-        if subject.weights.load_cached():
-            yield step("load cached weights", 0)
-        else:
-            trainee = copy.deepcopy(model.adapter).requires_grad_()
-            labels = subject.labels(view, indices).to(setup.device)
-            update = _seconds(lambda: trainee.training_loss(images, labels).backward()) / len(
-                images
-            )
-            update += 2 * PGD_STEPS * forward * bool(job.recipe.adversarial_eps)
-            yield step(f"train {job.epochs} epochs", update * job.epochs * len(job.fit))
-    if subject in arena.subjects:
-        subject.examine(arena.protocol.threat)
-        count, budgets = len(arena.protocol.indices), len(arena.protocol.budgets)
-        # With few images, the fixed cost of a call outweighs that of the images in it.
-        call = _seconds(lambda: model.logits(images[:1]).cpu())
-        one_pass = count * forward + math.ceil(count / model.batch_size) * call
-        planned = attacks_on(setup, arena, subject)
-        for name, attack in (planned | attacks_in_reserve(setup, subject)).items():
-            searching = attack.passes_for(budgets, subject.thorough) * one_pass
-            work = f"{name}: {count:,} images at {budgets} budgets"
-            yield step(work, count * budgets * verdict + searching, name in planned)
+    # With few images, the fixed cost of a call outweighs that of the images in it.
+    call = _seconds(lambda: model.logits(images[:1]).cpu())
+    one_pass = count * forward + math.ceil(count / model.batch_size) * call
+    for stage in plan.stages:
+        for step in stage.steps:
+            passes = step.attack.attack.passes_for(budgets, subject.past_boundary)
+            which = f"the survivors of {count:,}" if step.cumulative else f"{count:,}"
+            work = f"{step.attack.name}: {which} images at {budgets} budgets"
+            seconds = count * budgets * verdict + passes * one_pass
+            yield Estimate(protocol.name, subject.name, work, seconds, stage.when is None)
+
+
+def _one_batch(subject: Subject) -> tuple[Tensor, Tensor]:
+    view = subject.view(subject.data.test)
+    indices = shuffled(len(view), 0)[: subject.model.batch_size]
+    return view.read(indices).to(subject.device), subject.labels(view, indices).to(subject.device)
 
 
 def _seconds(action: Callable[[], object]) -> float:

@@ -46,7 +46,7 @@ def _unrecorded_gaps(manifest: Manifest, entry: ModelEntry) -> list[Gap]:
         names = ", ".join(manifest.attacks)
         message = f"{model} was not attacked: none of the attacks ({names}) applies to it."
         return [Gap(model, dataset, names, f"{message} Add one that does, such as pgd.")]
-    # Before release 0.2.1, a surrogate's failure was recorded under its own name alone.
+    # In format 1, a surrogate's failure was recorded under its own name alone.
     return [
         Gap(model, dataset, "transfer", f"{model} had no transfer attack: {failure['message']}")
         for failure in manifest.failures

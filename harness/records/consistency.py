@@ -3,15 +3,21 @@
 from collections.abc import Collection, Iterator
 
 from harness.core.errors import short_list
+from harness.core.registry import canonical_name
 from harness.records.manifest import Manifest
 from harness.records.schema import CLEAN
 
 
 def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
     """`stored` names the record files that are in the folder."""
-    for name, default in (("norm", "linf"), ("seed", 0)):
-        if getattr(manifest, name) != manifest.settings.get(name, default):
-            yield f"it gives two values of {name}"
+    settings = manifest.settings
+    typed = [text.partition(":")[0] for text in settings.get("threats", [])]
+    threats = [manifest.norm, *manifest.threats, *(typed or [settings.get("norm", "linf")])]
+    threats += [each.threat for each in manifest.datasets] + [e.threat for e in manifest.entries]
+    if len(set(map(canonical_name, threats))) > 1:
+        yield "it gives two values of norm"
+    if len({manifest.seed, settings.get("seed", 0), *(e.seed for e in manifest.entries)}) > 1:
+        yield "it gives two values of seed"
     present = {(entry.model, entry.dataset) for entry in manifest.entries}
     asked = {(model, data.name) for model in manifest.models for data in manifest.datasets}
     failed = {(failure["model"], failure["dataset"]) for failure in manifest.failures}
@@ -22,6 +28,8 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
     for entry in manifest.entries:
         if CLEAN not in entry.attacks or not all(a.files for a in entry.attacks.values()):
             yield f"it lists no records for a part of {entry.model}"
+        if any(set(each.after or ()) - entry.attacks.keys() for each in entry.attacks.values()):
+            yield f"it leaves out an attack on {entry.model} whose survivors another one saw"
         if entry.not_applied is not None:
             broken = {f["attack"] for f in manifest.failures if f["model"] == entry.model}
             if absent := set(manifest.attacks) - {*entry.attacks, *entry.not_applied, *broken}:

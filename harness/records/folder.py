@@ -12,7 +12,6 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
@@ -22,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from harness.core.errors import InputError, PluginError
+from harness.core.errors import InputError, PluginError, short_list
 from harness.core.storage import (
     PARTIAL_SUFFIX,
     atomic,
@@ -35,13 +34,14 @@ from harness.core.storage import (
 from harness.records import consistency
 from harness.records.evidence import Evidence
 from harness.records.manifest import FORMAT, Manifest, Observed
+from harness.records.migration import upgraded
 from harness.records.schema import OBSERVED
 
 _LOCK = ".lock"
 _LEFTOVERS = (_LOCK, ".DS_Store", "Thumbs.db")
 _STEM = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 _RERUN = "unfinished-rerun"
-_SHARED_COLUMNS = ("dataset", "model", "attack", "eps_units")
+_SHARED_COLUMNS = ("dataset", "model", "attack", "threat", "eps_units")
 
 
 class _DamagedError(InputError):
@@ -67,13 +67,19 @@ class RunFolder:
         try:
             values = json.loads(self.manifest_file.read_bytes())
             require_format(values["format"], FORMAT, self.manifest_file)
-            return Manifest.from_json(values)
+            manifest = Manifest.from_json(upgraded(values))
         except InputError:
             raise
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise _DamagedError(
                 f"{self.manifest_file} is missing or damaged. {self._how_to_resume()}"
             ) from error
+        if later := manifest.beyond_this_release():
+            raise InputError(
+                f"The run in {self.path} has {short_list(later)}, which this release cannot read. "
+                "Upgrade advharness."
+            )
+        return manifest
 
     def finished_manifest(self) -> Manifest:
         manifest = self.manifest()
@@ -133,7 +139,7 @@ class RunFolder:
         )
 
     def save_manifest(self, manifest: Manifest) -> None:
-        write_json(self.manifest_file, asdict(manifest))
+        write_json(self.manifest_file, manifest.as_json())
         if manifest.complete:
             for mark in self.path.glob(f"{_RERUN}-*"):
                 mark.unlink(missing_ok=True)
@@ -214,7 +220,7 @@ class RunFolder:
         self.refuse_contradictions(
             f"a file that it lists under the {column} {name} is of {found[column]}"
             for column, name in (names or {}).items()
-            if found[column] != name
+            if found.get(column, name) != name  # format 1 has no column for the threat
         )
         return self._file(stem)
 

@@ -1,9 +1,11 @@
 """`run.json`: what a run was, and which record files hold it. Fields are only ever added."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-FORMAT = 1
+from harness.core.traits import Traits
+
+FORMAT = 2
 
 
 @dataclass
@@ -41,7 +43,20 @@ class Diagnosis:
 
 
 @dataclass
+class ThreatEntry:
+    """A threat model's own description, so that a report needs none of its code."""
+
+    label: str
+    unit: str
+    description: str
+    nested: bool
+    depends_on_size: bool
+
+
+@dataclass
 class DatasetEntry:
+    """One data set under one threat."""
+
     name: str
     shape: list[int]
     mean: list[float]
@@ -52,6 +67,7 @@ class DatasetEntry:
     train_images: int
     evaluated: int
     budgets: list[float]
+    threat: str
 
 
 @dataclass
@@ -64,6 +80,9 @@ class Observed:
     """Images whose first gradient was zero."""
     random: bool = False
     batch_dependent: bool = False
+    forward: int = 0
+    backward: int = 0
+    """With `forward`, the passes through the model, counted in images."""
 
     def __add__(self, other: "Observed") -> "Observed":
         return Observed(
@@ -72,6 +91,8 @@ class Observed:
             self.zero_gradients + other.zero_gradients,
             self.random or other.random,
             self.batch_dependent or other.batch_dependent,
+            self.forward + other.forward,
+            self.backward + other.backward,
         )
 
     def has_zero_gradients(self, images: int) -> bool:
@@ -84,18 +105,25 @@ class Observed:
 
 @dataclass
 class AttackEntry:
-    family: str
-    full_effort: bool
+    traits: Traits
+    feeds_auc: bool
+    after: list[str] | None = None
+    """For a cumulative attack: those whose survivors it saw. None if it saw all images."""
     files: list[str] = field(default_factory=list)
     observed: Observed = field(default_factory=Observed)
 
 
 @dataclass
 class ModelEntry:
-    """One model on one data set. `attacks` also lists the clean, calibration and ood passes."""
+    """One model from one seed, on one data set under one threat.
+
+    `attacks` also lists the clean, calibration and ood passes.
+    """
 
     model: str
     dataset: str
+    threat: str
+    seed: int
     weights_hash: str
     code_hash: str
     weights_file: str | None
@@ -107,11 +135,17 @@ class ModelEntry:
     history: list[dict[str, float]]
     attacks: dict[str, AttackEntry] = field(default_factory=dict)
     not_applied: list[str] | None = None
-    """The run's attacks that were not meant for this model. None before release 0.2.1."""
+    """The run's attacks that were not meant for this model. None in format 1."""
     shape: list[int] | None = None
-    """That of the images as this model sees them. None before release 0.2.1."""
+    """That of the images as this model sees them. None in format 1."""
     logits_place: str | None = None
     """Which of its outputs was read, if it has several."""
+    probe: Observed | None = None
+    """The passes that were spent on probing it. None in format 1."""
+    finished: int | None = None
+    """In a run that was cut short by time, how many of the evaluated images were finished."""
+    certificates: dict[str, list[str]] = field(default_factory=dict)
+    """The record files of each method that proves images robust."""
 
 
 @dataclass
@@ -121,30 +155,58 @@ class Manifest:
     models: list[str]
     attacks: list[str]
     norm: str
+    """The name of the threat."""
     eps_units: str
     seed: int
     device: str
     versions: dict[str, str]
+    threats: dict[str, ThreatEntry]
     datasets: list[DatasetEntry]
     entries: list[ModelEntry] = field(default_factory=list)
     failures: list[dict[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     adversarial: dict[str, str] = field(default_factory=dict)
     """The checksum of each file of saved adversarial images."""
+    target: str | None = None
+    """The class that the attacker aims at, or "random". None stands for any wrong class."""
     complete: bool = False
     format: int = FORMAT
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Manifest":
         manifest = cls(**values)
+        manifest.threats = {name: ThreatEntry(**each) for name, each in values["threats"].items()}
         manifest.datasets = [DatasetEntry(**item) for item in values["datasets"]]
-        manifest.entries = [ModelEntry(**item) for item in values["entries"]]
-        for entry, item in zip(manifest.entries, values["entries"], strict=True):
-            entry.diagnosis = Diagnosis(**item["diagnosis"])
-            entry.attacks = {name: AttackEntry(**each) for name, each in item["attacks"].items()}
-            for name, attack in entry.attacks.items():
-                attack.observed = Observed(**item["attacks"][name].get("observed", {}))
+        manifest.entries = [*map(_model_entry, values["entries"])]
         return manifest
+
+    def as_json(self) -> dict[str, Any]:
+        def with_lists(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: sorted(v) if isinstance(v, frozenset) else v for key, v in items}
+
+        return asdict(self, dict_factory=with_lists)
+
+    def beyond_this_release(self) -> list[str]:
+        """What the format has room for, and no table here could show rightly."""
+        uses = {
+            "several threats": len(self.threats) > 1,
+            "a target": self.target is not None,
+            "several seeds": len({entry.seed for entry in self.entries}) > 1,
+            "a time limit": any(entry.finished is not None for entry in self.entries),
+            "certificates": any(entry.certificates for entry in self.entries),
+        }
+        return [name for name, used in uses.items() if used]
 
     def dataset(self, name: str) -> DatasetEntry:
         return next(dataset for dataset in self.datasets if dataset.name == name)
+
+
+def _model_entry(values: dict[str, Any]) -> ModelEntry:
+    entry = ModelEntry(**values)
+    entry.diagnosis = Diagnosis(**values["diagnosis"])
+    entry.probe = Observed(**values["probe"]) if values.get("probe") else None
+    entry.attacks = {name: AttackEntry(**each) for name, each in values["attacks"].items()}
+    for attack, each in zip(entry.attacks.values(), values["attacks"].values(), strict=True):
+        attack.traits = Traits(**each["traits"])
+        attack.observed = Observed(**each.get("observed", {}))
+    return entry

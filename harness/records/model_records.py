@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from harness.core.traits import Kind
 from harness.records.columns import Columns
 from harness.records.completeness import Gap, gaps_in_worst_case
 from harness.records.folder import RunFolder
-from harness.records.manifest import DatasetEntry, ModelEntry
-from harness.records.schema import CALIBRATION, CLEAN, RESERVED_ATTACKS, WORST_CASE, Array
+from harness.records.manifest import DatasetEntry, Manifest, ModelEntry, ThreatEntry
+from harness.records.schema import CALIBRATION, CARRIED, CLEAN, RESERVED_ATTACKS, WORST_CASE, Array
 from harness.records.thresholds import Detectors, calibrate
 
 TELLING_SHARE = 0.002
@@ -29,10 +30,11 @@ class ModelRecords:
     folder: RunFolder
     entry: ModelEntry
     dataset: DatasetEntry
+    threat: ThreatEntry
     gaps: Sequence[Gap] = ()
     units: str | None = None
     _records: dict[str, Columns] = field(default_factory=dict, repr=False)
-    _correct: dict[str, Array] = field(default_factory=dict, repr=False)
+    _unbroken: dict[str, Array] = field(default_factory=dict, repr=False)
 
     @property
     def names(self) -> dict[str, str]:
@@ -60,12 +62,22 @@ class ModelRecords:
         seen = (attack.observed for attack in self.entry.attacks.values())
         return any(each.lacks_gradients(self.dataset.evaluated) for each in seen)
 
-    def of_family(self, *families: str) -> list[str]:
-        return [name for name in self.attacks if self.entry.attacks[name].family in families]
+    @property
+    def minimising(self) -> list[str]:
+        return [name for name in self.attacks if self.entry.attacks[name].traits.minimises]
 
-    def named(self, *kinds: str) -> list[str]:
-        """The attacks of these names, whatever their options."""
-        return [name for name in self.attacks if name.partition(":")[0] in kinds]
+    def kind(self, attack: str) -> Kind:
+        return self.entry.attacks[attack].traits.kind
+
+    def of_kind(self, *kinds: Kind) -> list[str]:
+        return [name for name in self.attacks if self.kind(name) in kinds]
+
+    def after(self, attack: str) -> list[str] | None:
+        """The attacks whose survivors it saw, or None if it saw all images."""
+        return None if attack == WORST_CASE else self.entry.attacks[attack].after
+
+    def is_cumulative(self, attack: str) -> bool:
+        return self.after(attack) is not None
 
     def records(self, attack: str) -> Columns:
         if attack not in self._records:
@@ -106,34 +118,49 @@ class ModelRecords:
         return ~np.isin(self.clean["index"], used["index"][used["split"] == "test"])
 
     def correct(self, attack: str) -> Array:
-        if attack not in self._correct:
-            if attack == WORST_CASE:
-                assert self.has_worst_case, "a worst case over missing attacks would flatter"
-                self._correct[attack] = self.survivors(self.attacks)
-            else:
-                answers = self.records(attack)["prediction"]
-                self._correct[attack] = answers == self.clean["label"].to_numpy()
-        return self._correct[attack]
+        """Its row in the tables. A cumulative attack's counts the attacks before it too."""
+        if attack == WORST_CASE:
+            assert self.has_worst_case, "a worst case over missing attacks would flatter"
+            if attack not in self._unbroken:
+                self._unbroken[attack] = self.survivors(self.attacks)
+            return self._unbroken[attack]
+        if (earlier := self.after(attack)) is not None:
+            return self.survivors([*earlier, attack])
+        return self._unbroken_by(attack)
 
     def survivors(self, attacks: list[str]) -> Array:
-        """Correct unattacked, and under each of these attacks at this budget and all smaller."""
+        """Correct unattacked, and broken by none of these within this budget.
+
+        A cumulative attack counts here only for the images that it broke itself.
+        """
         alive = np.tile(is_correct(self.clean), (len(self.budgets), 1))
         for attack in attacks:
-            alive &= self.correct(attack)
-        return np.asarray(np.logical_and.accumulate(alive))
+            alive &= self._unbroken_by(attack)
+        return np.asarray(np.logical_and.accumulate(alive)) if self.threat.nested else alive
 
     def broken_only_by(self, attacks: list[str]) -> Array:
         left = self.survivors([name for name in self.attacks if name not in attacks])
         return left & ~self.survivors(attacks)
 
+    def _unbroken_by(self, attack: str) -> Array:
+        if attack not in self._unbroken:
+            records = self.records(attack)
+            self._unbroken[attack] = records["prediction"] == self.clean["label"].to_numpy()
+            if self.is_cumulative(attack):
+                self._unbroken[attack] |= records[CARRIED]
+        return self._unbroken[attack]
+
     def _names(self, attack: str) -> dict[str, str]:
-        return self.names | {"attack": attack} | ({"eps_units": self.units} if self.units else {})
+        names = self.names | {"attack": attack, "threat": self.entry.threat}
+        return names | ({"eps_units": self.units} if self.units else {})
+
+
+def records_of(folder: RunFolder, manifest: Manifest, entry: ModelEntry) -> ModelRecords:
+    dataset, threat = manifest.dataset(entry.dataset), manifest.threats[entry.threat]
+    missing = gaps_in_worst_case(manifest, entry)
+    return ModelRecords(folder, entry, dataset, threat, missing, manifest.eps_units)
 
 
 def each_model(folder: RunFolder) -> Iterator[ModelRecords]:
     manifest = folder.finished_manifest()
-    for entry in manifest.entries:
-        missing = gaps_in_worst_case(manifest, entry)
-        yield ModelRecords(
-            folder, entry, manifest.dataset(entry.dataset), missing, manifest.eps_units
-        )
+    return (records_of(folder, manifest, entry) for entry in manifest.entries)

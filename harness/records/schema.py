@@ -18,6 +18,9 @@ COMBINED = "combined"
 BASELINES = (MAX_SOFTMAX, INPUT_ENERGY)
 RESERVED_SIGNALS = (*BASELINES, COMBINED)
 
+CARRIED = "carried"
+"""A cumulative attack's column. Where it holds, the image had fallen and the row is a copy."""
+
 OBSERVED = b"observed"
 """The key, in a record file's metadata, of what the model did during that work item."""
 

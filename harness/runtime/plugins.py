@@ -9,18 +9,19 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from harness.core.errors import InputError, describe
-from harness.core.registry import ATTACKS, MODELS
+from harness.core.registry import ATTACKS, MODELS, THREATS
 from harness.core.sources import IMPORTED_WITH, is_users
 from harness.core.storage import digest
 from harness.runtime.crashes import watched
 
+_REGISTRIES = (MODELS, ATTACKS, THREATS)
 _loaded_entry_points: set[tuple[str, str]] = set()
 
 
 def load_plugins(plugins: Sequence[str]) -> list[str]:
     """Register installed packages' names, import these plugins, and return what went wrong."""
     problems: list[str] = []
-    with MODELS.collecting(problems), ATTACKS.collecting(problems):
+    with MODELS.collecting(problems), ATTACKS.collecting(problems), THREATS.collecting(problems):
         for plugin in [*_register_entry_points(), *plugins]:
             path = Path(plugin).expanduser()
             is_file = plugin.lower().endswith(".py") or path.is_file()
@@ -46,8 +47,8 @@ def load_plugins(plugins: Sequence[str]) -> list[str]:
 def _register_entry_points() -> list[str]:
     """`name = "module:attribute"` is registered unimported. Bare modules are returned."""
     modules = []
-    for registry, group in ((MODELS, "advharness.models"), (ATTACKS, "advharness.attacks")):
-        for point in entry_points(group=group):
+    for registry in _REGISTRIES:
+        for point in entry_points(group=f"advharness.{registry.kind}s"):
             if not point.attr:
                 modules.append(point.module)
             elif (point.name, point.value) not in _loaded_entry_points:
@@ -69,8 +70,8 @@ def _import_file(path: Path) -> None:
     name = f"{path.stem.replace('.', '_')}_{digest(str(path))[:6]}"
     for stale in [name, *IMPORTED_WITH.pop(name, [])]:
         sys.modules.pop(stale, None)
-        MODELS.forget(stale)
-        ATTACKS.forget(stale)
+        for registry in _REGISTRIES:
+            registry.forget(stale)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_loader(name, loader=None, origin=str(path))

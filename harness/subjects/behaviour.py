@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.core.frozen_model import FrozenModel
-from harness.core.threat import per_image
+from harness.core.tensors import per_image
 from harness.records.evidence import Evidence
 from harness.runtime.environment import seed_everything
 from harness.subjects.subject import Subject

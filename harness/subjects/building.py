@@ -21,8 +21,6 @@ from harness.core.registry import MODELS, Choice
 from harness.core.sources import code_hash
 from harness.core.storage import digest, file_digest
 from harness.data.splits import Dataset
-from harness.models.exported import load_exported
-from harness.models.hub import HUBS, load_pretrained
 from harness.runtime.environment import seed_everything, use_exact_kernels
 from harness.subjects.checkpoint_files import is_torchscript
 from harness.subjects.checkpoints import load_weights
@@ -55,6 +53,7 @@ class Source:
     file: Path | None = None
     weights: Path | None = None
     weights_key: str | None = None
+    logits_place: str | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -75,13 +74,7 @@ class Built:
 
 
 def named_source(text: str, offline: bool) -> Source:
-    hub, _, identifier = text.partition(":")
-    if hub.lower() in HUBS and identifier:
-        name = f"{hub.lower()}:{identifier}"
-        return Source(name, lambda dataset: load_pretrained(name, dataset, offline))
     path = Path(text).expanduser()
-    if path.suffix.lower() == ".pt2":
-        return Source(path.stem, partial(load_exported, path), file=path)
     if path.is_file() and not MODELS.knows(text):
         if is_torchscript(path):
             raise InputError(
@@ -94,8 +87,20 @@ def named_source(text: str, offline: bool) -> Source:
         )
     choice = MODELS.choose(text)
     factory = choice.entry.load()
-    require_options(choice, factory, "dataset")
-    return Source(choice.name, partial(factory, **choice.options), defined_by=factory)
+    if choice.matched is None:
+        require_options(choice, factory, "dataset")
+        return Source(choice.name, partial(factory, **choice.options), defined_by=factory)
+    file = path if choice.entry.is_file_format else None
+    if "offline" in inspect.signature(factory).parameters:
+        factory = partial(factory, offline=offline)
+    require_options(choice, factory, "dataset", "identifier")
+
+    def load(dataset: DatasetInfo) -> Any:
+        return factory(dataset, file or choice.matched, **choice.options)
+
+    # What a built-in loader loads is not built in, so it must pass a replay like any user's model.
+    defined_by = None if choice.entry.is_built_in else choice.entry.load()
+    return Source(file.stem if file else choice.name, load, defined_by, file)
 
 
 def require_options(choice: Choice, factory: Callable[..., Any], *arguments: object) -> None:
@@ -105,7 +110,9 @@ def require_options(choice: Choice, factory: Callable[..., Any], *arguments: obj
     except TypeError as error:
         names = list(inspect.signature(factory).parameters)[len(arguments) :]
         fix = f"Its options are: {', '.join(names) or 'none'}."
-        if arguments and not choice.options:
+        if choice.matched is not None and not choice.options:
+            fix = "The factory of a name with a star must also take what the star stands for."
+        elif arguments and not choice.options:
             fix = "A model's factory takes one argument, the DatasetInfo."
         raise InputError(f"Cannot build '{choice.name}': {error}. {fix}") from error
     choice.apply_types(factory)
@@ -135,11 +142,13 @@ def build_adapter(
     module = _private_module(source, info)
     use_exact_kernels()  # training code often asks for fast ones as it is imported
     adapter = module if isinstance(module, ModelAdapter) else ModuleAdapter(info, module)
+    adapter._logits_place = source.logits_place
     notes: tuple[str, ...] = ()
     if source.weights:
         notes = load_weights(adapter, source.weights, source.name, source.weights_key)
     if source.file:
-        return adapter, digest(file_digest(source.file)), notes
+        loader = [code_hash([source.defined_by])] if source.defined_by else []
+        return adapter, digest(file_digest(source.file), *loader), notes
     parts = {type(part) for part in adapter.modules()}
     return adapter, code_hash([*parts, *filter(None, [source.defined_by])]), notes
 

@@ -15,10 +15,11 @@ from harness.core.faults import has_no_derivative
 from harness.core.frozen_model import FrozenModel
 from harness.core.losses import predicted
 from harness.core.repeatability import DRAWS, differing, is_random, rounding_of
-from harness.core.threat import Threat
+from harness.core.threat import Ball, Threat
 from harness.data.splits import shuffled
 from harness.records.manifest import Diagnosis
 from harness.subjects.feeding import kind_of_output
+from harness.threats.linf import Linf
 
 
 def diagnose(
@@ -32,7 +33,8 @@ def diagnose(
     tolerance = rounding_of(model)
     finite = logits[logits.isfinite().all(1)]
     spread = (finite.amax(1) - finite.amin(1)).median().item() if len(finite) else 0.0
-    task = AttackTask(model, images, labels, threat, shuffled(len(images), 0), exhaustive=True)
+    ball = threat if isinstance(threat, Ball) and threat.reaches_every_image else Linf()
+    task = AttackTask(model, images, labels, ball, shuffled(len(images), 0), never_give_up=True)
     scores = model.scores(torch.cat([images, (images + 0.2 * task.uniform()).clamp(0, 1)]))
     seen = Diagnosis(
         probed=len(images),
@@ -67,7 +69,7 @@ def _with_gradients(seen: Diagnosis, task: AttackTask) -> Diagnosis:
         zero_gradients=int((gradient == 0).all(1).sum()),
         nan_gradients=int(gradient.isnan().any(1).sum()),
         # With random outputs, an early stop would settle for one lucky draw.
-        unbounded_survivors=_unbounded_survivors(replace(task, thorough=seen.random)),
+        unbounded_survivors=_unbounded_survivors(replace(task, past_boundary=seen.random)),
         flat_signals=_flat_signals(task.model, task.images),
     )
 

@@ -10,6 +10,7 @@ from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.core.frozen_model import FrozenModel
 from harness.core.storage import digest
+from harness.core.tally import Tally
 from harness.core.threat import Threat
 from harness.data.class_mapping import ClassMap, map_classes
 from harness.data.splits import Dataset, Indices, Split, shuffled
@@ -29,6 +30,8 @@ class Subject:
     device: torch.device
     settings: Settings
     model: FrozenModel = field(init=False)
+    probing: Tally = field(init=False)
+    """Counts the passes that belong to no work item."""
     signals: tuple[str, ...] = field(init=False)
     classes: ClassMap = field(init=False)
     diagnosis: Diagnosis = field(init=False)
@@ -42,7 +45,7 @@ class Subject:
         self._views: dict[int, Split] = {}
         self.weights = Weights(built, self.device, fresh=self.settings.fresh)
         feeding = find_feeding(self.name, adapter, self.probe()[0], self.settings.batch_size)
-        self.model = feeding.model
+        self.model, self.probing = feeding.model, feeding.model.tally
         self.signals = () if self.settings.no_detection else feeding.signals
         try:
             self.classes = map_classes(self.data, self.name, feeding.outputs, adapter.class_names)
@@ -60,7 +63,7 @@ class Subject:
         return self.built.name
 
     @property
-    def thorough(self) -> bool:
+    def past_boundary(self) -> bool:
         # With random outputs, an early stop would settle for one lucky draw.
         return bool(self.signals) or self.diagnosis.random
 
@@ -87,6 +90,7 @@ class Subject:
     def examine(self, threat: Threat, *, random: bool = False) -> None:
         """Diagnose the trained model. `random` says that it is known to be."""
         seed_everything(0)
+        self.model.tally = self.probing
         self.diagnosis = diagnose(self.model, *self.labelled_probe(), threat, random=random)
         self.weights_hash = state_hash(self.built.adapter.state_dict())
 

@@ -1,1 +1,40 @@
-"""What attacks and models are written with."""
+"""What the built-in attacks, threats and models are written with. Plugins may use all of it."""
+
+from harness.core.adapter import Normalize, resize
+from harness.core.errors import describe
+from harness.core.extras import import_extra
+from harness.core.framing import frame
+from harness.core.losses import likeliest_rivals, log_odds, of_class, rivals
+from harness.core.tensors import movable, per_image, pick, unit_length
+from harness.toolkit.frontier import Frontier
+from harness.toolkit.search import (
+    Best,
+    SearchAttack,
+    Walk,
+    came_near,
+    require_counts,
+    side_by_side,
+)
+
+__all__ = [
+    "Best",
+    "Frontier",
+    "Normalize",
+    "SearchAttack",
+    "Walk",
+    "came_near",
+    "describe",
+    "frame",
+    "import_extra",
+    "likeliest_rivals",
+    "log_odds",
+    "movable",
+    "of_class",
+    "per_image",
+    "pick",
+    "require_counts",
+    "resize",
+    "rivals",
+    "side_by_side",
+    "unit_length",
+]

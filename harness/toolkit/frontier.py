@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from harness.core.attack import AttackTask, Proposal
-from harness.core.threat import pick
+from harness.core.tensors import pick
 from harness.toolkit.search import Best, Walk, came_near, rows_where, time_to_drop
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.losses import margin
-from harness.core.threat import pick
+from harness.core.goal import Goal
+from harness.core.tensors import pick
 
 _LATE = 0.8
 # Dropping rows makes a GPU wait for a count. In between, finished rows are frozen.
@@ -27,7 +27,7 @@ class Walk(Generic[Eps]):
     eps: Eps
     steps: int
     clean: Tensor
-    labels: Tensor
+    goal: Goal
     current: Tensor
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +46,7 @@ class Walk(Generic[Eps]):
 
     def keep(self, kept: Tensor) -> None:
         for item in fields(self):
-            if isinstance(value := getattr(self, item.name, None), Tensor):
+            if isinstance(value := getattr(self, item.name, None), Tensor | Goal):
                 setattr(self, item.name, value[kept])
 
 
@@ -69,6 +69,9 @@ class Best:
     def standing(self, closed: float = 0) -> Tensor:
         """The unbroken rows that have closed this share of the clean image's gap."""
         return rows_where((self.score <= 0) & came_near(closed, self.score, self.clean_score))
+
+    def every_row(self) -> Tensor:
+        return torch.arange(len(self.score), device=self.score.device)
 
     def consider(self, images: Tensor, score: Tensor) -> None:
         """Take each of these images, one for each row, if it beats the best so far."""
@@ -128,7 +131,7 @@ class Best:
 class SearchAttack(Attack):
     """An attack that improves a `Best`.
 
-    Unless the task is thorough, one `Best` serves all budgets: a broken image is carried upwards
+    Unless its images feed an AUC, one `Best` serves all budgets: a broken image is carried upwards
     for free, and the others start from where the smaller budget left them.
     """
 
@@ -140,17 +143,17 @@ class SearchAttack(Attack):
 
     def gives_up(self, task: AttackTask) -> bool:
         """Whether images that stay far from the boundary get less effort."""
-        return not (self.exhaustive or task.exhaustive)
+        return not (self.exhaustive or task.never_give_up)
 
     def needed(self, task: AttackTask, closed: float) -> float:
         """The share of its gap that an image must have closed to earn a longer run."""
         return closed if self.gives_up(task) else 0
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
-        clean_score = margin(task.model.logits(task.images), task.labels)
+        clean_score = task.goal.margin(task.model.logits(task.images))
         best = Best(task, clean_score)
         for eps in budgets:
-            if self.full_effort(task.thorough):
+            if self.traits.feeds_auc(task.past_boundary):
                 best = Best(task, clean_score)
             yield self.propose(task, eps, best)
 
@@ -158,9 +161,6 @@ class SearchAttack(Attack):
         best.late.zero_()
         self.search(task, eps, best)
         return Proposal(best.images.clone(), best.late.clone())
-
-    def full_effort(self, thorough: bool) -> bool:
-        return thorough
 
 
 def came_near(share: float, score: Tensor, clean_score: Tensor) -> Tensor:
@@ -177,10 +177,6 @@ def rows_where(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
 
 
-def every_row(task: AttackTask) -> Tensor:
-    return torch.arange(len(task.images), device=task.images.device)
-
-
 def side_by_side(task: AttackTask, rows: Tensor, runs: int) -> Iterator[Tensor]:
     """Groups of these rows, as runs × rows, that take no more memory than the task or a batch."""
     size = max(1, max(len(task.images), task.model.batch_size) // runs)
@@ -189,6 +185,7 @@ def side_by_side(task: AttackTask, rows: Tensor, runs: int) -> Iterator[Tensor]:
 
 
 def require_counts(**counts: object) -> None:
+    """Refuse options that are not whole numbers above 0."""
     for name, value in counts.items():
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name} must be a whole number above 0")

@@ -7,10 +7,10 @@ from harness.config.settings import Settings
 from harness.core.attack import AttackTask
 from harness.core.frozen_model import FrozenModel
 from harness.core.registry import MODELS
-from harness.core.threat import Threat
 from harness.engine.cluster import Cluster, gpu_for
-from harness.engine.work import ModelsAndAttacks
-from harness.planning.setup import make_attack
+from harness.engine.work import SharedObjects
+from harness.planning.attacks import make_attack
+from harness.planning.threats import make_threat
 from harness.training.augment import augment, perturb
 from tests.support import counts, digits, first, linear_model, measure, task_for
 
@@ -25,10 +25,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def test_no_attack_makes_a_tensor_on_the_default_device(name, norm):
     """With "meta" as the default, a tensor that would be left on the CPU of a GPU machine fails."""
     target = FrozenModel(MODELS.choose("kcn-gp").entry.load()(INFO).eval())
-    images, attack = torch.rand(3, 3, 4, 4), make_attack(name)[1]
-    labels, threat = target.logits(images).argmax(1), Threat(norm, (0.1, 0.2, 0.3))
+    images, attack = torch.rand(3, 3, 4, 4), make_attack(name).attack
+    labels, threat = target.logits(images).argmax(1), make_threat(norm).in_units_of((0.1, 0.2, 0.3))
     task = AttackTask(
-        target, images, labels, threat, np.arange(3), exhaustive=True, limits={"entropy": 0.1}
+        target, images, labels, threat, np.arange(3), never_give_up=True, limits={"entropy": 0.1}
     )
     with torch.device("meta"):
         proposal = next(attack.sweep(task, [0.01]))
@@ -54,7 +54,7 @@ def test_dropping_images_less_often_as_on_a_gpu_changes_nothing(monkeypatch, nam
     task.model.dtype = torch.float64
 
     def images():
-        return torch.stack([p.images for p in make_attack(name)[1].sweep(task, [0.05, 0.1])])
+        return torch.stack([p.images for p in make_attack(name).attack.sweep(task, [0.05, 0.1])])
 
     often = images()
     monkeypatch.setattr("harness.toolkit.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
@@ -84,7 +84,9 @@ def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatc
     target = FrozenModel(MODELS.choose("kcn-gp").entry.load()(INFO).eval().requires_grad_(False))
     images = torch.rand(3, 3, 4, 4)
     labels = target.logits(images).argmax(1)
-    task = AttackTask(target, images, labels, Threat(norm), np.arange(3), limits={"entropy": 0.1})
+    task = AttackTask(
+        target, images, labels, make_threat(norm), np.arange(3), limits={"entropy": 0.1}
+    )
     for module in ("search", "frontier"):
         monkeypatch.setattr(f"harness.core.{module}.time_to_drop", lambda *_: False)
     # Every image stays near, so that each attack makes all of its runs.
@@ -94,7 +96,7 @@ def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatc
 
     def reads(steps):
         with HostReads() as mode:
-            next(make_attack(f"{name}={steps}")[1].sweep(task, [1e-6]))
+            next(make_attack(f"{name}={steps}").attack.sweep(task, [1e-6]))
         return mode.count
 
     assert 0 < reads(12) == reads(24)
@@ -111,7 +113,7 @@ class EarlyReturns(torch.overrides.TorchFunctionMode):
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.08), ("l2", 0.7)])
 def test_square_waits_for_its_copies_on_devices_other_than_cuda(norm, eps):
     task = task_for(linear_model(), first(digits()["test"], 10), norm)
-    attack = make_attack("square:queries=50")[1]
+    attack = make_attack("square:queries=50").attack
     with EarlyReturns():
         images = next(attack.sweep(task, [eps])).images
     assert torch.equal(images, next(attack.sweep(task, [eps])).images)
@@ -120,7 +122,7 @@ def test_square_waits_for_its_copies_on_devices_other_than_cuda(norm, eps):
 def test_models_return_to_their_device_after_a_cluster_is_closed():
     target = task_for(linear_model(), first(digits()["test"], 1)).model
     cluster = Cluster(
-        Settings(), ModelsAndAttacks({("data", "model"): target}, {}), torch.device("meta")
+        Settings(), SharedObjects({("data", "model"): target}, {}, {}), torch.device("meta")
     )
     cluster.close()
     assert all(weight.is_meta for weight in target.adapter.parameters())

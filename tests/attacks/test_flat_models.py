@@ -67,8 +67,8 @@ def test_fabs_iterates_are_the_references(steps):
 
     logits = task.model.logits(task.images)
     rows = (logits.argmax(1) == task.labels).nonzero().squeeze(1)
-    clean, labels, targets = task.images[rows], task.labels[rows], logits.topk(2).indices[rows, 1]
-    walk = BoundaryWalk(task, 0, steps - 1, clean, labels, clean, targets, kept=0.9)
+    clean, goal, targets = task.images[rows], task.goal[rows], logits.topk(2).indices[rows, 1]
+    walk = BoundaryWalk(task, 0, steps - 1, clean, goal, clean, targets, kept=0.9)
     images = clean_hits(task, logits, 0).pursue(walk, rows, stop_early=False).images
     assert (task.threat.size(images - clean) > 0).float().mean() > 0.9
     # Rounding at a kink may send an image another way.

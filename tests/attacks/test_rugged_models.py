@@ -9,7 +9,7 @@ from torch import nn
 
 import harness
 from harness.attacks.fab import shortest_step
-from harness.core.threat import Threat
+from harness.planning.threats import make_threat
 from harness.reports import accuracy_figures
 from tests.support import Wrapped, codes, counts, digits, first, linear_model, measure, record_files
 
@@ -30,7 +30,7 @@ def test_fabs_step_is_the_optimum_that_scipy_finds(norm, seed):
         plane = {"type": "eq", "fun": lambda step: slope @ (step * scale) - rise}
         least = minimize(lambda d: d @ d, 0 * image, bounds=box, constraints=plane).fun ** 0.5
 
-    threat = Threat(norm, (0.5, 1.0, 2.0))
+    threat = make_threat(norm).in_units_of((0.5, 1.0, 2.0))
     images, gradient = (torch.tensor(values).float().view(1, 3, 2, 2) for values in (image, slope))
     step = shortest_step(images, gradient, torch.tensor([rise]).float(), threat)
     assert (gradient * step).sum().item() == pytest.approx(rise, rel=1e-4)
@@ -40,7 +40,7 @@ def test_fabs_step_is_the_optimum_that_scipy_finds(norm, seed):
 def test_fabs_step_stays_finite_and_in_range_when_the_boundary_is_out_of_reach():
     images = torch.full((2, 1, 1, 3), 0.25)
     gradient = torch.tensor([[1.0, -1, 0], [0, 0, 0]]).view_as(images)
-    step = shortest_step(images, gradient, torch.tensor([9.0, 9.0]), Threat("l2"))
+    step = shortest_step(images, gradient, torch.tensor([9.0, 9.0]), make_threat("l2"))
     assert step.flatten(1).tolist() == [[0.75, -0.25, 0], [0, 0, 0]]
 
 

@@ -70,7 +70,7 @@ def test_of_several_runs_on_one_image_the_best_is_kept_whole():
             return self.current, scores
 
     start = shades.view(-1, 1, 1, 1).expand_as(task.images[rows])
-    walk = Scripted(task, 1.0, 0, task.images[rows], task.labels[rows], start)
+    walk = Scripted(task, 1.0, 0, task.images[rows], task.goal[rows], start)
     reached = best.pursue(walk, rows, stop_early=True)
     assert torch.equal(reached.score, scores)
     assert torch.equal(reached.images, start)

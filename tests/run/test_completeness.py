@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import harness
-from harness.planning.setup import Setup
+from harness.planning.models import build_models
 from tests.support import (
     KNOWN_PLUGIN,
     KNOWN_RUN,
@@ -185,13 +185,12 @@ class TestManifest:
 
     def test_a_job_that_another_overtook_is_refused(self, cli, monkeypatch):
         cli(f"{RUN} --out first")
-        build_models = Setup.build_models
 
-        def slowly(setup):
+        def slowly(*arguments):
             shutil.copytree("first", "run")
-            build_models(setup)
+            return build_models(*arguments)
 
-        monkeypatch.setattr(Setup, "build_models", slowly)
+        monkeypatch.setattr("harness.pipeline.build_models", slowly)
         cli(f"{RUN} --seed 1 --out run").refused("different run")
         assert record_files("run") == record_files("first")
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import distributed
 import pytest
 import torch
-from harness.run import cluster
 
+from harness.engine import cluster
 from tests.support import (
     KNOWN_COUNTS,
     KNOWN_DATA,

@@ -1,123 +1,116 @@
-"""Findings from how the attacks fared, alone and against each other."""
+"""Tests of how the attacks fared, alone and against each other."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from harness.analysis.findings import Finding, clearly_above
-from harness.analysis.findings.model import nan_outputs
-from harness.analysis.units import Units
+from harness.analysis.findings.case import Case, clearly_above
+from harness.core.traits import WHITE_BOX, Kind
 from harness.records.model_records import TELLING_SHARE, ModelRecords
 
-_WHITE_BOX = ("one-step", "iterative")
 _LATE_SHARE = 0.02
 
 
-def from_one_attack(model: ModelRecords, attack: str, units: Units) -> Iterator[Finding]:
-    records = model.records(attack)
-    if repaired := int(records["repaired"].sum()):
-        yield Finding(
-            "over-budget",
-            "warning",
-            f"{attack} proposed {repaired:,} images that were NaN, out of range or over budget. "
-            "They were projected back before being judged. Fix the attack.",
-        )
-    late = records["late"]
-    if late.any() and model.entry.attacks[attack].family != "adaptive":
-        # Images that another attack breaks anyway cannot move the worst case.
-        late = late & model.survivors([name for name in model.attacks if name != attack])
-    late = late.sum(1)
-    if late.max() > max(_LATE_SHARE * len(model.clean), 2):
-        yield Finding(
-            "not-converged",
-            "warning",
-            f"At ε = {units.short(model.budgets[late.argmax()])}, {late.max():,} images fell "
-            f"only in the last fifth of a run of {attack}, so a longer one would break more. "
-            "Raise its steps or queries, as in pgd:steps=200.",
-        )
-    yield from nan_outputs(model, records, f"under {attack}")
-    if model.entry.attacks[attack].family in _WHITE_BOX:
-        yield from _rise(model, attack, units)
-
-
-def _rise(model: ModelRecords, attack: str, units: Units) -> Iterator[Finding]:
-    correct = model.correct(attack)
-    accuracy, chance = correct.mean(1), 1 / len(model.entry.class_names)
-    # Large budgets turn images into noise, and guessing brings accuracy back up to chance.
-    rise = (accuracy - np.minimum.accumulate(accuracy)) * (accuracy > 1.5 * chance)
-    high = int(rise.argmax())
-    low = int(accuracy[: high + 1].argmin())
-    if clearly_above(correct[high], correct[low]):
-        yield Finding(
-            "accuracy-rises",
-            "warning",
-            f"Under {attack}, accuracy rises from {accuracy[low]:.1%} at ε = "
-            f"{units.short(model.budgets[low])} to {accuracy[high]:.1%} at "
-            f"{units.short(model.budgets[high])}. More budget cannot help a model, so the "
-            "attack is failing there. Read the worst case, with --preset standard.",
-        )
-
-
-def from_accuracy(model: ModelRecords, units: Units) -> Iterator[Finding]:
-    iterative = model.of_family("iterative")
-    white_box = model.of_family(*_WHITE_BOX)
-    for attack in model.of_family("transfer", "noise", "query", "one-step"):
-        family = model.entry.attacks[attack].family
-        # A long search may fairly beat a single step, so it is held against iterative attacks.
-        rivals = iterative if family in ("one-step", "query") else white_box
-        if not rivals:
-            continue
-        strong, weak = model.survivors(rivals), model.survivors([attack])
-        at = int((strong.mean(1) - weak.mean(1)).argmax())
-        if clearly_above(strong[at], weak[at]):
-            code = "one-step-beats-many" if family == "one-step" else "black-box-beats-white-box"
-            yield Finding(
-                code,
-                "warning",
-                f"At ε = {units.short(model.budgets[at])}, {attack} leaves "
-                f"{weak[at].mean():.1%} correct, but the better informed {' + '.join(rivals)} "
-                f"leaves {strong[at].mean():.1%}. The model's gradients mislead. Read the "
-                "worst case, with --preset standard.",
+def over_budget(case: Case) -> Iterator[str]:
+    for attack in case.model.attacks:
+        if repaired := int(case.model.records(attack)["repaired"].sum()):
+            yield (
+                f"{attack} proposed {repaired:,} images that were NaN, out of range or over "
+                "budget. They were projected back before being judged."
             )
-    yield from _flat_near_images(model, units)
-    yield from _queries_break_more(model, units)
-    if model.attacks and not iterative:
-        yield Finding(
-            "upper-bound",
-            "info",
-            "No built-in iterative white-box attack was run, so the accuracy under attack is only "
-            "an upper bound, and often a loose one. --preset standard gives a figure to rely on.",
-        )
 
 
-def _flat_near_images(model: ModelRecords, units: Units) -> Iterator[Finding]:
-    inside, outside = model.named("pgd", "apgd"), model.named("fab")
-    if not (inside and outside):
+def not_converged(case: Case) -> Iterator[str]:
+    model = case.model
+    for attack in (name for name in model.attacks if not _was_continued(model, name)):
+        late = model.records(attack)["late"]
+        if late.any() and model.kind(attack) is not Kind.ADAPTIVE:
+            # Images that another attack breaks anyway cannot move the worst case.
+            late = late & model.survivors([name for name in model.attacks if name != attack])
+        late = late.sum(1)
+        if late.max() > max(_LATE_SHARE * len(model.clean), 2):
+            yield (
+                f"{case.at(late.argmax())} {late.max():,} images fell only in the last fifth of a "
+                f"run of {attack}, so a longer one would break more."
+            )
+
+
+def _was_continued(model: ModelRecords, attack: str) -> bool:
+    """Whether a later attack of its kind went on with the images that it left."""
+    return any(attack in (model.after(later) or ()) for later in model.of_kind(model.kind(attack)))
+
+
+def accuracy_rises(case: Case) -> Iterator[str]:
+    model, units = case.model, case.units
+    for attack in model.of_kind(*WHITE_BOX) if model.threat.nested else ():
+        correct = model.correct(attack)
+        accuracy, chance = correct.mean(1), 1 / len(model.entry.class_names)
+        # Large budgets turn images into noise, and guessing brings accuracy back up to chance.
+        rise = (accuracy - np.minimum.accumulate(accuracy)) * (accuracy > 1.5 * chance)
+        high = int(rise.argmax())
+        low = int(accuracy[: high + 1].argmin())
+        if clearly_above(correct[high], correct[low]):
+            yield (
+                f"Under {attack}, accuracy rises from {accuracy[low]:.1%} at ε = "
+                f"{units.short(model.budgets[low])} to {accuracy[high]:.1%} at "
+                f"{units.short(model.budgets[high])}. More budget cannot help a model, so the "
+                "attack is failing there."
+            )
+
+
+def black_box_beats_white_box(case: Case) -> Iterator[str]:
+    model = case.model
+    for attack in model.of_kind(Kind.TRANSFER, Kind.NOISE, Kind.QUERY):
+        # A long search may fairly beat a single step, so it is held against iterative attacks.
+        kinds = [Kind.ITERATIVE] if model.kind(attack) is Kind.QUERY else WHITE_BOX
+        yield from _beats(case, [attack], model.of_kind(*kinds), "the better informed")
+
+
+def one_step_beats_many(case: Case) -> Iterator[str]:
+    for attack in case.model.of_kind(Kind.ONE_STEP):
+        yield from _beats(case, [attack], case.model.of_kind(Kind.ITERATIVE), "the iterative")
+
+
+def flat_near_images(case: Case) -> Iterator[str]:
+    iterative, minimising = case.model.of_kind(Kind.ITERATIVE), case.model.minimising
+    outside = [name for name in iterative if name in minimising]
+    inside = [name for name in iterative if name not in minimising]
+    yield from _beats(case, outside, inside, "the search within the budget by")
+
+
+def _beats(case: Case, attacks: list[str], rivals: list[str], rivals_are: str) -> Iterator[str]:
+    if not (attacks and rivals):
         return
-    held, free = model.survivors(inside), model.survivors(outside)
-    at = int((held.mean(1) - free.mean(1)).argmax())
-    if clearly_above(held[at], free[at]):
-        yield Finding(
-            "flat-near-images",
-            "warning",
-            f"At ε = {units.short(model.budgets[at])}, {' + '.join(inside)} leaves "
-            f"{held[at].mean():.1%} correct, but {' + '.join(outside)}, which searches from "
-            f"outside the budget, leaves {free[at].mean():.1%}. The gradients near the images "
-            "mislead. Read the worst case; fab:exhaustive=true may lower it further.",
+    model = case.model
+    held, left = model.survivors(rivals), model.survivors(attacks)
+    # A cumulative attack never saw the images that its rivals broke, so its row builds on theirs.
+    went_on = any(set(model.after(name) or ()) & set(rivals) for name in attacks)
+    left = left & held if went_on else left
+    at = int((held.mean(1) - left.mean(1)).argmax())
+    if clearly_above(held[at], left[at]):
+        then = "brings that down to" if went_on else "leaves"
+        yield (
+            f"{case.at(at)} {rivals_are} {' + '.join(rivals)} leaves {held[at].mean():.1%} "
+            f"correct, but {' + '.join(attacks)} {then} {left[at].mean():.1%}."
         )
 
 
-def _queries_break_more(model: ModelRecords, units: Units) -> Iterator[Finding]:
-    queries = model.of_family("query")
+def queries_break_more(case: Case) -> Iterator[str]:
+    model, queries = case.model, case.model.of_kind(Kind.QUERY)
     # The verdicts on a random model differ between attacks by chance.
-    if not (queries and model.of_family("iterative")) or model.entry.diagnosis.random:
+    if not (queries and model.of_kind(Kind.ITERATIVE)) or model.entry.diagnosis.random:
         return
     broken = model.broken_only_by(queries).sum(1)
     if broken.max() > max(TELLING_SHARE * len(model.clean), 1):
-        yield Finding(
-            "queries-break-more",
-            "warning",
-            f"At ε = {units.short(model.budgets[broken.argmax()])}, {' + '.join(queries)} broke "
-            f"{broken.max():,} of {len(model.clean):,} images that no other attack did. The "
-            "gradients mislead on some images, so more queries may lower the worst case further.",
+        yield (
+            f"{case.at(broken.argmax())} {' + '.join(queries)} broke {broken.max():,} of "
+            f"{len(model.clean):,} images that no other attack did."
+        )
+
+
+def upper_bound(case: Case) -> Iterator[str]:
+    if case.model.attacks and not case.model.of_kind(Kind.ITERATIVE):
+        yield (
+            "No iterative white-box attack was run, so the accuracy under attack is only an upper "
+            "bound, and often a loose one."
         )

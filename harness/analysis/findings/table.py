@@ -1,0 +1,207 @@
+"""The one table of findings. A new one is a test and a line here, and a row in the docs."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.analysis.findings import attacks, detection, model, probe
+from harness.analysis.findings.case import Case
+from harness.records.manifest import Diagnosis
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Each test says what it saw. The finding's message is that, and then the advice."""
+
+    code: str
+    severity: Literal["error", "warning", "info"]
+    advice: str
+    of_probe: Callable[[Diagnosis], str] = lambda _: ""
+    of_run: Callable[[Case], Iterable[str]] = lambda _: ()
+    masking: bool = False
+    """It points to masked gradients."""
+    once: bool = False
+    """It is a fault of the model, which is said once however many attacks met it."""
+
+
+_RULES = [
+    # Its test is records/completeness.py, which also serves models that have no records.
+    Rule("failed", "error", "--debug shows any traceback."),
+    Rule(
+        "gradient-error",
+        "warning",
+        "Attacks that need a gradient fail until that is mended.",
+        of_probe=probe.gradient_error,
+        masking=True,
+    ),
+    Rule(
+        "zero-gradient",
+        "warning",
+        "That is not robustness. Look for no_grad, detach, rounding or a saturated softmax in "
+        "forward.",
+        of_probe=probe.zero_gradients,
+        of_run=model.zero_gradients,
+        masking=True,
+        once=True,
+    ),
+    Rule(
+        "coarse-outputs",
+        "warning",
+        "Return the scores from before the decision.",
+        of_probe=probe.coarse_outputs,
+        masking=True,
+    ),
+    Rule(
+        "saturated-outputs",
+        "warning",
+        "Return the logits from before it.",
+        of_probe=probe.saturated_outputs,
+        masking=True,
+    ),
+    Rule(
+        "nan-gradient",
+        "warning",
+        "Look for a root, logarithm or division at zero.",
+        of_probe=probe.nan_gradients,
+        of_run=model.nan_gradients,
+        masking=True,
+        once=True,
+    ),
+    Rule(
+        "unbounded-survivors",
+        "warning",
+        "A worst case without square means little, and one with it may still be too high.",
+        of_probe=probe.unbounded_survivors,
+        masking=True,
+    ),
+    Rule(
+        "probabilities",
+        "warning",
+        "Return the scores before the softmax, which cannot saturate.",
+        of_probe=probe.probabilities,
+    ),
+    Rule(
+        "log-probabilities",
+        "info",
+        "Return the scores before the softmax, which cannot saturate.",
+        of_probe=probe.log_probabilities,
+    ),
+    Rule(
+        "large-logits",
+        "info",
+        "The losses used here are not affected; distrust other tools' figures, and check for a "
+        "temperature.",
+        of_probe=probe.large_logits,
+    ),
+    Rule(
+        "random-output",
+        "warning",
+        "If that is not intended, look for dropout or noise in eval mode.",
+        of_probe=probe.random_output,
+    ),
+    Rule(
+        "batch-dependent",
+        "warning",
+        "Look for batch statistics or a reduction over the first axis.",
+        of_probe=probe.batch_dependent,
+    ),
+    Rule("predict-differs", "warning", "Make them agree.", of_probe=probe.predict_differs),
+    Rule(
+        "nan-output",
+        "warning",
+        "Look for a division by zero or an overflow.",
+        of_run=model.nan_outputs,
+        once=True,
+    ),
+    Rule("nan-signal", "warning", "Make it finite.", of_run=model.nan_signals, once=True),
+    Rule("over-budget", "warning", "Fix the attack.", of_run=attacks.over_budget),
+    Rule(
+        "not-converged",
+        "warning",
+        "Raise its steps or queries, as in pgd:steps=200.",
+        of_run=attacks.not_converged,
+    ),
+    Rule(
+        "accuracy-rises",
+        "warning",
+        "Read the worst case, with --preset standard.",
+        of_run=attacks.accuracy_rises,
+        masking=True,
+    ),
+    Rule(
+        "near-chance",
+        "warning",
+        "Likely causes: the model lacks its own normalisation (images arrive in [0, 1]), its "
+        "class order differs from the data's, or it has no weights.",
+        of_run=model.near_chance,
+    ),
+    Rule(
+        "class-order",
+        "warning",
+        "The model may number its classes otherwise. Give its adapter class_names, or number "
+        "the labels in its order.",
+        of_run=model.class_order,
+        once=True,
+    ),
+    Rule(
+        "black-box-beats-white-box",
+        "warning",
+        "The model's gradients mislead. Read the worst case, with --preset standard.",
+        of_run=attacks.black_box_beats_white_box,
+        masking=True,
+    ),
+    Rule(
+        "one-step-beats-many",
+        "warning",
+        "The model's gradients mislead. Read the worst case, with --preset standard.",
+        of_run=attacks.one_step_beats_many,
+        masking=True,
+    ),
+    Rule(
+        "flat-near-images",
+        "warning",
+        "The gradients near the images mislead. Read the worst case; fab:exhaustive=true may "
+        "lower it further.",
+        of_run=attacks.flat_near_images,
+        masking=True,
+    ),
+    Rule(
+        "queries-break-more",
+        "warning",
+        "The gradients mislead on some images, so more queries may lower the worst case further.",
+        of_run=attacks.queries_break_more,
+        masking=True,
+    ),
+    Rule(
+        "upper-bound",
+        "info",
+        "Under linf and l2, --preset standard gives a figure to rely on.",
+        of_run=attacks.upper_bound,
+    ),
+    Rule(
+        "weak-detector",
+        "info",
+        "Do not count it as a defence on this evidence.",
+        of_run=detection.weak_detector,
+    ),
+    Rule(
+        "flat-signal",
+        "warning",
+        "Compute it with differentiable operations.",
+        of_run=detection.flat_signal,
+    ),
+    Rule(
+        "detector-evaded",
+        "info",
+        "Do not rely on it at that budget.",
+        of_run=detection.detector_evaded,
+    ),
+    Rule(
+        "detector-unchallenged",
+        "info",
+        "Under linf and l2, --preset standard adds the adaptive attack.",
+        of_run=detection.detector_unchallenged,
+    ),
+]
+RULES = {rule.code: rule for rule in _RULES}
+MASKING = tuple(rule.code for rule in _RULES if rule.masking)

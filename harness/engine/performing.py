@@ -1,0 +1,210 @@
+"""Doing one work item: the attack proposes, the judge decides, and this records."""
+
+import io
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from harness.core.adapter import Prediction
+from harness.core.attack import Attack, AttackTask
+from harness.core.frozen_model import FrozenModel
+from harness.core.losses import predicted
+from harness.core.repeatability import generator_states
+from harness.core.tally import Tally
+from harness.core.threat import Ball, Legal
+from harness.engine.fallen import Fallen
+from harness.engine.judging import doubt, judge, realized
+from harness.engine.proposing import Proposed, Task, proposals
+from harness.engine.watching import observe
+from harness.engine.work import Columns, SharedObjects, Work, WorkResult
+from harness.records import saved_images
+from harness.records.evidence import Evidence
+from harness.records.manifest import Observed
+from harness.records.schema import (
+    INPUT_ENERGY,
+    MAX_SOFTMAX,
+    OBSERVED,
+    Array,
+    signal_column,
+)
+from harness.subjects.behaviour import sketch
+
+_EXAMPLES = 6
+
+
+def perform(
+    work: Work, shared: SharedObjects, device: torch.device, scratch: Path | None = None
+) -> WorkResult:
+    """Saved images wait in a nameless file in the folder `scratch`."""
+    task, attack = _task(work, shared, device), shared.attacks.get(work.attack)
+    task.model.tally, task.model.draws = Tally(), work.draws
+    if work.is_sample:
+        return WorkResult(b"", evidence=_sample(task, proposals(work, task, attack, None)))
+    recorder = _Recorder(work, task)
+    if not work.save_images:
+        return recorder.record_all(attack)
+    others = {"eps": np.array(work.budgets), "index": work.indices, "clean": work.images.numpy()}
+    with ExitStack() as on_error:
+        file = on_error.enter_context(tempfile.TemporaryFile(dir=scratch))
+        with saved_images.writing(file, (len(work.budgets), *work.images.shape), others) as kept:
+            recorder.kept = kept
+            result = recorder.record_all(attack)
+            others |= recorder.kept_proposals
+        on_error.pop_all()
+    file.seek(0)
+    return replace(result, images=file)
+
+
+@dataclass
+class _Recorder:
+    work: Work
+    task: Task
+    kept: IO[bytes] | None = None
+    """Where the judged images go, if they are saved."""
+    kept_proposals: dict[str, Array] = field(default_factory=dict)
+    """Unless the threat is a ball, only these can show later that the images are legal."""
+    _examples: list[Columns] = field(default_factory=list)
+    _last: tuple[Tensor, Tensor] | None = None
+    _drew: bool = False
+
+    def record_all(self, attack: Attack | None) -> WorkResult:
+        work, task, fallen = self.work, self.task, None
+        if work.fallen is not None:
+            fallen = Fallen(work.fallen, work.indices, nested=task.threat.nested)
+        by_budget = []
+        for proposed in proposals(work, task, attack, fallen):
+            own = self._record(proposed)
+            by_budget.append(fallen.complete(proposed.eps, own) if fallen else own or {})
+        observed = observe(task.model, self._ask, self._last, drew=self._drew)
+        examples = _npz(self._examples, index=work.indices[:_EXAMPLES])
+        return WorkResult(_parquet(work, task.threat.name, by_budget, observed), examples)
+
+    def _record(self, proposed: Proposed) -> Columns | None:
+        """The rows of the images that were attacked at one budget, if there were any."""
+        (eps, rows, proposal), work, task = proposed, self.work, self.task
+        legal = _legal(task, proposed)
+        images = legal.images if rows is None else task.images.index_copy(0, rows, legal.images)
+        self._keep(images, proposed)
+        if not (count := len(legal.images)):
+            return None
+        generators = generator_states(images.device)
+        prediction = judge(task.model, images, work.seed, work.with_signals, rows)
+        self._drew = self._drew or generators != generator_states(images.device)
+        self._last = legal.images, prediction.logits
+        places = slice(None) if rows is None else rows.cpu().numpy()
+        radius, late = (proposal.radius, proposal.late) if proposal else (None, None)
+        columns = {
+            "eps": np.full(count, eps),
+            "index": work.indices[places],
+            "label": work.labels.numpy()[places],
+            "prediction": predicted(prediction.logits),
+            "perturbation": legal.size,
+            "radius": np.full(count, np.nan, np.float32) if radius is None else radius,
+            "late": np.zeros(count, bool) if late is None else late,
+            "repaired": legal.repaired,
+            **_signals(prediction, legal.images, work),
+        }
+        columns = {name: _to_numpy(values) for name, values in columns.items()}
+        columns["radius"] = columns["radius"].astype(np.float32)
+        columns["late"] = columns["late"].astype(bool)
+        return columns
+
+    def _keep(self, images: Tensor, proposed: Proposed) -> None:
+        eps, _, proposal = proposed
+        if eps in self.work.example_budgets:
+            self._examples.append(_example(self.task.model, images[:_EXAMPLES], eps))
+        if self.kept:
+            self.kept.write(images.contiguous().cpu().numpy().data)
+            if proposal and not isinstance(self.task.threat, Ball):
+                name = saved_images.proposals_name(self.work.budgets.index(eps))
+                self.kept_proposals[name] = _to_numpy(proposal.images)
+
+    def _ask(self, images: Tensor) -> Tensor:
+        return judge(self.task.model, images, self.work.seed, self.work.with_signals).logits
+
+
+def _legal(task: Task, proposed: Proposed) -> Legal:
+    eps, rows, proposal = proposed
+    clean = task.images if rows is None else task.images[rows]
+    if proposal is None:
+        nothing = clean.new_zeros(len(clean))
+        return Legal(clean, nothing, nothing.bool())
+    return realized(task.threat, clean, proposal.images, eps)
+
+
+def _sample(task: Task, by_budget: Iterator[Proposed]) -> Evidence:
+    """The passes tell a longer search from a shorter one, even if both find the same images."""
+    changes = [sketch(_legal(task, proposed).images - task.images) for proposed in by_budget]
+    return {"perturbations": np.concatenate(changes), "passes": np.array(task.model.tally.forward)}
+
+
+def _task(work: Work, shared: SharedObjects, device: torch.device) -> Task:
+    name = work.dataset.name
+    task = AttackTask(
+        shared.models[name, work.model],
+        work.images.to(device),
+        work.labels.to(device),
+        shared.threats[name],
+        work.indices,
+        work.seed,
+        work.past_boundary,
+        work.never_give_up,
+        work.limits,
+    )
+    if work.surrogate is None:
+        return task
+    model, labels = work.surrogate
+    source = replace(task, model=shared.models[name, model], labels=labels.to(device))
+    return replace(task, surrogate=source)
+
+
+def _signals(prediction: Prediction, images: Tensor, work: Work) -> Columns:
+    signals = {name: values.float() for name, values in prediction.signals.items()}
+    signals[MAX_SOFTMAX] = doubt(prediction.logits)  # the calibration error always needs it
+    if work.with_baselines:
+        mean, std = images.new_tensor(work.dataset.mean), images.new_tensor(work.dataset.std)
+        lengths = torch.linalg.vector_norm(images.flatten(2) - mean.unsqueeze(1), dim=2) / std
+        signals[INPUT_ENERGY] = lengths.square().sum(1) / images[0].numel()
+    return {signal_column(name): values for name, values in signals.items()}
+
+
+def _example(model: FrozenModel, images: Tensor, eps: float) -> Columns:
+    pictures = {"images": images, "reconstructions": model.reconstruct(images)}
+    return {"eps": eps} | {
+        name: _to_numpy(values.half()) for name, values in pictures.items() if values is not None
+    }
+
+
+def _to_numpy(values: Any) -> Any:
+    return values.detach().cpu().numpy().copy() if isinstance(values, Tensor) else values
+
+
+def _parquet(work: Work, threat: str, rows: list[Columns], observed: Observed) -> bytes:
+    columns = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    names = {"dataset": work.dataset.name, "split": work.split, "model": work.model}
+    names |= {"attack": work.attack, "threat": threat, "eps_units": work.units}
+    shared = {name: pa.repeat(value, len(columns["eps"])) for name, value in names.items()}
+    buffer = io.BytesIO()
+    repeating = [*shared, "eps", "index", "label", "prediction", "radius"]
+    table = pa.table(shared | columns, metadata={OBSERVED: json.dumps(asdict(observed))})
+    pq.write_table(table, buffer, use_dictionary=repeating)
+    return buffer.getvalue()
+
+
+def _npz(by_budget: list[Columns], **shared: Any) -> bytes | None:
+    if not by_budget:
+        return None
+    stacked: Columns = {name: np.stack([row[name] for row in by_budget]) for name in by_budget[0]}
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **stacked, **shared)
+    return buffer.getvalue()

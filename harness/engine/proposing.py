@@ -1,0 +1,96 @@
+"""Asking an attack for its proposals, on all images or on those that still stand."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.core.attack import Attack, AttackTask, Proposal
+from harness.core.errors import ModelError
+from harness.core.threat import Threat
+from harness.engine.fallen import Fallen
+from harness.engine.work import Work
+from harness.runtime.environment import seed_everything
+
+Task = AttackTask[Threat]
+
+
+class Proposed(NamedTuple):
+    eps: float
+    rows: Tensor | None
+    """The places of the images that were attacked. None stands for all."""
+    proposal: Proposal | None
+    """None where there was nothing to do: at the budget 0, or with no image standing."""
+
+
+def proposals(
+    work: Work, task: Task, attack: Attack | None, fallen: Fallen | None
+) -> Iterator[Proposed]:
+    """Each budget in turn. `fallen` is read anew for each, so the caller's verdicts count."""
+
+    def standing(eps: float) -> Tensor | None:
+        return torch.from_numpy(fallen.standing(eps)).to(task.images.device) if fallen else None
+
+    if 0 in work.budgets:
+        yield Proposed(0.0, standing(0), None)
+    budgets = [eps for eps in work.budgets if eps]
+    if attack is None or not budgets:
+        return
+    seed_everything(work.seed + int(work.indices[0]) + 1)
+    # One sweep can serve several budgets only on the same images, and survivors differ by budget.
+    is_one_sweep = fallen is None or (work.minimises and task.threat.nested)
+    for group in [budgets] if is_one_sweep else [[eps] for eps in budgets]:
+        seen = standing(group[0])
+        for eps, proposal in zip(group, _sweep(attack, task, seen, group), strict=True):
+            rows = standing(eps)
+            if proposal is not None and seen is not None and rows is not None:
+                proposal = _part_of(proposal, torch.isin(seen, rows)) if len(rows) else None
+            yield Proposed(eps, rows, proposal)
+
+
+def _sweep(
+    attack: Attack, task: Task, rows: Tensor | None, budgets: list[float]
+) -> Iterator[Proposal | None]:
+    if rows is not None and not len(rows):
+        yield from [None] * len(budgets)
+        return
+    count = 0
+    for count, proposal in enumerate(attack.sweep(_own_copy(task, rows), budgets), start=1):
+        if count > len(budgets):
+            break
+        yield _checked(proposal, len(task.images if rows is None else rows))
+    if count != len(budgets):
+        raise ModelError(f"sweep must yield one Proposal for each of its {len(budgets)} budgets.")
+
+
+def _checked(proposal: object, count: int) -> Proposal:
+    if not isinstance(proposal, Proposal):
+        raise ModelError("sweep must yield a harness.Proposal(images) for each budget.")
+    for name in ("late", "radius"):
+        if (value := getattr(proposal, name)) is not None and np.shape(value) != (count,):
+            raise ModelError(f"Proposal.{name} must be a tensor with one value for each image.")
+    return proposal
+
+
+def _own_copy(task: Task, rows: Tensor | None) -> Task:
+    """So that an attack that works in place cannot move the point that it is measured from."""
+    if rows is None:
+        return replace(task, images=task.images.clone(), labels=task.labels.clone())
+    return replace(
+        task,
+        images=task.images[rows],
+        labels=task.labels[rows],
+        indices=task.indices[rows.cpu().numpy()],
+        surrogate=task.surrogate and _own_copy(task.surrogate, rows),
+    )
+
+
+def _part_of(proposal: Proposal, kept: Tensor) -> Proposal:
+    """A radius is left out: those of the survivors alone would give a false median."""
+    images, late = proposal.images, proposal.late
+    if kept.all() or np.shape(images)[:1] != kept.shape:  # the judge refuses a wrong shape
+        return Proposal(images, late)
+    return Proposal(images[kept.to(images.device)], None if late is None else late[kept])

@@ -1,0 +1,130 @@
+"""Making the models ready: built, trained and probed. One that fails a step is left out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from harness.core.errors import InputError
+from harness.data.splits import array_hash, shuffled
+from harness.planning.inputs import Inputs
+from harness.planning.protocol import Protocol
+from harness.runtime.journal import Journal
+from harness.subjects.building import Source, build
+from harness.subjects.subject import Subject
+
+
+@dataclass(frozen=True)
+class DatasetModels:
+    """One data set with the models that are tested on it."""
+
+    protocol: Protocol
+    subjects: tuple[Subject, ...]
+    surrogate: Subject | None = None
+    surrogate_failed: bool = False
+
+    @property
+    def everyone(self) -> list[Subject]:
+        return list(dict.fromkeys(filter(None, [*self.subjects, self.surrogate])))
+
+    def without(self, subject: Subject) -> "DatasetModels":
+        rest = replace(self, subjects=tuple(s for s in self.subjects if s is not subject))
+        is_surrogate = self.surrogate is subject
+        return replace(rest, surrogate=None, surrogate_failed=True) if is_surrogate else rest
+
+
+Groups = Sequence[DatasetModels]
+
+
+def build_models(inputs: Inputs, journal: Journal, *, with_surrogate: bool = True) -> Groups:
+    groups = []
+    for protocol in inputs.protocols:
+        built = (_built(source, protocol, inputs, journal) for source in inputs.sources)
+        group = DatasetModels(protocol, tuple(filter(None, built)))
+        if with_surrogate and any(each.traits.uses("surrogate") for each in inputs.requested):
+            group = _with_surrogate(group, inputs, journal)
+        groups.append(group)
+    return groups
+
+
+def for_each_model(
+    groups: Groups, journal: Journal, step: Callable[[Subject, Protocol], object]
+) -> Groups:
+    """Take a step with every model, and return those that passed it."""
+    passed = []
+    for group in groups:
+        for subject in group.everyone:
+            action = partial(step, subject, group.protocol)
+            if not journal.attempt(subject.name, group.protocol.name, action):
+                group = group.without(subject)
+        passed.append(group)
+    return passed
+
+
+def train_models(groups: Groups, journal: Journal) -> Groups:
+    def train(subject: Subject, _: Protocol) -> None:
+        subject.weights.train(journal.messenger)
+        journal.note(*subject.weights.notes)
+
+    return for_each_model(groups, journal, train)
+
+
+def probe_models(groups: Groups, journal: Journal) -> Groups:
+    groups = for_each_model(groups, journal, lambda s, protocol: s.examine(protocol.threat))
+    for surrogate in (group.surrogate for group in groups if group.surrogate):
+        if surrogate.diagnosis.lacks_gradients:
+            journal.note(f"The surrogate {surrogate.name} hides its gradients: transfer is weak.")
+    return groups
+
+
+def check_before_training(inputs: Inputs, groups: Groups) -> None:
+    """Refuse unreadable images and unknown signals."""
+    checked = set()
+    for group in groups:
+        for subject in group.everyone:
+            selections = group.protocol.unattacked.values()
+            needed = [(subject.view(each.split), each.indices) for each in selections]
+            if (job := subject.built.job) and not subject.weights.load_cached():
+                needed.append((job.split, shuffled(len(job.split), 0)))
+            for split, indices in needed:
+                if (mark := (split.fingerprint, array_hash(indices))) not in checked:
+                    checked.add(mark)
+                    split.check(indices)
+    signals = {name for group in groups for subject in group.subjects for name in subject.signals}
+    for attack in inputs.requested:
+        if attack.signal not in {None, *signals}:
+            raise InputError(
+                f"'{attack.name}' names no model's signal. Choose from: {sorted(signals)}."
+            )
+
+
+def _built(source: Source, protocol: Protocol, inputs: Inputs, journal: Journal) -> Subject | None:
+    subjects = []
+
+    def add() -> None:
+        built = build(source, protocol.data, inputs.settings)
+        subjects.append(Subject(built, protocol.data, inputs.device, inputs.settings))
+        journal.note(*subjects[0].notes)
+
+    return subjects[0] if journal.attempt(source.name, protocol.name, add) else None
+
+
+def _with_surrogate(group: DatasetModels, inputs: Inputs, journal: Journal) -> DatasetModels:
+    source, settings, protocol = inputs.surrogate, inputs.settings, group.protocol
+    if any(model.name == source.name for model in inputs.sources):
+        surrogate = next((s for s in group.subjects if s.name == source.name), None)
+        if surrogate:
+            journal.note(
+                f"{source.name} is the surrogate, so on itself a transfer attack is white-box."
+            )
+    elif protocol.data.train is None and not (settings.surrogate or source.weights):
+        advice = (
+            f"{protocol.name} has no training split to train a surrogate on. For transfer attacks, "
+            "name a trained model with --surrogate NAME."
+        )
+        if settings.attacks:
+            raise InputError(advice)
+        journal.note(f"No transfer attack was run: {advice}")
+        return group
+    else:
+        surrogate = _built(source, protocol, inputs, journal)
+    return replace(group, surrogate=surrogate, surrogate_failed=surrogate is None)

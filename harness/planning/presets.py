@@ -1,0 +1,86 @@
+"""The presets, as lists of stages. No other file names an attack to run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.core.registry import canonical_name
+from harness.core.threat import Threat
+from harness.core.traits import Kind
+from harness.records.manifest import Diagnosis
+from harness.records.model_records import TELLING_SHARE, ModelRecords
+
+PAPER_SWEEP = tuple(step / 30 for step in range(31))
+QUICK_SAMPLES = {"paper": 1000, "standard": 100}
+_GRADIENT_FREE = ("square", "finite-difference")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """When a stage runs. It reads stored facts alone, so a resumed run decides alike."""
+
+    holds: Callable[[ModelRecords], bool]
+    reason: str
+    """What was seen, for the report. It may name the {model}."""
+    settled_by_probe: Callable[[Diagnosis], bool | None] = lambda _: None
+    """The answer, if it is known before any attack has run."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    attacks: tuple[str, ...]
+    on: Literal["all", "survivors"] = "all"
+    """Survivors are the images that stand under every earlier attack."""
+    when: Condition | None = None
+
+
+def stages_of(preset: str, threat: Threat) -> list[Stage]:
+    """Attacks that do not fit the threat or the model are left out by the plan."""
+    if preset == "paper":
+        attacks = ("fgsm", "fgsm-transfer") if threat.name in ("linf", "l2") else threat.attacks
+        return stages_for(attacks or ("fgsm", "fgsm-transfer"))
+    stages = [
+        Stage(("noise", "fgsm", "fgsm-transfer", "pgd")),
+        Stage(("apgd",), "survivors"),
+        *(Stage((name,), "survivors") for name in threat.attacks),
+        Stage(("square",), "survivors"),
+        Stage(("adaptive",)),
+        Stage(("finite-difference",), "survivors", _GRADIENTS_ARE_MISSING),
+        Stage(("square:queries=5000",), "survivors", _QUERIES_BROKE_MORE),
+    ]
+    if threat.name == "l2":
+        stages.append(Stage(("min-norm",), "survivors", _FAR_SEARCHES_BROKE_MORE))
+    return stages
+
+
+def stages_for(attacks: Sequence[str]) -> list[Stage]:
+    """For attacks that the user named. Each sees all images."""
+    running = {canonical_name(name.partition(":")[0]) for name in attacks}
+    others = tuple(name for name in _GRADIENT_FREE if canonical_name(name) not in running)
+    return [Stage(tuple(attacks)), Stage(others, when=_GRADIENTS_ARE_MISSING)] if attacks else []
+
+
+def has_paper_sweep(preset: str, threat: Threat) -> bool:
+    """Whether its usual budgets are the KCN paper's, in standard deviations."""
+    return preset == "paper" and threat.name == "linf"
+
+
+def _alone_broke_some(model: ModelRecords, attacks: list[str]) -> bool:
+    return bool(model.broken_only_by(attacks).mean(1).max() > TELLING_SHARE)
+
+
+_MISSED = "PGD and APGD missed images of {model} that other attacks broke"
+_GRADIENTS_ARE_MISSING = Condition(
+    lambda model: model.lacked_gradients,
+    "gradients of {model} were zero or NaN during the attacks",
+    lambda seen: True if seen.lacks_gradients else None,
+)
+_QUERIES_BROKE_MORE = Condition(
+    lambda model: _alone_broke_some(model, model.of_kind(Kind.QUERY)),
+    _MISSED,
+    lambda seen: False if seen.gradients_mislead else None,  # its first Square is as long then
+)
+_FAR_SEARCHES_BROKE_MORE = Condition(
+    lambda model: _alone_broke_some(model, [*model.of_kind(Kind.QUERY), *model.minimising]),
+    _MISSED,
+)

@@ -1,0 +1,47 @@
+"""Reading a `run.json` of an earlier format. The file itself is left as it is."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from harness.core.traits import traits_of_family
+from harness.records.manifest import ThreatEntry
+
+Json = dict[str, Any]
+
+_THREATS_OF_FORMAT_1 = {
+    "linf": ThreatEntry("ℓ∞", "pixel units", "change each pixel by up to ε", True, False),
+    "l2": ThreatEntry(
+        "ℓ2", "pixel units", "change an image by a Euclidean distance of up to ε", True, True
+    ),
+}
+_MINIMISING_IN_FORMAT_1 = ("fab", "min-norm")
+
+
+def upgraded(manifest: Json) -> Json:
+    return _from_format_1(manifest) if manifest["format"] == 1 else manifest
+
+
+def _from_format_1(manifest: Json) -> Json:
+    """It had one threat and one seed, and every attack saw all images."""
+    threat = manifest["norm"]
+
+    def attack(name: str, old: Json) -> Json:
+        traits = replace(
+            traits_of_family(old["family"]),
+            threats=(threat,),
+            stops_at_boundary=not old["full_effort"],
+            minimises=name.partition(":")[0] in _MINIMISING_IN_FORMAT_1,
+        )
+        kept = {key: old[key] for key in old if key not in ("family", "full_effort")}
+        return kept | {"traits": asdict(traits), "feeds_auc": old["full_effort"]}
+
+    def entry(old: Json) -> Json:
+        attacks = {name: attack(name, each) for name, each in old["attacks"].items()}
+        return old | {"threat": threat, "seed": manifest["seed"], "attacks": attacks}
+
+    return manifest | {
+        "format": 2,
+        "threats": {threat: asdict(_THREATS_OF_FORMAT_1[threat])},
+        "datasets": [dataset | {"threat": threat} for dataset in manifest["datasets"]],
+        "entries": [*map(entry, manifest["entries"])],
+    }

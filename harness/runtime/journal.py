@@ -1,0 +1,46 @@
+"""What a run has to say besides its figures: the choices that it made, and what failed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from harness.core.errors import InputError, describe
+from harness.runtime.crashes import watched
+from harness.runtime.progress import Messenger
+
+
+@dataclass
+class Journal:
+    messenger: Messenger
+    debug: bool = False
+    """Raise a model's error, in place of noting it."""
+    notes: list[str] = field(default_factory=list)
+    failures: list[dict[str, str]] = field(default_factory=list)
+
+    def note(self, *messages: str) -> None:
+        for message in messages:
+            if message not in self.notes:
+                self.notes.append(message)
+                self.messenger.say(message)
+
+    def fail(self, model: str, dataset: str, error: BaseException, attack: str = "") -> None:
+        if self.debug:
+            raise error
+        under = f" under {attack}" if attack else ""
+        message = f"{model} failed{under}: {describe(error)}"
+        self.failures.append(
+            {"model": model, "dataset": dataset, "attack": attack, "message": message}
+        )
+        self.messenger.say(message)
+
+    def attempt(self, model: str, dataset: str, action: Callable[[], object]) -> bool:
+        """A model's failure is noted, and the others go on. Bad input and a full disk stop all."""
+        try:
+            watched((model, dataset), action)
+        except InputError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                raise
+            self.fail(model, dataset, error)
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""The built-in threat models, one to a file."""

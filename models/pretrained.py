@@ -1,0 +1,72 @@
+"""A pretrained network with its own preprocessing: what the loaders of all hubs share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness import DatasetInfo, InputError, ModelAdapter
+from harness.models.preprocessing import (
+    Preprocessing,
+)
+from harness.toolkit import Normalize, describe
+
+
+class Pretrained(ModelAdapter):
+    def __init__(
+        self,
+        dataset: DatasetInfo,
+        network: nn.Module,
+        steps: Preprocessing,
+        class_names: Sequence[str] | None,
+        patch_size: int | None = None,
+    ) -> None:
+        """With a `patch_size`, the network takes a sequence of patches, as SigLIP 2 does."""
+        super().__init__(dataset)
+        self.network, self.framing, self.class_names = network, steps.framing, class_names
+        self.order, self.patch_size = list(steps.order), patch_size
+        self.normalize = Normalize(steps.mean, steps.std, steps.framing.size)
+
+    def forward(self, images: Tensor) -> Any:
+        # A grey image broadcasts against the three means.
+        if images.shape[1] == 3 and self.order != sorted(self.order):
+            images = images[:, self.order]
+        inputs = self.normalize(images)
+        if self.patch_size:
+            return self.network(**_as_patches(inputs, self.patch_size))
+        return self.network(inputs.contiguous(memory_format=torch.channels_last))
+
+
+def _as_patches(images: Tensor, side: int) -> dict[str, Tensor]:
+    grid = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
+    patches = grid.flatten(3).flatten(1, 2)
+    return {
+        "pixel_values": patches,
+        "pixel_attention_mask": patches.new_ones(patches.shape[:2], dtype=torch.int32),
+        "spatial_shapes": torch.tensor([grid.shape[1:3]] * len(images), device=images.device),
+    }
+
+
+Loader = Callable[[DatasetInfo, str, bool], Pretrained]
+
+
+def hub_loader(hub: str) -> Callable[[Loader], Loader]:
+    """Makes any error of a hub's library one message for the user."""
+
+    def decorate(load: Loader) -> Loader:
+        def guarded(dataset: DatasetInfo, identifier: str, offline: bool) -> Pretrained:
+            try:
+                model = load(dataset, identifier, offline)
+            except InputError:
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"Cannot load {hub}:{identifier} ({describe(error)[:300]}). Check the "
+                    "spelling, and that the hub can be reached or the model is in its cache."
+                ) from error
+            return model.to(memory_format=torch.channels_last)
+
+        return guarded
+
+    return decorate
