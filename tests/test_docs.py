@@ -1,6 +1,7 @@
 """The docs' commands. Blocks marked `sh` or `python` are run, in order. Blocks marked `bash`
 need hours, real data or other machines, so their options are only checked."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -9,9 +10,12 @@ from pathlib import Path
 
 import pytest
 
+import harness
+from harness import toolkit
+from harness.analysis.findings.table import RULES
 from harness.cli.main import _parse, main
 from harness.cli.options import read_settings
-from tests.support import ROOT
+from tests.support import KNOWN_DATA, ROOT, known_model, task_for
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 PREFIX = "python -m harness "
@@ -45,3 +49,33 @@ def test_commands_work_and_links_lead_somewhere(page):
 def test_ci_runs_the_readmes_test_command():
     command = (ROOT / ".ci/run").read_text().splitlines()[-1]
     assert f"\n{command}\n" in (ROOT / "README.md").read_text()
+
+
+def rows_of(text):
+    """Each table row's code spans in the first cell, and its other cells."""
+    for line in re.findall(r"^\| (`.*) \|$", text, re.MULTILINE):
+        first, *others = (cell.strip() for cell in line.split("|"))
+        yield re.findall("`(.+?)`", first), others
+
+
+def test_the_list_of_findings_is_that_of_the_code():
+    text = (ROOT / "docs/reading-a-report.md").read_text().partition("## Findings")[2]
+    listed = {code: (row[0], row[1] == "yes") for codes, row in rows_of(text) for code in codes}
+    assert listed == {code: (rule.severity, rule.masking) for code, rule in RULES.items()}
+
+
+def test_the_python_reference_has_every_public_name_with_its_arguments():
+    public = {name: getattr(part, name) for part in (harness, toolkit) for name in part.__all__}
+    roots, listed = public | {"task": task_for(known_model(), KNOWN_DATA)}, {"AttackTask"}
+    for spans, _ in rows_of((ROOT / "docs/python.md").read_text()):
+        for path, bracket, arguments in (span.partition("(") for span in spans):
+            root, *members = path.split(".")
+            listed.add(root)
+            found = roots[root]
+            for member in members:
+                is_field = member in getattr(found, "__dataclass_fields__", ())
+                found = getattr(found, member, None) if is_field else getattr(found, member)
+            if bracket:
+                names = [name for name in inspect.signature(found).parameters if name != "self"]
+                assert names == re.findall(r"\w+", arguments), path
+    assert listed == set(roots)

@@ -1,6 +1,7 @@
 """The KCN paper's figures that an ordinary report lacks."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from sklearn.manifold import TSNE
 from harness.analysis.examples import examples_of
 from harness.attacks.fgsm import FGSM
 from harness.core.attack import AttackTask
+from harness.core.threat import Ball
 from harness.papers.kcn_claims import SIDES
 from harness.papers.study import Run
 from harness.records.schema import CLEAN
@@ -73,7 +75,7 @@ def capsule_map(view: View, run: Run) -> Figure:
     canvas, grid = panels(len(networks), (3.0, 3.1))
     for axes, (subject, network) in zip(grid, networks, strict=True):
         labels = subject.labels(protocol.data.test, indices).to(device)
-        task = AttackTask(subject.model, images, labels, protocol.threat, indices)
+        task = AttackTask(subject.model, images, labels, cast(Ball, protocol.threat), indices)
         attacked = next(FGSM().sweep(task, [view.eps])).images
         features = network.capsules(torch.cat([images, attacked])).flatten(1).cpu().numpy()
         embedding = TSNE(perplexity=min(30, len(images)), max_iter=500, random_state=0)
