@@ -117,7 +117,7 @@ def _moments(split: Split, indices: Indices) -> tuple[Tensor, Tensor]:
 
 
 def array_hash(array: NDArray[Any]) -> str:
-    hashed = hashlib.sha256()
+    hashed, array = hashlib.sha256(), np.atleast_1d(array)
     for start in range(0, len(array), 1024):
         hashed.update(np.ascontiguousarray(array[start : start + 1024]).data)
     return hashed.hexdigest()[:16]
