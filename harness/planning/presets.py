@@ -49,7 +49,8 @@ def stages_of(preset: str, threat: Threat) -> list[Stage]:
         Stage(("square:queries=5000",), "survivors", _QUERIES_BROKE_MORE),
     ]
     if threat.name == "l2":
-        stages.append(Stage(("min-norm",), "survivors", _FAR_SEARCHES_BROKE_MORE))
+        # On all images, as the radii of the survivors alone would give a false median.
+        stages.append(Stage(("min-norm",), "all", _FAR_SEARCHES_BROKE_MORE))
     return stages
 
 
