@@ -112,6 +112,13 @@ def linear_model(side=12):
     return nn.Sequential(nn.Flatten(), layer)
 
 
+def half_blind():
+    """The left of the image has no gradient."""
+    return Wrapped(
+        linear_model(), lambda net, x: net(torch.cat([x[..., :5].detach(), x[..., 5:]], 3))
+    )
+
+
 def exactly_robust(model, images, labels, eps, norm="linf"):
     """The closed form: each rival's largest possible lead inside the ball and inside [0, 1]."""
     weight, bias = (p.detach().double().numpy() for p in model[1].parameters())

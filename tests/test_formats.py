@@ -1,4 +1,4 @@
-"""What format 1 stored must open, whole, in every later release. Never regenerate tests/formats."""
+"""What a release stored must open, whole, in every later one. Never regenerate tests/formats."""
 
 import json
 import re
@@ -51,6 +51,42 @@ def test_resuming_a_format_1_run_attacks_again_once_and_loses_nothing(cli, run):
     files = record_files(run)
     assert cli(command).status == 0
     assert record_files(run) == files
+
+
+@pytest.fixture
+def run_2():
+    return shutil.copytree(FORMATS / "run-2", Path("run"))
+
+
+def test_a_format_2_run_gives_every_value_that_it_gave(cli, run_2):
+    stored = results_json(run_2)
+    assert cli("report run").status == 0
+    assert json_counts(run_2) == json_counts(run_2, "square") == KNOWN_COUNTS
+    fresh = results_json(run_2)
+    for table in ("clean", "robustness", "detection", "classes", "cost"):
+        for old, new in zip(stored[table], fresh[table], strict=True):
+            assert old.pop("signals", {}) == pytest.approx(new.get("signals", {}))
+            assert old == pytest.approx({key: new[key] for key in old})
+    assert {row["attack"] for row in fresh["robustness"] if row["cumulative"]} == {"square"}
+    assert cli("gate run --baseline run").status == 0
+    assert cli("verify run --plugin", FORMATS / "known.py").status == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda run: run.update(target="random"), "a target"),
+        (lambda run: run["threats"].update(l2=run["threats"]["linf"]), "several threats"),
+        (lambda run: run["entries"].append(run["entries"][0] | {"seed": 1}), "several seeds"),
+        (lambda run: run["entries"][0].update(finished=5), "a time limit"),
+        (lambda run: run["entries"][0].update(certificates={"linear": []}), "certificates"),
+    ],
+)
+def test_what_the_format_only_has_room_for_is_refused(cli, run_2, change, words):
+    manifest = json.loads((run_2 / "run.json").read_text())
+    change(manifest)
+    (run_2 / "run.json").write_text(json.dumps(manifest))
+    cli("report run").refused(words, "Upgrade")
 
 
 def test_a_later_format_is_refused(cli, run):

@@ -88,9 +88,9 @@ def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatc
         target, images, labels, make_threat(norm), np.arange(3), limits={"entropy": 0.1}
     )
     for module in ("search", "frontier"):
-        monkeypatch.setattr(f"harness.core.{module}.time_to_drop", lambda *_: False)
+        monkeypatch.setattr(f"harness.toolkit.{module}.time_to_drop", lambda *_: False)
     # Every image stays near, so that each attack makes all of its runs.
-    for module in ("core.search", "core.frontier", "attacks.apgd"):
+    for module in ("toolkit.search", "toolkit.frontier", "attacks.apgd"):
         monkeypatch.setattr(f"harness.{module}.came_near", lambda _, score, __: ~score.isnan())
     monkeypatch.setattr("harness.attacks.fab._NEAR", torch.inf)
 

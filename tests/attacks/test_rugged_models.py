@@ -11,7 +11,17 @@ import harness
 from harness.attacks.fab import shortest_step
 from harness.planning.threats import make_threat
 from harness.reports import accuracy_figures
-from tests.support import Wrapped, codes, counts, digits, first, linear_model, measure, record_files
+from tests.support import (
+    Wrapped,
+    codes,
+    counts,
+    digits,
+    first,
+    half_blind,
+    linear_model,
+    measure,
+    record_files,
+)
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -106,20 +116,15 @@ def test_standard_beats_autoattack_in_l2_on_a_thresholding_model():
     assert counts(results, "min-norm")[0] < left
 
 
-def half_blind():
-    """The left of the image has no gradient."""
-    return Wrapped(
-        linear_model(), lambda net, x: net(torch.cat([x[..., :5].detach(), x[..., 5:]], 3))
-    )
-
-
 def test_when_queries_beat_gradients_the_preset_spends_more_of_them():
     options = {"preset": "standard", "eps": 0.08, "out": "run"}
     results = measure(half_blind(), first(digits()["test"], 60), **options)
     longer, usual, apgd = (
         counts(results, name)[0] for name in ("square:queries=5000", "square", "apgd")
     )
-    assert longer < usual < apgd
+    assert longer <= usual < apgd
+    passes = results.cost.set_index("attack")["forward"]
+    assert passes["square:queries=5000"] / usual > 2 * passes["square"] / apgd
     assert "added square:queries=5000" in " ".join(results.manifest.notes)
 
     stored = record_files("run")

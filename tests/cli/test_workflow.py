@@ -52,7 +52,7 @@ def test_compare_pairs_the_images(cli):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"norm": "l2"}, "norms differ"),
+        ({"norm": "l2"}, "threats differ"),
         ({"eps": 0.2}, "budgets differ"),
         ({"attacks": "pgd"}, "attacks differ"),
         ({"samples": 40}, "numbers of images"),

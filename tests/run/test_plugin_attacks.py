@@ -135,7 +135,7 @@ def test_an_attack_that_declares_nothing_runs_under_linf_and_l2_only():
 
     assert counts(run(Plain, eps=0.1)) == counts(run(Plain, eps=0.2, norm="l2")) == [4]
     harness.register_threat("other", harness.Ball)
-    with pytest.raises(harness.InputError, match="only under linf and l2"):
+    with pytest.raises(harness.InputError, match="only under linf, l2"):
         run(Plain, eps=None, threats="other:0.1")
 
 
@@ -189,6 +189,6 @@ def test_the_cost_table_counts_what_a_hook_on_the_model_counts():
     results = measure(model, data, preset="standard", **options)
     assert results.cost[["forward", "backward"]].sum().to_dict() == passes
 
-    cost = measure(model, data, attacks="fgsm margin-ascent:steps=7", **options).cost
+    cost = measure(model, data, attacks=["fgsm", "margin-ascent:steps=7"], **options).cost
     assert select(cost, attack="fgsm")["backward"].item() == 30
     assert select(cost, attack="margin-ascent:steps=7")["backward"].item() == 7 * 30

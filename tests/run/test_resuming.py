@@ -183,7 +183,8 @@ def test_a_dry_run_marks_the_attacks_that_the_results_may_call_for(cli, monkeypa
     monkeypatch.setenv("COLUMNS", "200")
     outcome = cli("evaluate --models cnn --dataset digits --preset standard --norm l2 --dry-run")
     rows = [line.split() for line in outcome.out.splitlines() if "budgets" in line]
-    assert [row[2] for row in rows if "needed" in row] == ["square:queries=5000:", "min-norm:"]
+    conditional = [row[2] for row in rows if "needed" in row]
+    assert conditional == ["finite-difference:", "square:queries=5000:", "min-norm:"]
     assert "square:" in [row[2] for row in rows]
 
 

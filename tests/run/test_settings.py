@@ -43,7 +43,7 @@ def test_any_text_is_refused_or_gives_finite_budgets(text):
     ("options", "words"),
     [
         ("--eps 8", "8/255"),
-        ("--eps 1e308", "such as 0.1"),
+        ("--eps 1e308", "such as --eps 0.1"),
         ("--eps 1e308 --norm l2", "black image to a white one"),
         ("--eps 1e30 --norm l2 --eps-units normalized", "black image to a white one"),
         ("--eps -0.1", "no budget"),

@@ -25,6 +25,7 @@ from tests.support import (
     digits,
     exactly_robust,
     first,
+    half_blind,
     json_counts,
     known_model,
     linear_model,
@@ -82,7 +83,7 @@ def test_a_later_stage_gets_only_the_survivors_and_its_row_counts_both(staged):
 
 
 def test_attacks_that_are_named_see_all_images(staged):
-    results = staged(attacks="partial:parity=0 partial:parity=1")
+    results = staged(attacks=["partial:parity=0", "partial:parity=1"])
     assert counts(results, "partial:parity=1") == [8, 8, 7, 6, 5, 4]
     assert counts(results) == KNOWN_COUNTS
     assert not cumulative(results)
@@ -141,8 +142,7 @@ def test_an_attack_that_no_image_reaches_keeps_its_row_and_costs_nothing():
 
 
 def test_queries_after_blind_gradient_attacks_are_still_a_finding():
-    model = Wrapped(linear_model(), lambda net, x: net(2 * x.detach() - x))  # a reversed gradient
-    results = measure(model, first(digits()["test"], 40), preset="standard", eps=0.2)
+    results = measure(half_blind(), first(digits()["test"], 60), preset="standard", eps=0.08)
     assert {"black-box-beats-white-box", "queries-break-more"} <= codes(results)
     assert "square" in cumulative(results)
 
@@ -167,3 +167,15 @@ def test_the_records_of_a_cumulative_attack_alone_give_its_row():
     right = (records["prediction"] == records["label"]).groupby(records["eps"]).sum()
     assert right.tolist() == counts(results, "square")
     assert np.array_equal(records["carried"], records["prediction"] != records["label"])
+
+
+def test_a_random_model_keeps_what_an_earlier_stage_broke():
+    model = Wrapped(linear_model(), lambda net, x: net(x + 0.02 * torch.randn_like(x)))
+    data = first(digits()["test"], 20)
+    results = measure(model, data, preset="standard", eps=0.1)
+    assert "random-output" in codes(results)
+    assert counts(results, "pgd") >= counts(results, "apgd") >= counts(results, "square")
+    assert counts(results) == counts(results, "square")
+    assert counts(results)[0] == pytest.approx(
+        exactly_robust(model.network, *data, 0.1).sum(), abs=2
+    )
