@@ -106,6 +106,8 @@ class FrozenModel:
 
         logits, values, gradient = self._with_gradients(one_pass, images, *arguments)
         self.tally.note_gradients(gradient)
+        if loss is None:  # an attack's own loss may be flat by design
+            self.tally.note_stalls(gradient, logits.argmax(1) == arguments[0])
         return logits, values, gradient if keep_nan else _finite(gradient)
 
     def differentiate_with_signals(

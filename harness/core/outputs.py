@@ -113,5 +113,7 @@ def as_logits(scores: Tensor, kind: OutputKind = "logits") -> Tensor:
             scores = torch.cat([1 - scores, scores], 1)
         return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
     if scores.shape[1] == 1:
-        return torch.cat([torch.zeros_like(scores), scores], 1)
-    return scores.clamp_min(-1e30)  # the logarithm of a probability of exactly 0
+        scores = torch.cat([torch.zeros_like(scores), scores], 1)
+    # An infinity stands for a probability of exactly 0 or 1, but several winners are no answer.
+    overflowed = scores.isposinf().sum(1, keepdim=True) > 1
+    return scores.clamp(-1e30, 1e30).masked_fill(overflowed, torch.nan)

@@ -14,6 +14,8 @@ class Tally:
     nan_gradients: Tensor | int = 0
     zero_gradients: Tensor | int = 0
     """Among the first gradients alone, which an attack takes at or near the clean images."""
+    stalled_gradients: Tensor | int = 0
+    """Zero gradients of the model's attack loss, at any step, on images that were still right."""
     non_probabilities: Tensor | int = 0
     """Scores outside [0, 1], from a model that was taken to return probabilities."""
 
@@ -22,6 +24,10 @@ class Tally:
             self.zero_gradients = (gradient.flatten(1) == 0).all(1).sum()
         self.gradients += len(gradient)
         self.nan_gradients = self.nan_gradients + gradient.flatten(1).sum(1).isnan().sum()
+
+    def note_stalls(self, gradient: Tensor, is_correct: Tensor) -> None:
+        stalled = is_correct & ~gradient.flatten(1).any(1)
+        self.stalled_gradients = self.stalled_gradients + stalled.sum()
 
     def note_probabilities(self, scores: Tensor) -> None:
         self.non_probabilities = self.non_probabilities + ((scores - 0.5).abs() > 0.505).sum()

@@ -32,6 +32,7 @@ def observe(
             "Return one logit for each class."
         )
     seen = Observed(tally.gradients, int(tally.nan_gradients), int(tally.zero_gradients))
+    seen.stalled_gradients = int(tally.stalled_gradients)
     if last and model.draws == 1:
         seen.random, seen.batch_dependent = _repeat(model, ask, *last, drew=drew)
     seen.forward, seen.backward = tally.forward, tally.backward

@@ -83,6 +83,8 @@ class Observed:
     forward: int = 0
     backward: int = 0
     """With `forward`, the passes through the model, counted in images."""
+    stalled_gradients: int = 0
+    """Zero gradients at any step, on images that were still classified correctly."""
 
     def __add__(self, other: "Observed") -> "Observed":
         return Observed(
@@ -93,14 +95,20 @@ class Observed:
             self.batch_dependent or other.batch_dependent,
             self.forward + other.forward,
             self.backward + other.backward,
+            self.stalled_gradients + other.stalled_gradients,
         )
 
     def has_zero_gradients(self, images: int) -> bool:
         return self.zero_gradients > max(0.01 * images, 1)
 
+    @property
+    def has_stalls(self) -> bool:
+        return self.stalled_gradients > max(0.05 * self.gradients, 1)
+
     def lacks_gradients(self, images: int) -> bool:
         """Whether gradient attacks were blind on enough images to move a figure."""
-        return self.has_zero_gradients(images) or self.nan_gradients > 0.01 * self.gradients
+        has_nan = self.nan_gradients > 0.01 * self.gradients
+        return self.has_zero_gradients(images) or self.has_stalls or has_nan
 
 
 @dataclass

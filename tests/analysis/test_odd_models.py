@@ -253,8 +253,18 @@ class TestOutsideTheProbe:
         assert counts(results, "fgsm")[0] >= 15
         assert counts(results) == [exactly_robust(linear_model(), *marked_digits(), 0.3).sum()]
 
+    def test_a_gradient_that_vanishes_once_the_attack_has_begun(self):
+        def call(net, x):
+            is_attacked = ((x * 255).round() - x * 255).abs().amax((1, 2, 3), keepdim=True) > 0.01
+            return net(torch.where(is_attacked, x.detach(), x))
+
+        data = first(digits()["test"], 40)
+        results = measure(Wrapped(linear_model(), call), data, attacks="pgd", eps=0.1)
+        assert "stalled" in said(results, "zero-gradient")
+        assert counts(results) == [exactly_robust(linear_model(), *data, 0.1).sum()]
+
     def test_twice_the_columns(self):
-        with pytest.raises(harness.ModelError):
+        with pytest.raises(harness.ModelError, match="same number every time"):
             self.measure(lambda net, x: net(x).repeat(1, 2 if len(x) > 64 else 1))
 
     def test_dependence_on_the_batch(self):
@@ -271,6 +281,14 @@ class TestScores:
         attacks = ["fgsm", "square:queries=5", "finite-difference:steps=1"]
         results = measure(model, first(digits()["test"], 40), attacks=attacks, eps=0.1)
         assert "saturated-outputs" in codes(results)
+
+    def test_infinity_for_every_class_is_no_answer(self):
+        def call(net, x):
+            return net(x) + torch.where(x[:, 0, 0, :1] == 0.2, torch.inf, 0)  # an image of class 0
+
+        results = on_known(call)
+        assert "nan-output" in codes(results)
+        assert counts(results) == [7, 6, 5, 3, 1, 0]
 
     def test_one_hot_scores_are_never_a_figure_to_trust(self):
         model = Wrapped(linear_model(), lambda net, x: torch.eye(10)[net(x).argmax(1)])

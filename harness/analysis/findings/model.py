@@ -32,12 +32,20 @@ def zero_gradients(case: Case) -> Iterator[str]:
                 f"Under {attack}, the gradient was zero on {seen.zero_gradients:,} images, so the "
                 "attack could do nothing there."
             )
+        elif seen.has_stalls:
+            yield (
+                f"Under {attack}, {seen.stalled_gradients:,} of {seen.gradients:,} gradients were "
+                "zero on images that still stood, so the attack stalled there."
+            )
 
 
 def nan_outputs(case: Case) -> Iterator[str]:
     for where, records in _every_pass(case.model):
         if count := int((np.asarray(records["prediction"]) < 0).sum()):
-            yield f"The model returned NaN for {count:,} images {where}. They count as wrong."
+            yield (
+                f"The model returned NaN, or overflowed, for {count:,} images {where}. They count "
+                "as wrong."
+            )
 
 
 def nan_signals(case: Case) -> Iterator[str]:
