@@ -111,8 +111,8 @@ def train(
     if not _beats_guessing(accuracy, job):
         checkpoint.unlink(missing_ok=True)
         raise ModelError(
-            f"it failed to learn: {accuracy:.1%} on the validation images is no better than "
-            "guessing. Nothing was cached. Check the labels, or raise --epochs."
+            f"it failed to learn: {accuracy:.1%} on the validation images is not clearly "
+            "better than guessing. Nothing was cached. Check the labels, or raise --epochs."
         )
     return history
 

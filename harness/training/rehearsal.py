@@ -67,7 +67,7 @@ class Rehearsal:
         for indices in self._batches(_OPENING_PASSES, batch_size):
             passes.take(indices, self.job.recipe.adversarial_eps)
         trained = [weight for weight in passes.model.parameters() if weight.grad is not None]
-        return passes.readings | {"number of trained tensors": [len(trained)]}
+        return passes.finish() | {"number of trained tensors": [len(trained)]}
 
     def _ending(self, state: State, nudge: float, batch_size: int) -> Readings:
         model = self._untrained()
@@ -90,7 +90,7 @@ class Rehearsal:
             set_counters(model, counts)
             with suppress(Exception):  # it was no count, but a position in a queue or the like
                 passes.take(indices)
-        return passes.readings | {"initial state": distances}
+        return passes.finish() | {"initial state": distances}
 
     def _rates(
         self, loaded: Counters, begun: Counters, ended: Counters, batch_size: int
@@ -114,9 +114,7 @@ class Rehearsal:
         return model
 
     def _passes(self, model: ModelAdapter, nudge: float) -> "_Passes":
-        passes = _Passes(model, self.job, self.device)
-        if nudge:
-            passes.move(nudge)
+        passes = _Passes(model, self.job, self.device, nudge)
         torch.manual_seed(self.job.seed)
         return passes
 
@@ -133,7 +131,7 @@ class Rehearsal:
 class _Passes:
     """Keeps each pass's loss, its gradient's norm, and that gradient along a fixed direction."""
 
-    def __init__(self, model: ModelAdapter, job: Job, device: torch.device) -> None:
+    def __init__(self, model: ModelAdapter, job: Job, device: torch.device, nudge: float) -> None:
         self.model = model
         self.readings: Readings = {"loss": [], "gradient norm": [], "gradient direction": []}
         self._job, self._device = job, device
@@ -144,11 +142,27 @@ class _Passes:
             for weight in model.parameters()
             if weight.requires_grad
         ]
+        with torch.no_grad():
+            for weight, direction in self._direction:
+                weight.mul_(1 + nudge * direction)
+        self._untrained_at_start = self._untrained_state()
 
-    @torch.no_grad()
-    def move(self, fraction: float) -> None:
-        for weight, direction in self._direction:
-            weight.mul_(1 + fraction * direction)
+    def finish(self) -> Readings:
+        """Running means and averaged weights move without a gradient, and no loss shows them."""
+        before, after = self._untrained_at_start, self._untrained_state()
+        moved = [
+            _norm(after[name] - start) if after[name].shape == start.shape else _norm(after[name])
+            for name, start in before.items()
+            if name in after
+        ]
+        return self.readings | {"update of a buffer": [0.0, *moved]}
+
+    def _untrained_state(self) -> dict[str, Tensor]:
+        return {
+            name: value.float().nan_to_num(0, 0, 0)
+            for name, value in self.model.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad
+        }
 
     def take(self, indices: Indices, eps: float = 0.0) -> None:
         images, labels = self._job.batch(indices, self._device)

@@ -19,6 +19,7 @@ _ROUNDING = {
     "loss": _Tolerance(3e-6, 2e-4),
     "gradient norm": _Tolerance(3e-5, 2e-2),
     "gradient direction": _Tolerance(1e-4, 5e-2),
+    "update of a buffer": _Tolerance(2e-4, 2e-4),
     "number of trained tensors": _Tolerance(0, 0),
     "initial state": _Tolerance(1e-5, 1e-5),
 }

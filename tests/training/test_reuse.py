@@ -34,6 +34,7 @@ class Net(harness.ModelAdapter):
         self.penalty, self.steps = SETTINGS.get("penalty", 0), 0
         self.register_buffer("images_seen", torch.tensor(0))
         self.register_buffer("temperature", torch.tensor(SETTINGS.get("temperature", 1.0)))
+        self.register_buffer("running_mean", torch.zeros(10))
         self.head.bias.requires_grad_(not SETTINGS.get("frozen"))
         if "initial" in SETTINGS:
             nn.init.normal_(self.head.bias, std=SETTINGS["initial"])
@@ -52,6 +53,7 @@ class Net(harness.ModelAdapter):
         self.steps += 1
         self.images_seen += len(images)
         logits, strength = self(images), self.penalty
+        self.running_mean.lerp_(logits.detach().mean(0), SETTINGS.get("momentum", 0.1))
         if self.steps > SETTINGS.get("after steps", 40):
             strength += SETTINGS.get("late", 0)
         if self.images_seen > 2500:
@@ -132,6 +134,7 @@ def edit_evidence(path, change):
         {"late by images": 0.001},
         {"once confident": 0.01},
         {"temperature": 1.01},
+        {"momentum": 0.09},
     ],
     ids=str,
 )
