@@ -1,12 +1,12 @@
 """Which columns of a list hold the path, the label and the split."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import InputError, short_list
-from harness.data.csv_rows import Row
+from harness.data.csv_rows import Row, is_image_path
 from harness.data.folders import ANY_SPLIT_NAME
 
 # In order of preference. The vague ones often head something else, such as an attack's target.
@@ -18,6 +18,7 @@ _VAGUE_HEADERS = ("category", "target", "y")
 _LABEL_HEADERS = (*_CLEAR_HEADERS, *_VAGUE_HEADERS)
 _LABEL_LIKE = re.compile(r"label|class|categor|target|true|truth|^gt|^y$")
 _SPLIT_HEADERS = ("split", "set", "subset")
+_SPLIT_LIKE = re.compile(r"(is)?(train|val|valid|test)(ing|ation)?(set)?|k?fold|usage|phase")
 _NEVER_LABELS = re.compile(r"id|index|idx|imageid|unnamed0|width|height|size|fold|pred\w*")
 
 
@@ -59,7 +60,27 @@ def find_columns(
             f"The labels of {path.name} come from its column '{titles.cell(label)}'{not_from}. "
             "--label-column names another."
         )
+    unread = [at for at in others if at != label]
+    notes += _notes_on_unread(titles, rows[0], unread, image, path)
     return Columns(header, image, label, split, tuple(notes))
+
+
+def _notes_on_unread(
+    header: Row, first: Row, unread: Sequence[int], image: int, path: Path
+) -> Iterator[str]:
+    def title(at: int) -> str:
+        return f"'{header.cell(at)}'" if header.cell(at) else str(at + 1)
+
+    if paths := [title(at) for at in unread if is_image_path(first.cell(at))]:
+        yield (
+            f"The images of {path.name} come from its column {title(image)}, not from "
+            f"{short_list(paths)}. Put another column first to use it."
+        )
+    if splits := [title(at) for at in unread if _SPLIT_LIKE.fullmatch(_key(header.cell(at)))]:
+        yield (
+            f"The column {short_list(splits)} of {path.name} is not read as a split. To keep "
+            "training rows out of the test, mark them train in a column headed 'split'."
+        )
 
 
 def _key(title: str) -> str:
@@ -100,7 +121,7 @@ def _only_column(
         )
     if len(usable := [at for at in usable if first.cell(at)] or usable) > 1:
         raise InputError(
-            f"{path} has several columns that could be the label. Head one 'label', or name it "
-            "with --label-column."
+            f"{path} has several columns that could be the label. Head one 'label' in a header "
+            "row, or give its header to --label-column."
         )
     return usable[0] if usable else image + 1

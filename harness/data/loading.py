@@ -62,7 +62,7 @@ class Loader(ReadingOptions):
                 return from_torch("dataset", splits, self)
         raise InputError(
             "Give the data as a name, a path, a tuple (images, labels), a torch Dataset, or a dict "
-            "with one of those two under 'test' and 'train'."
+            "with one of those two under 'test' and 'train'. For a DataLoader, give its .dataset."
         )
 
     def _path(self, text: str) -> Dataset:

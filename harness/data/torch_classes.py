@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from harness.core.errors import InputError
 from harness.data.arrays import as_array
 from harness.data.names import spelled_out
+from harness.data.torch_items import as_pair
 
 Names = tuple[str, ...]
 
@@ -95,7 +96,7 @@ def _keeps_labels(origin: _Origin, names: Names, is_wrapped: bool) -> bool:
     is_original = all(name in numbering or name.split(",")[0] in numbering for name in names)
     if is_original and change and not _is_identity(change, len(names)):
         return False
-    return not is_wrapped or [_as_number(dataset[index][1]) for index in indices] == labels
+    return not is_wrapped or [_as_number(as_pair(dataset[index])[1]) for index in indices] == labels
 
 
 def _is_identity(change: Callable[[int], Any], classes: int) -> bool:

@@ -23,6 +23,7 @@ from harness.data.labels import numbers_in, read_labels
 from harness.data.options import ReadingOptions
 from harness.data.splits import Dataset, Indices, Split, assemble, shuffled
 from harness.data.torch_classes import class_names, has_names, joint_names
+from harness.data.torch_items import as_pair, notes_on_parts
 from harness.data.white_levels import find_white
 
 _MOST_SECOND_READS = 1000
@@ -46,6 +47,7 @@ class TorchSplit(Split):
             drew = randomness.state_hash(generators) != before
             self.is_random = self._changes_between_reads(generators, drew)
             self.class_names = class_names(items, self.raw_labels)
+            self.notes += notes_on_parts(items[0], name)
 
     def read(self, indices: Indices) -> Tensor:
         # Each epoch has other batches, and so other draws, while any one batch can be repeated.
@@ -116,10 +118,7 @@ class TorchSplit(Split):
         return bool(_checksum(*self._item(index)) == self._sums[index])
 
     def _pair(self, index: int) -> tuple[Any, Any]:
-        item = self.items[index]
-        if not isinstance(item, tuple | list) or len(item) < 2:
-            raise InputError(f"{self.name} must give (image, label) pairs.")
-        return item[0], item[1]
+        return as_pair(self.items[index], self.name)
 
     def _item(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
         image, label = self._pair(index)

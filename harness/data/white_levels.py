@@ -10,6 +10,7 @@ from harness.core.errors import InputError
 
 _ROUNDING = 1e-3
 _DIMMEST_BYTE_IMAGE = 20
+_NEARLY_BLACK = 0.02
 _TWELVE_BITS, SIXTEEN_BITS = 2**12 - 1, 2**16 - 1
 
 
@@ -31,6 +32,8 @@ def find_white(low: float, high: float, dtype: Any, given: int | None, source: s
             f"{values}, so the images look normalised. Give them in 0–1 or 0–255, and normalise "
             "inside the model."
         )
+    if 0 < high < _NEARLY_BLACK:
+        return White(1, (f"{values}, so the images are nearly black. Check their scaling.",))
     # One run reads several data sets with the same option, and these have a scale of their own.
     if within_one or dtype == np.uint8:
         return White(usual)

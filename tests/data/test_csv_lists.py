@@ -175,3 +175,14 @@ def test_an_accent_far_into_a_file_is_read():
     for encoding in ("utf-8", "cp1252"):
         Path("list.csv").write_bytes(text.encode(encoding))
         assert read_text(Path("list.csv"), 2**20).endswith("café")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("small,photo,label / a.png,c.png,0 / b.png,d.png,1", "column 'small', not from 'photo'"),
+        ("path,label,is_valid / a.png,0,True / b.png,1,False", "'is_valid' of list.csv is not"),
+    ],
+)
+def test_a_column_that_might_have_been_meant_is_named(text, words):
+    assert words in said(load(text))

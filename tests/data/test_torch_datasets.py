@@ -175,3 +175,26 @@ def test_a_target_transform_counts_in_datasets_that_are_no_folders(table, names)
     items = FakeData(6, (3, 4, 4), num_classes=2, target_transform=lambda y: torch.tensor(table)[y])
     items.classes, items.class_to_idx = NAMES, {name: i for i, name in enumerate(NAMES)}
     assert Loader().load(items).info.class_names == names
+
+
+def test_items_may_be_dicts_and_a_choice_among_their_parts_is_named():
+    images = torch.rand(4, 1, 4, 4)
+    data = Loader().load([{"label": at % 2, "img": x, "id": at} for at, x in enumerate(images)])
+    assert torch.equal(data.test.read(np.arange(4)), images)
+    assert data.test.labels.tolist() == [0, 1, 0, 1]
+    assert "item['label'] as the label" in said(data)
+    assert "item[1] as the label" in said(Loader().load([(x, 1, 0) for x in images]))
+    with pytest.raises(InputError, match="not the keys scan, grade"):
+        Loader().load([{"scan": x, "grade": 0} for x in images])
+
+
+def test_images_that_were_scaled_twice_get_a_note():
+    assert "nearly black" in said(Loader().load([(torch.rand(1, 4, 4) / 255, y) for y in (0, 1)]))
+
+
+def test_a_subset_of_dicts_keeps_its_class_names():
+    class Dicts(list, Dataset):
+        classes = NAMES
+
+    items = Dicts({"image": torch.rand(1, 4, 4), "label": at % 3} for at in range(6))
+    assert Loader().load(Subset(items, [0, 1, 2])).info.class_names == NAMES
