@@ -74,7 +74,7 @@ def collect(
         plan = make_plan(inputs, for_each_model(groups, journal, stored.replay_model), journal)
         run_plan(plan, stored, manifest, journal)
         if not manifest.entries:
-            raise ModelError("No model could be evaluated. --debug shows the traceback.")
+            raise ModelError(_with_reasons("No model could be evaluated.", journal))
         manifest.complete = True
         folder.save_manifest(manifest)
     return folder, plan
@@ -82,8 +82,11 @@ def collect(
 
 def _require_a_model(groups: Groups, journal: Journal) -> None:
     if not any(group.subjects for group in groups):
-        reasons = (failure["message"] for failure in journal.failures)
-        raise ModelError(" ".join(["No model is left.", *reasons]))
+        raise ModelError(_with_reasons("No model is left.", journal))
+
+
+def _with_reasons(message: str, journal: Journal) -> str:
+    return " ".join([message, *(failure["message"] for failure in journal.failures)])
 
 
 def _new_folder() -> RunFolder:

@@ -39,8 +39,14 @@ class Journal:
         except InputError:
             raise
         except Exception as error:
-            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            if _is_the_disks_fault(error):
                 raise
             self.fail(model, dataset, error)
             return False
         return True
+
+
+def _is_the_disks_fault(error: Exception) -> bool:
+    """Libraries raise OSError with no number for a model that they cannot find or read."""
+    is_the_models = isinstance(error, FileNotFoundError | ConnectionError | TimeoutError)
+    return isinstance(error, OSError) and error.errno is not None and not is_the_models

@@ -265,3 +265,14 @@ def test_a_model_or_an_attack_that_kills_the_process_fails_by_name():
         "known failed under flaky: it ended the process (SIGABRT)",
     ]
     assert json_counts(run, "fgsm") == [2]
+
+
+def test_a_library_that_cannot_find_its_model_fails_that_model_alone(cli, without_figures):
+    def missing(dataset):
+        raise OSError("no such model on the hub")
+
+    harness.register_model("missing", missing)
+    outcome = cli(f"{RUN} --models missing --attacks fgsm --out run")
+    assert outcome.status == 1
+    assert "missing failed: OSError: no such model" in outcome.err
+    assert json_counts("run") == [2]
