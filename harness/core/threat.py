@@ -109,7 +109,10 @@ class Ball(Threat):
 
     def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
         if proposal.shape != clean.shape:
-            raise ModelError(f"the attack must return a tensor of shape {tuple(clean.shape)}.")
+            raise ModelError(
+                f"the attack must return a tensor of shape {tuple(clean.shape)}, as task.images "
+                f"has, not {tuple(proposal.shape)}."
+            )
         images = proposal.to(clean)
         size, flat = self.size(images - clean), images.flatten(1)
         within = size <= eps * (1 + 1e-5) + self.rounding / min(self.scale)

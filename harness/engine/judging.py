@@ -7,6 +7,7 @@ from harness.core.errors import ModelError
 from harness.core.frozen_model import FrozenModel
 from harness.core.losses import rivals
 from harness.core.threat import Ball, Legal, Threat
+from harness.engine.guarding import is_plugin
 from harness.runtime.environment import seed_everything
 
 
@@ -14,8 +15,12 @@ def realized(threat: Threat, clean: Tensor, proposal: object, eps: float) -> Leg
     """The threat's own code is checked too, because it may be a plugin's."""
     if not isinstance(proposal, Tensor) or proposal.shape[:1] != clean.shape[:1]:
         shape = tuple(clean.shape) if isinstance(threat, Ball) else f"({len(clean)}, …)"
-        raise ModelError(f"the attack must return a tensor of shape {shape}.")
-    if type(threat).__module__.startswith("harness."):
+        got = tuple(proposal.shape) if isinstance(proposal, Tensor) else type(proposal).__name__
+        raise ModelError(
+            f"the attack must return a tensor of shape {shape}, with a row for each of "
+            f"task.images, not {got}."
+        )
+    if not is_plugin(threat):
         return threat.realize(clean, proposal.detach().to(clean.device), eps)
     # Copies, so that code that works in place cannot move the point it is measured from.
     legal = threat.realize(clean.clone(), proposal.detach().to(clean.device, copy=True), eps)

@@ -23,6 +23,7 @@ from harness.core.repeatability import generator_states
 from harness.core.tally import Tally
 from harness.core.threat import Ball, Legal
 from harness.engine.fallen import Fallen
+from harness.engine.guarding import is_plugin, require_true_radii
 from harness.engine.judging import doubt, judge, realized
 from harness.engine.proposing import Proposed, Task, proposals
 from harness.engine.watching import observe
@@ -83,13 +84,13 @@ class _Recorder:
             fallen = Fallen(work.fallen, work.indices, nested=task.threat.nested)
         by_budget = []
         for proposed in proposals(work, task, attack, fallen):
-            own = self._record(proposed)
+            own = self._record(proposed, attack)
             by_budget.append(fallen.complete(proposed.eps, own) if fallen else own or {})
         observed = observe(task.model, self._ask, self._last, drew=self._drew)
         examples = _npz(self._examples, index=work.indices[:_EXAMPLES])
         return WorkResult(_parquet(work, task.threat.name, by_budget, observed), examples)
 
-    def _record(self, proposed: Proposed) -> Columns | None:
+    def _record(self, proposed: Proposed, attack: Attack | None) -> Columns | None:
         """The rows of the images that were attacked at one budget, if there were any."""
         (eps, rows, proposal), work, task = proposed, self.work, self.task
         legal = _legal(task, proposed)
@@ -103,6 +104,9 @@ class _Recorder:
         self._last = legal.images, prediction.logits
         places = slice(None) if rows is None else rows.cpu().numpy()
         radius, late = (proposal.radius, proposal.late) if proposal else (None, None)
+        if radius is not None and is_plugin(attack) and task.model.draws == 1:
+            is_wrong = predicted(prediction.logits) != task.labels[places]
+            require_true_radii(radius, eps, legal.size, is_wrong)
         columns = {
             "eps": np.full(count, eps),
             "index": work.indices[places],

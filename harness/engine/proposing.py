@@ -12,6 +12,7 @@ from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.errors import ModelError
 from harness.core.threat import Threat
 from harness.engine.fallen import Fallen
+from harness.engine.guarding import guarded_sweep, is_plugin
 from harness.engine.work import Work
 from harness.runtime.environment import seed_everything
 
@@ -57,11 +58,12 @@ def _sweep(
     if rows is not None and not len(rows):
         yield from [None] * len(budgets)
         return
-    count = 0
-    for count, proposal in enumerate(attack.sweep(_own_copy(task, rows), budgets), start=1):
+    count, own = 0, _own_copy(task, rows)
+    sweep = guarded_sweep(attack, own, budgets) if is_plugin(attack) else attack.sweep(own, budgets)
+    for count, proposal in enumerate(sweep, start=1):
         if count > len(budgets):
             break
-        yield _checked(proposal, len(task.images if rows is None else rows))
+        yield _checked(proposal, len(own.images))
     if count != len(budgets):
         raise ModelError(f"sweep must yield one Proposal for each of its {len(budgets)} budgets.")
 

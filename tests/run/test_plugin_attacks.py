@@ -192,3 +192,48 @@ def test_the_cost_table_counts_what_a_hook_on_the_model_counts():
     cost = measure(model, data, attacks=["fgsm", "margin-ascent:steps=7"], **options).cost
     assert select(cost, attack="fgsm")["backward"].item() == 30
     assert select(cost, attack="margin-ascent:steps=7")["backward"].item() == 7 * 30
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w.data.zero_(), lambda w: setattr(w, "data", w.half())]
+)
+def test_an_attack_that_changes_the_weights_fails_and_spoils_no_other(change):
+    class Tampering(harness.Attack):
+        def perturb(self, task, eps):
+            for weight in task.model.module.parameters():
+                change(weight)
+            return task.images
+
+    results = run(Tampering, attacks=["mine", "pgd"])
+    assert "copy.deepcopy" in results.manifest.failures[0]["message"]
+    assert counts(results, "pgd") == KNOWN_COUNTS
+    assert not counts(results)
+
+
+@pytest.mark.parametrize("factor", [1 / 255, 255])
+def test_radii_that_the_verdicts_contradict_are_not_reported(factor):
+    class WrongUnits(harness.Attack):
+        def sweep(self, task, budgets):
+            radius = factor * (task.images.mean((1, 2, 3)) - 0.5).abs()
+            return (harness.Proposal(best_images(task, eps), radius=radius) for eps in budgets)
+
+    results = run(WrongUnits)
+    assert "contradicts the verdict" in results.manifest.failures[0]["message"]
+    assert results.radii.empty
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda task: task.surrogate.images, "'surrogate' in needs"),
+        (lambda task: task.limits["entropy"], "'signals' in needs"),
+        (lambda task: task.model.logits(task.images).sum().backward(), "task.model.module"),
+        (lambda task: task.images.numpy(), "not ndarray"),
+    ],
+)
+def test_a_usual_first_mistake_is_told_its_fix(mistake, words):
+    class Mistaken(harness.Attack):
+        def perturb(self, task, eps):
+            return mistake(task)
+
+    assert words in run(Mistaken).manifest.failures[0]["message"]
