@@ -83,8 +83,8 @@ class PGD(SearchAttack):
             frontier.descend(walk, rows, notes_late=False)
 
         probe(*frontier.standing(0))
-        if task.threat.norm == "l2" and self.restarts > 1:
-            # Under ℓ2 a run can stall far from the boundary that another start reaches at once.
+        if task.threat.norm != "linf" and self.restarts > 1:
+            # In other balls a run can stall far from a boundary that another start reaches.
             rows, eps, _ = frontier.standing(0)
             probe(rows, eps, task.random_start(eps, 0, rows))
         for run in range(self.restarts):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from harness.core.traits import Kind
 from harness.records.schema import BASELINES, WORST_CASE
 from harness.reports.document import ABSENT, Table
 from harness.reports.formatting import auc_interval, decimal, percent, percent_interval
@@ -113,7 +114,10 @@ def pooled_auc(view: View) -> Iterator[Table]:
             f"Table 2. AUC of each signal on {view.name}, clean against attacked, pooled over all "
             f"budgets above 0. 0.5 is chance. Black-box is the transfer attack. {_INTERVALS}"
         )
-        header = ["Model", "Signal", "White-box attack", "White-box", "Black-box"]
+        direct = [(model, detection_pair(model)[0]) for model in view.models]
+        by_queries = any(name and model.kind(name) is Kind.QUERY for model, name in direct)
+        side = "Direct" if by_queries else "White-box"
+        header = ["Model", "Signal", f"{side} attack", side, "Black-box"]
         yield Table(view.file("table2"), caption, header, rows, 3, view.name)
 
 

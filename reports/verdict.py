@@ -66,10 +66,16 @@ def _ranking(view: View, ranked: list[ModelRecords]) -> str:
         gap, second = paired(survivors(best), survivors(others[0])), others[0].entry.model
         interval = f"95% interval {100 * gap.low:.1f} to {100 * gap.high:.1f}"
         lead = f"{100 * gap.difference:.1f} points ahead of {second} ({interval})"
-        if gap.p < 0.05:
+        if not gap.difference:
+            ranking = (
+                f"{opening} no model is clearly best: {name} keeps {kept} and ties with {second}."
+            )
+        elif gap.p < 0.05:
             ranking = f"{opening} {name} holds up best, with {kept}. That is {lead}."
         else:
-            ranking = f"{opening} no model is clearly best: {name} keeps {kept}, only {lead}."
+            # With few images the interval, which is approximate, can leave out 0 all the same.
+            test = f", which an exact test does not confirm (p = {gap.p:.2f})" * (gap.low > 0)
+            ranking = f"{opening} no model is clearly best: {name} keeps {kept}, only {lead}{test}."
     return ranking
 
 
@@ -106,6 +112,8 @@ def _trust(view: View) -> str:
 
 
 def threat_model(view: View) -> str:
+    if not view.attacks:
+        return f"On {view.name} no attack was run."
     units, budgets = view.units, view.budgets
     reach = view.models[0].threat.description.rstrip(".")
     span = units.long(budgets[-1])
@@ -121,8 +129,7 @@ def threat_model(view: View) -> str:
         knowledge += [f"{knows} ({', '.join(names)})"] if names else []
     return (
         f"On {view.name} the attacker may {reach} ({units.label}), within the valid range, "
-        f"to cause any wrong answer. ε: {span}. {scale}"
-        + (f"The attacker {'; or '.join(knowledge)}." if knowledge else "No attack was run.")
+        f"to cause any wrong answer. ε: {span}. {scale}The attacker {'; or '.join(knowledge)}."
     )
 
 

@@ -37,7 +37,7 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
     for old, new in pairs:
         if old.dataset.hash == new.dataset.hash:
             rows += differences(old, new)
-            caveats.append(why_not_alike(old, new))
+            caveats += [why_not_alike(old, new), unequal_attacks(old, new)]
             caveats += [why_not_paired(old, new, attack) for attack in old.attacks]
             if old.gaps or new.gaps:
                 caveats.append(
@@ -65,6 +65,21 @@ def why_not_alike(one: ModelRecords, other: ModelRecords) -> str:
         f"{one.threat.label} budget is a different threat to each, so they are not compared under "
         "attack."
     )
+
+
+def unequal_attacks(one: ModelRecords, other: ModelRecords) -> str:
+    """A sentence if attacks that one side never faced lowered the other's worst case."""
+    if not (one.has_worst_case and other.has_worst_case):
+        return ""
+    sentences = []
+    for model, rival in ((one, other), (other, one)):
+        extra = [name for name in model.attacks if name not in rival.attacks]
+        if broken := int(model.broken_only_by(extra).sum(1).max()):
+            sentences.append(
+                f"Only {model.entry.model} in {model.folder.path} faced {short_list(extra)}, which "
+                f"lowered its worst case by up to {broken:,} of {len(model.clean):,} images."
+            )
+    return " ".join(sentences)
 
 
 def why_not_paired(one: ModelRecords, other: ModelRecords, attack: str) -> str:
@@ -151,7 +166,8 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     ]
     # A preset may gain attacks in a later release, and a stored baseline must keep working.
     if _preset(one) is None or _preset(one) != _preset(other):
-        facts.append(("the attacks", *(short_list(sorted(m.attacks), 20) for m in (one, other))))
+        attacks = (short_list(sorted(m.attacks), 20) or "none" for m in (one, other))
+        facts.append(("the attacks", *attacks))
     ours, theirs = ({d.hash: d for d in manifest.datasets} for manifest in (one, other))
     if ours.keys() != theirs.keys():
         named = (

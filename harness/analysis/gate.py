@@ -8,6 +8,7 @@ from harness.analysis.comparison import (
     differences,
     release_caveat,
     require_comparable,
+    unequal_attacks,
     why_not_alike,
     why_not_paired,
 )
@@ -90,8 +91,9 @@ class Gate:
                     for eps, accuracy in zip(rows["eps"], rows["accuracy"], strict=True)
                     if (eps > 0 if wanted is None else math.isclose(eps, wanted, rel_tol=1e-6))
                 ]
+                row = f"{attack} (cumulative)" if rows["cumulative"].any() else attack
                 for eps, accuracy in matches:
-                    yield at_least(f"{attack} at ε = {units.short(eps)}", accuracy, least)
+                    yield at_least(f"{row} at ε = {units.short(eps)}", accuracy, least)
                 if not matches:
                     where = "" if wanted is None else f" at ε = {units.short(wanted)}"
                     yield f"{attack}{where}", False, _ABSENT
@@ -139,8 +141,9 @@ class Gate:
                 detail = "{second_accuracy:.2%} against {first_accuracy:.2%}, p = {p:.2g}".format(
                     **row
                 )
-                if dropped and caveat:
-                    detail += f". {caveat}"
+                if dropped:
+                    causes = " ".join(filter(None, [caveat, unequal_attacks(old, same[0])]))
+                    detail += f". {causes}" if causes else ""
                 yield Check(subject, f"no drop: {where}", not dropped, detail)
         for new in results.model_records:
             if new.names not in matched and self._covers(new.entry.model):

@@ -153,12 +153,18 @@ def _analyse_model(model: ModelRecords, manifest: Manifest, rows: dict[str, list
 
 
 def _headline_budgets(robustness: pd.DataFrame, manifest: Manifest) -> dict[str, float]:
-    """The paper's 0.3 σ where it was run; else the largest budget at which a model keeps 10%."""
+    """The paper's 0.3 σ where it was run; else the largest budget at which a model keeps 10%.
+
+    Where a larger budget may do less harm, it is the one that does the most.
+    """
     headlines = {}
     for dataset in manifest.datasets:
         rows = select(robustness, dataset=dataset.name, attack=WORST_CASE)
         attacked = [eps for eps in dataset.budgets if eps] or dataset.budgets
         telling = rows["eps"][(rows["accuracy"] >= 0.1) & (rows["eps"] > 0)]
+        if not manifest.threats[dataset.threat].nested:
+            accuracies = rows[rows["eps"] > 0].groupby("eps")["accuracy"].mean()
+            telling = accuracies.nsmallest(1).index.to_series()
         as_in_paper = manifest.eps_units == "normalized" and _PAPER_BUDGET in attacked
         headlines[dataset.name] = (
             _PAPER_BUDGET if as_in_paper else max(telling, default=attacked[0])

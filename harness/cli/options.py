@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.settings import Settings, flag
+from harness.core.errors import InputError
 
 MODEL_OPTIONS = (
     *("models", "plugin", "weights", "weights_key", "logits"),
@@ -38,6 +39,17 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     typed = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
     config = getattr(arguments, "config", None)
     values = read_config(Path(config).expanduser()) if config else {}
-    return Settings.read(
-        values | {name: value for name, value in typed.items() if value is not None}
-    )
+    given = {name: value for name, value in typed.items() if value is not None}
+    return Settings.read(_giving_way(values, given) | given)
+
+
+def _giving_way(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The file's options, less those that --threats on the command line stands for."""
+    if "threats" in given:
+        return {name: value for name, value in config.items() if name not in ("norm", "eps")}
+    if "threats" in config and given.keys() & {"norm", "eps"}:
+        raise InputError(
+            "The config file sets threats, which stands for --norm and --eps together. To "
+            "override it, give --threats, as in --threats linf:0.1,0.3."
+        )
+    return config

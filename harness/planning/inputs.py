@@ -64,7 +64,7 @@ def read_inputs(settings: Settings, journal: Journal, objects: Objects | None = 
     try:
         threat = make_threat(settings.threat)
         stages = _stages(settings, threat)
-        attacks = _attacks(settings, stages, threat)
+        attacks = _attacks(settings, stages, threat, journal)
     except InputError as error:
         if problems:
             raise PluginError(str(error)) from error
@@ -84,18 +84,23 @@ def _stages(settings: Settings, threat: Threat) -> list[Stage]:
     return []
 
 
-def _attacks(settings: Settings, stages: list[Stage], threat: Threat) -> dict[str, NamedAttack]:
+def _attacks(
+    settings: Settings, stages: list[Stage], threat: Threat, journal: Journal
+) -> dict[str, NamedAttack]:
     made = {text: make_attack(text) for stage in stages for text in stage.attacks}
     fitting = {text: attack for text, attack in made.items() if attack.fits(threat)}
     asked = [text for stage in stages if not stage.when for text in stage.attacks]
-    for text in asked:
-        if text not in fitting and (settings.attacks or text in threat.attacks):
-            works = (getattr(one, "__name__", one) for one in made[text].traits.threats)
-            raise InputError(
-                f"The attack '{made[text].name}' does not work under the threat '{threat.name}', "
-                f"only under {short_list(works)}. Choose another, or if it is yours, declare "
-                f"traits = harness.Traits(threats=['{threat.name}'])."
-            )
+    for text in (text for text in asked if text not in fitting):
+        works = (getattr(one, "__name__", one) for one in made[text].traits.threats)
+        misfit = (
+            f"The attack '{made[text].name}' does not work under the threat '{threat.name}', "
+            f"only under {short_list(works)}."
+        )
+        declare = f"If it does, declare traits = harness.Traits(threats=['{threat.name}'])."
+        if settings.attacks or text in threat.attacks:
+            raise InputError(f"{misfit} {'Choose another.' if made[text].is_built_in else declare}")
+        if not made[text].is_built_in:  # it has replaced one of the preset's
+            journal.note(f"{misfit} The preset leaves it out. {declare}")
     if asked and not fitting.keys() & asked:
         raise InputError(
             f"No attack of the preset '{settings.preset}' works under the threat '{threat.name}'. "

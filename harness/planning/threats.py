@@ -1,5 +1,7 @@
 """From the name of a threat model to the object."""
 
+from typing import cast
+
 from harness.core.errors import InputError, describe
 from harness.core.registry import THREATS
 from harness.core.threat import Threat
@@ -16,6 +18,8 @@ def make_threat(name: str) -> Threat:
         raise InputError(f"Cannot build the threat '{entry.name}': {describe(error)}.") from error
     if not isinstance(threat, Threat):
         raise InputError(f"The threat '{entry.name}' must be a subclass of harness.Threat.")
+    if isinstance(cast(object, threat.attacks), str):  # ("name"), with no comma
+        object.__setattr__(threat, "attacks", (threat.attacks,))
     return _named(threat, entry.name)
 
 

@@ -179,3 +179,11 @@ def test_a_random_model_keeps_what_an_earlier_stage_broke():
     assert counts(results)[0] == pytest.approx(
         exactly_robust(model.network, *data, 0.1).sum(), abs=2
     )
+
+
+def test_compare_names_an_attack_that_lowered_one_worst_case_only(staged, monkeypatch):
+    staged(out="both")
+    monkeypatch.setattr(inputs, "stages_of", lambda *_: [Stage(("partial:parity=0",))])
+    staged(out="one")
+    _, caveats = compare([RunFolder(Path("one")), RunFolder(Path("both"))])
+    assert "faced partial:parity=1, which lowered its worst case by up to 4" in " ".join(caveats)

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import harness
+from harness.analysis.results import select
 from harness.core.registry import THREATS
+from harness.planning.threats import make_threat
 from harness.toolkit import per_image
 from tests.support import (
     KNOWN_COUNTS,
@@ -17,8 +19,11 @@ from tests.support import (
     ROOT,
     codes,
     counts,
+    digits,
+    first,
     json_counts,
     known_model,
+    linear_model,
     measure,
     results_json,
     write_known,
@@ -113,7 +118,9 @@ def test_budgets_that_are_not_nested_are_judged_one_by_one():
         def realize(self, clean, proposal, eps):
             return super().realize(clean, proposal * (eps < 0.1), eps)
 
-    assert counts(under(Exactly)) == [6, 8]
+    results = under(Exactly)
+    assert counts(results) == [6, 8]
+    assert list(results.headline_budgets.values()) == [0.05]
     Exactly.nested = True
     assert counts(under(Exactly)) == [6, 6]
 
@@ -175,3 +182,38 @@ def test_threats_is_the_long_form_of_norm_and_eps():
     long = measure(known_model(), KNOWN_DATA, threats="l2:0.1,0.2", attacks="pgd")
     short = measure(known_model(), KNOWN_DATA, norm="l2", eps="0.1 0.2", attacks="pgd")
     assert counts(long) == counts(short) == [6, 4]
+
+
+def test_pgd_is_as_strong_under_a_users_copy_of_l2_as_under_l2():
+    class Copy(type(make_threat("l2"))):
+        norm = "mine"
+
+    harness.register_threat("mine", Copy)
+    data = first(digits()["test"], 20)
+    theirs, ours = (
+        measure(linear_model(), data, attacks="pgd", threats=f"{name}:0.5")
+        for name in ("mine", "l2")
+    )
+    assert (
+        select(theirs.cost, attack="pgd")["backward"].item()
+        == select(ours.cost, attack="pgd")["backward"].item()
+    )
+
+
+def test_a_replaced_attack_that_the_preset_leaves_out_is_named():
+    class Undeclared(harness.Attack):
+        def perturb(self, task, eps):
+            return task.images
+
+    harness.register_attack("pgd", Undeclared, replace=True)
+    notes = under(Mean, preset="standard").manifest.notes
+    assert any("'pgd'" in note and "leaves it out" in note for note in notes)
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_threats_on_the_command_line_wins_over_the_budgets_of_a_config_file(cli):
+    Path("short.toml").write_text("eps = [0.3]")
+    assert cli(f"{KNOWN_RUN} --config short.toml --threats linf:0.1 --out run").status == 0
+    assert json_counts("run") == [4]
+    Path("long.toml").write_text('threats = ["linf:0.3"]')
+    cli(f"{KNOWN_RUN} --config long.toml --eps 0.1").refused("config file sets threats")
