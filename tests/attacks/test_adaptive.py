@@ -79,4 +79,4 @@ def test_detection_is_scored_only_on_attacks_that_did_not_stop_early(data):
     ]
     assert areas[0] == pytest.approx(areas[1], abs=1e-3)
     plain = measure(torch.nn.Sequential(Watchful()), data, **options).detection
-    assert set(plain["attack"]) == {"fgsm", "worst-case"}
+    assert set(plain["attack"]) == {"fgsm"}  # with no signals PGD stops early, so no worst case

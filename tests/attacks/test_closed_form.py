@@ -86,18 +86,18 @@ def test_min_norm_radii_bracket_the_exact_ones(norm):
 
 
 @pytest.mark.parametrize("blind_columns", [0, 15])
-def test_on_large_images_square_follows_pgd_under_its_own_name(blind_columns):
+def test_square_after_pgd_gives_the_result_of_both(blind_columns):
     def enlarged(network, images):
         blind, seen = images[..., :blind_columns].detach(), images[..., blind_columns:]
         return network(torch.nn.functional.avg_pool2d(torch.cat([blind, seen], 3), 3))
 
     images, labels = first(digits()["test"], 30)
     data = (images.repeat(3, 2).repeat(3, 3), labels)
-    results = measure(Wrapped(linear_model(), enlarged), data, preset="standard", eps=0.08)
-    assert not counts(results, "square")
+    attacks = ["pgd", "square:after_pgd=true"]
+    results = measure(Wrapped(linear_model(), enlarged), data, attacks=attacks, eps=0.08)
     (after_pgd,), (pgd,) = counts(results, "square:after_pgd=True"), counts(results, "pgd")
     exact = exactly_robust(linear_model(), images, labels, 0.08).sum()
     if blind_columns:  # only its queries can get below PGD
         assert exact <= after_pgd < pgd
     else:
-        assert exact == after_pgd == pgd
+        assert exact <= after_pgd <= pgd

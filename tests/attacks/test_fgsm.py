@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import harness
+from harness.attacks import fgsm
 from harness.attacks.fgsm import FGSM
-from harness.core.frozen_model import FrozenModel
 from harness.planning.protocol import PAPER_SWEEP
 from tests.support import (
     Wrapped,
@@ -55,8 +55,8 @@ def test_the_loss_does_not_go_flat_on_confident_images():
 
 
 def test_one_surrogate_gradient_serves_every_target(monkeypatch):
-    calls, gradient = [], FrozenModel.gradient
-    monkeypatch.setattr(FrozenModel, "gradient", lambda *a: calls.append(1) or gradient(*a))
+    calls, step = [], fgsm.fgsm_step
+    monkeypatch.setattr(fgsm, "fgsm_step", lambda *a: calls.append(1) or step(*a))
     harness.register_model("source", lambda dataset: linear_model())
     targets = {"a": linear_model(), "b": linear_model()}
     options = {"surrogate": "source", "eps": [0.05, 0.1]}

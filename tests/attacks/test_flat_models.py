@@ -17,18 +17,19 @@ from harness.attacks.square import Square
 from tests.support import Wrapped, digits, first, task_for
 
 SIDE = 16
+FAB_SLOPE = 0.2  # on a flatter model the reference's first step ends in a corner, and stays there
 
 
-def threshold(images):
-    """Steep between 0.3 and 0.7, and almost flat elsewhere."""
-    return 0.02 * images + 0.98 * (2.5 * images - 0.75).clamp(0, 1)
+def threshold(images, slope):
+    """Steep between 0.3 and 0.7, and with this slope elsewhere."""
+    return slope * images + (1 - slope) * (2.5 * images - 0.75).clamp(0, 1)
 
 
 @functools.cache
-def thresholding_network():
+def thresholding_network(slope=0.02):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Flatten(), nn.Linear(SIDE**2, 48), nn.ReLU(), nn.Linear(48, 10))
-    model = Wrapped(layers, lambda network, images: network(threshold(images)))
+    model = Wrapped(layers, lambda network, images: network(threshold(images, slope)))
     images, labels = map(torch.as_tensor, digits(SIDE)["train"])
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(100):
@@ -38,9 +39,9 @@ def thresholding_network():
     return model.eval().requires_grad_(False)
 
 
-def black_and_white_task(count):
+def black_and_white_task(count, slope=0.02):
     images, labels = first(digits(SIDE)["test"], count)
-    return task_for(thresholding_network(), (images.round(), labels), "l2")
+    return task_for(thresholding_network(slope), (images.round(), labels), "l2")
 
 
 def standing(task, images, eps):
@@ -54,13 +55,13 @@ def left_by(attack, task, eps):
 
 def reference_fab(eps, **options):
     return FABAttack_PT(
-        thresholding_network(), norm="L2", eps=eps, targeted=True, device="cpu", **options
+        thresholding_network(FAB_SLOPE), norm="L2", eps=eps, targeted=True, device="cpu", **options
     )
 
 
 @pytest.mark.parametrize("steps", [3, 10])
 def test_fabs_iterates_are_the_references(steps):
-    task = black_and_white_task(60)
+    task = black_and_white_task(60, FAB_SLOPE)
     theirs = reference_fab(1, n_iter=steps)
     theirs.target_class = 2
     expected = theirs.attack_single_run(task.images, task.labels, is_targeted=True)
@@ -77,7 +78,7 @@ def test_fabs_iterates_are_the_references(steps):
 
 @pytest.mark.parametrize("eps", [1.5, 2.0])
 def test_fab_breaks_every_image_that_the_reference_breaks(eps):
-    task = black_and_white_task(60)
+    task = black_and_white_task(60, FAB_SLOPE)
     theirs = standing(task, reference_fab(eps).perturb(task.images, task.labels), eps)
     assert 5 < theirs.sum() < 55
     assert not (left_by(FAB(), task, eps) & ~theirs).any()
