@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from harness import AttackTask
+from harness.attacks.loss_choice import Loss, logits_and_gradient
 from harness.toolkit import unit_length
 
 # On import ART reconfigures logging, which closes the handlers of the program that called us.
@@ -22,18 +23,19 @@ with mock.patch("logging.config.dictConfig"), warnings.catch_warnings():
 class _Perturbed(LossGradientsMixin, BaseEstimator):
     """The task's model as a function of the perturbation, in units of ε."""
 
-    def __init__(self, task: AttackTask) -> None:
+    def __init__(self, task: AttackTask, loss: Loss) -> None:
         BaseEstimator.__init__(self, model=None, clip_values=None, preprocessing=None)
-        self.task = task
+        self.task, self.loss = task, loss
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return tuple(self.task.images.shape[1:])
 
-    def loss_gradient(self, x: NDArray[np.float32], y: Any, **_: Any) -> NDArray[np.float32]:
+    def loss_gradient(self, x: NDArray[np.float32], y: Any, **_unused: Any) -> NDArray[np.float32]:
         task = self.task
         images = task.images + task.threat.to_pixels(torch.from_numpy(x).to(task.images.device))
-        gradient = task.threat.to_pixels(task.model.gradient(images, task.labels))
+        _, gradient = logits_and_gradient(task, images, task.labels, self.loss)
+        gradient = task.threat.to_pixels(gradient)
         # ART adds a constant to the ℓ2 length, which would shorten the step of a small gradient.
         return (unit_length(gradient) if task.threat.norm == "l2" else gradient).cpu().numpy()
 
@@ -43,11 +45,11 @@ class _Perturbed(LossGradientsMixin, BaseEstimator):
     fit = predict
 
 
-def fgsm_step(task: AttackTask) -> Tensor:
+def fgsm_step(task: AttackTask, loss: Loss = "cross-entropy") -> Tensor:
     """ART's FGSM perturbation for ε = 1, in pixel units. Any other budget is a multiple of it."""
     norm = np.inf if task.threat.norm == "linf" else 2
     attack = FastGradientMethod(
-        _Perturbed(task), norm=norm, eps=1.0, eps_step=1.0, batch_size=len(task.images)
+        _Perturbed(task, loss), norm=norm, eps=1.0, eps_step=1.0, batch_size=len(task.images)
     )
     step = attack.generate(np.zeros(task.images.shape, np.float32), task.labels.cpu().numpy())
     return task.threat.to_pixels(torch.from_numpy(step).to(task.images.device))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from harness import Attack, AttackTask, Proposal, Traits
 from harness.attacks.art_bridge import fgsm_step
+from harness.attacks.loss_choice import Loss
 
 
 class FGSM(Attack):
@@ -15,8 +16,11 @@ class FGSM(Attack):
     traits = Traits({"gradients"})
     passes = 0.1
 
+    def __init__(self, loss: Loss = "cross-entropy") -> None:
+        self.loss = loss
+
     def step(self, task: AttackTask) -> Tensor:
-        return fgsm_step(task)
+        return fgsm_step(task, self.loss)
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         step = self.step(task)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from harness import AttackTask, Ball, Proposal, Traits
+from harness.attacks.loss_choice import Loss, logits_and_gradient
 from harness.toolkit import Best, Frontier, SearchAttack, Walk, per_image, require_counts
 
 _CLIMB_STEPS = 2
@@ -17,22 +18,17 @@ _CLOSED_FOR_RESTART_PAST_BOUNDARY = 0.9
 
 @dataclass
 class _Descent(Walk[Tensor]):
+    loss: Loss
+
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         images, model = self.current, self.task.model
         if step == self.steps:
             return images, self.goal.margin(model.logits(images))
-        logits, _, gradient = model.differentiate(images, None, self.goal.labels)
+        logits, gradient = logits_and_gradient(self.task, images, self.goal.labels, self.loss)
         # Long steps first to cross the ball, short ones last to settle.
         size = per_image(self.eps * (1 - step / self.steps) ** 2)
         self.current = self.project(images + size * self.task.threat.steepest(gradient, images))
         return images, self.goal.margin(logits)
-
-
-def _walk(
-    task: AttackTask, eps: Tensor | float, steps: int, rows: Tensor, start: Tensor
-) -> _Descent:
-    each = eps if isinstance(eps, Tensor) else start.new_full((len(rows),), eps)
-    return _Descent(task, each, steps, task.images[rows], task.goal[rows], start)
 
 
 class PGD(SearchAttack):
@@ -41,10 +37,16 @@ class PGD(SearchAttack):
     traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
     passes = 100
 
-    def __init__(self, steps: int = 40, restarts: int = 2, exhaustive: bool = False) -> None:
+    def __init__(
+        self,
+        steps: int = 40,
+        restarts: int = 2,
+        exhaustive: bool = False,
+        loss: Loss = "cross-entropy",
+    ) -> None:
         super().__init__(exhaustive)
         require_counts(steps=steps, restarts=restarts)
-        self.steps, self.restarts = steps, restarts
+        self.steps, self.restarts, self.loss = steps, restarts, loss
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         if task.past_boundary or not self.gives_up(task):
@@ -58,7 +60,7 @@ class PGD(SearchAttack):
         """Full runs at this one budget."""
 
         def run(rows: Tensor, start: Tensor) -> None:
-            walk = _walk(task, eps, self.steps, rows, start)
+            walk = self._walk(task, eps, self.steps, rows, start)
             best.pursue(walk, rows, stop_early=not task.past_boundary)
 
         rows = best.every_row() if task.past_boundary else best.standing()
@@ -67,6 +69,12 @@ class PGD(SearchAttack):
             rows = best.standing(self.needed(task, _CLOSED_FOR_RESTART_PAST_BOUNDARY))
             run(rows, task.random_start(eps, restart, rows))
 
+    def _walk(
+        self, task: AttackTask, eps: Tensor | float, steps: int, rows: Tensor, start: Tensor
+    ) -> _Descent:
+        each = eps if isinstance(eps, Tensor) else start.new_full((len(rows),), eps)
+        return _Descent(task, each, steps, task.images[rows], task.goal[rows], start, self.loss)
+
     def _frontier(self, task: AttackTask, budgets: Sequence[float]) -> Frontier:
         """A few steps at every budget, then longer runs at one budget for each image."""
         clean_score = task.goal.margin(task.model.logits(task.images))
@@ -74,12 +82,12 @@ class PGD(SearchAttack):
         # Starting at the top would be cheaper, but long first steps get lost on a rugged model.
         for budget in budgets:
             rows = best.standing()
-            walk = _walk(task, budget, min(_CLIMB_STEPS, self.steps), rows, best.images[rows])
+            walk = self._walk(task, budget, min(_CLIMB_STEPS, self.steps), rows, best.images[rows])
             best.pursue(walk, rows, stop_early=True)
             frontier.climb(best)
 
         def probe(rows: Tensor, eps: Tensor, start: Tensor) -> None:
-            walk = _walk(task, eps, min(_PROBE_STEPS, self.steps), rows, start)
+            walk = self._walk(task, eps, min(_PROBE_STEPS, self.steps), rows, start)
             frontier.descend(walk, rows, notes_late=False)
 
         probe(*frontier.standing(0))
@@ -93,5 +101,5 @@ class PGD(SearchAttack):
             )
             if run:
                 start = task.random_start(eps, run, rows)
-            frontier.descend(_walk(task, eps, self.steps, rows, start), rows, notes_late=True)
+            frontier.descend(self._walk(task, eps, self.steps, rows, start), rows, notes_late=True)
         return frontier

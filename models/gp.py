@@ -106,9 +106,10 @@ class GaussianProcessHead(nn.Module):
         expectation is taken here.
         """
         mean, variance = self.moments(capsules)
-        noise = torch.randn(*mean.shape, 16, device=mean.device)
+        # Under attack the fixed draws serve, so that an image's gradient is the same in any batch.
+        noise = torch.randn(*mean.shape, 16, device=mean.device) if self.training else self.draws
         samples = torch.addcmul(mean.unsqueeze(2), variance.sqrt().unsqueeze(2), noise)
-        fit = nn.functional.cross_entropy(samples, labels.unsqueeze(1).expand(-1, noise.shape[2]))
+        fit = nn.functional.cross_entropy(samples, labels.unsqueeze(1).expand(-1, noise.shape[-1]))
         strategy = self.latents.variational_strategy
         posterior = strategy._variational_distribution()  # the public property is cached
         divergence = torch.distributions.kl_divergence(posterior, strategy.prior_distribution)

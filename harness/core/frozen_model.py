@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.core.adapter import ModelAdapter, Prediction, scores_in
+from harness.core.buffers import scratch_buffers
 from harness.core.errors import InputError, ModelError, describe, short_list
 from harness.core.faults import cudnn_refuses_backward, has_no_derivative, out_of_memory
 from harness.core.losses import log_odds
@@ -109,6 +110,25 @@ class FrozenModel:
         if loss is None:  # an attack's own loss may be flat by design
             self.tally.note_stalls(gradient, logits.argmax(1) == arguments[0])
         return logits, values, gradient if keep_nan else _finite(gradient)
+
+    def differentiate_training_loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits, and the gradient of the loss that the model is trained with."""
+        if type(self.adapter).training_loss is ModelAdapter.training_loss:
+            logits, _, gradient = self.differentiate(images, log_odds, labels)
+            return logits, gradient
+
+        def one_pass(batch: Tensor, labels: Tensor) -> list[Tensor]:
+            with torch.no_grad():
+                logits = self._logits(batch)
+            batch = batch.detach().requires_grad_(self.differentiable)
+            with scratch_buffers(self.adapter):
+                mean = self._call(self.adapter.training_loss, batch, labels)
+                return [logits, self._gradient(mean * len(batch), batch)]
+
+        logits, gradient = self._with_gradients(one_pass, images, labels)
+        self.tally.note_gradients(gradient)
+        self.tally.note_stalls(gradient, logits.argmax(1) == labels)
+        return logits, _finite(gradient)
 
     def differentiate_with_signals(
         self, images: Tensor, losses: Callable[..., Sequence[Tensor]], *arguments: Tensor

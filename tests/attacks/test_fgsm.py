@@ -6,6 +6,7 @@ from torch import nn
 import harness
 from harness.attacks import fgsm
 from harness.attacks.fgsm import FGSM
+from harness.models.kcn import KCN
 from harness.planning.protocol import PAPER_SWEEP
 from tests.support import (
     Wrapped,
@@ -91,3 +92,62 @@ def test_a_models_own_attack_loss_is_the_one_that_is_raised():
     torch.testing.assert_close(
         next(FGSM().sweep(task, [0.1])).images, (task.images + 0.1).clamp(0, 1)
     )
+
+
+class Penalised(harness.ModelAdapter):
+    """Its training loss has a second term, and updates a buffer that its answers read."""
+
+    def __init__(self, dataset=None):
+        super().__init__(dataset)
+        self.network = linear_model()
+        self.register_buffer("offset", torch.zeros(10))
+
+    def forward(self, images):
+        return self.network(images) + self.offset
+
+    def training_loss(self, images, labels):
+        loss = nn.functional.cross_entropy(self(images), labels) + (images - 0.4).square().mean()
+        self.offset[0] += 100
+        return loss
+
+
+@pytest.mark.parametrize("batch_size", [7, 256])
+def test_loss_training_steps_along_the_training_loss_and_leaves_the_model_alone(batch_size):
+    model = Penalised()
+    task = task_for(model, first(digits()["test"], 20))
+    task.model.batch_size = batch_size
+    images = task.images.clone().requires_grad_()
+    Penalised().training_loss(images, task.labels).backward()
+    expected = (task.images + 0.1 * images.grad.sign()).clamp(0, 1)
+    torch.testing.assert_close(next(FGSM("training").sweep(task, [0.1])).images, expected)
+    assert not model.offset.any()
+    assert not torch.allclose(next(FGSM().sweep(task, [0.1])).images, expected)
+
+
+def test_without_a_training_loss_of_its_own_a_model_gets_cross_entropy():
+    attacks = ["fgsm", "fgsm:loss=training", "pgd", "pgd:loss=training"]
+    confident = Wrapped(linear_model(), lambda network, images: 1000 * network(images))
+    results = measure(confident, first(digits()["test"], 40), attacks=attacks, eps=0.1)
+    assert counts(results, "fgsm:loss=training") == counts(results, "fgsm")
+    assert counts(results, "pgd:loss=training") == counts(results, "pgd")
+
+
+def test_pgd_follows_the_training_loss_too():
+    class Helpful(Penalised):
+        def training_loss(self, images, labels):
+            return -nn.functional.cross_entropy(self(images), labels)
+
+    data, attacks = first(digits()["test"], 40), ["pgd", "pgd:loss=training"]
+    results = measure(Helpful(), data, attacks=attacks, eps=0.2)
+    assert counts(results, "pgd") == [0]
+    assert counts(results, "pgd:loss=training")[0] > 35
+
+
+def test_kcns_training_gradient_is_the_same_in_any_batch():
+    torch.manual_seed(0)
+    model = KCN(harness.DatasetInfo("digits", (1, 12, 12), 10, (0.3,), (0.3,)))
+    task = task_for(model, first(digits()["test"], 6))
+    whole = task.model.differentiate_training_loss(task.images, task.labels)[1]
+    task.model.batch_size = 4
+    parts = task.model.differentiate_training_loss(task.images, task.labels)[1]
+    torch.testing.assert_close(parts, whole, rtol=1e-3, atol=1e-6)

@@ -1,0 +1,23 @@
+"""Keeping a model's buffers as they are while its training code runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+@contextmanager
+def scratch_buffers(model: nn.Module) -> Iterator[None]:
+    """Lend it copies, because a training loss may update running means that its answers use."""
+    originals = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        for module, name, buffer in originals:
+            setattr(module, name, buffer.clone())
+        yield
+    finally:
+        for module, name, buffer in originals:
+            setattr(module, name, buffer)
