@@ -8,6 +8,7 @@ from harness.records.manifest import Manifest
 from harness.reports import accuracy_figures, detection_figures, tables, verdict
 from harness.reports.document import ABSENT, Block, Document, Picker, Section, Table, Text
 from harness.reports.gallery import galleries
+from harness.reports.paper_tables import beside_the_paper
 from harness.reports.plotting import styled
 from harness.reports.view import View
 
@@ -32,6 +33,7 @@ def run_document(results: Results) -> Document:
                 "Findings", [*verdict.findings(results)] or [Text("No check found anything amiss.")]
             ),
             Section("Threat model", each(lambda view: [Text(verdict.threat_model(view))])),
+            Section("Beside the KCN paper", [*beside_the_paper(views)]),
             Section("Accuracy", each(_accuracy)),
             Section("Detection", each(_detection)),
             Section(

@@ -1,1 +1,1 @@
-"""`reproduce`: each paper's protocol, published figures, claims and pictures."""
+"""`reproduce`: each paper's protocol, claims and pictures."""

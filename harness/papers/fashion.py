@@ -10,8 +10,8 @@ import torch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sklearn.metrics import confusion_matrix
 
+from harness.analysis import published
 from harness.analysis.results import select
-from harness.papers import published
 from harness.papers.study import Cell, Run, Study, cell_table, effort_table
 from harness.reports.document import Document, Figure, Section
 from harness.reports.gallery import Strip, image_grid

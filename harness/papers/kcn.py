@@ -5,8 +5,9 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from harness.analysis import published
 from harness.analysis.results import Results, select
-from harness.papers import kcn_figures, published
+from harness.papers import kcn_figures
 from harness.papers.kcn_claims import SIDES, Claim, claims
 from harness.papers.kcn_readings import LARGEST_GAP, Readings, other_readings
 from harness.papers.study import Cell, Run, Study, cell_table, effort_table

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from tests.support import all_records, digits, first, results_json
 
@@ -72,3 +73,26 @@ def test_a_missing_data_set_is_refused_before_any_training(cli, stand_in):
     stand_in("mnist", 100)
     cli("reproduce kcn").refused("svhn")
     assert not Path("runs").exists()
+
+
+def test_a_run_on_the_papers_models_shows_its_tables_beside_ours(cli, stand_in):
+    stand_in("mnist", 1297)
+    command = "evaluate --models kcn cnn --epochs 3 --attacks fgsm:loss=training fgsm-transfer"
+    assert cli(f"{command} --dataset mnist --out run").status == 0
+    (row,) = pd.read_csv("run/tables/paper-table1.csv").to_dict("records")
+    assert row["MNIST accuracy"] == f"{100 * accuracy('run', 'kcn'):.2f} [99.4]"
+    assert row["MNIST mean l2"].endswith("[0.339]")
+
+    table = pd.read_csv("run/tables/paper-table2.csv", index_col=0)
+    assert list(table.index) == ["KCN (l2)", "KCN (entropy)"]
+    records = all_records("run").query("model == 'kcn'")
+    clean = records.query("attack == 'clean'")["signal_l2"]
+    attacked = records.query("attack == 'fgsm:loss=training' and eps > 0")["signal_l2"]
+    area = roc_auc_score([0] * len(clean) + [1] * len(attacked), [*clean, *attacked])
+    assert table.loc["KCN (l2)", "MNIST white-box"] == f"{area:.4f} [0.9072]"
+    assert table.loc["KCN (entropy)", "MNIST black-box"].endswith("[0.7134]")
+
+    assert cli(f"{command} --dataset mnist --eps 0.1 --out other-budgets").status == 0
+    assert [p.name for p in Path("other-budgets").glob("tables/paper*.csv")] == ["paper-table1.csv"]
+    assert cli(f"{command} --dataset ./mnist.npz --out own-data").status == 0
+    assert not list(Path("own-data").glob("tables/paper*"))
