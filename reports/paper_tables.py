@@ -14,7 +14,6 @@ from harness.reports.view import View, detection_pair
 _MODELS = {"capsnet": "CapsNet", "kcn-gp": "KCN-GP", "kcn": "KCN"}
 _DATASETS = {"mnist": "MNIST", "svhn": "SVHN", "cifar10": "CIFAR-10"}
 _MEASURES = {"accuracy": "accuracy", "entropy": "mean entropy", "l2": "mean l2"}
-_SIDES = {"fgsm": "white-box", "fgsm-transfer": "black-box"}
 _SOURCE = f"Square brackets hold the figures of {published.KCN_CITATION}."
 _DIFFERENCE = (
     "The paper's white-box attack raises each network's own training loss, and plain fgsm raises "
@@ -82,11 +81,18 @@ def _auc_table(views: Sequence[View]) -> Iterator[Block]:
         return f"{row['auc']:.4f} [{theirs:.4f}]"
 
     rows = [
-        [f"{_MODELS[name]} ({signal})", *(cell(v, name, signal, s) for v in views for s in _SIDES)]
+        [
+            f"{_MODELS[name]} ({signal})",
+            *(cell(v, name, signal, s) for v in views for s in published.KCN_SIDES),
+        ]
         for name, signal in dict.fromkeys(key[:2] for key in published.KCN_AUC)
     ]
     if used:
-        header = [f"{_DATASETS[view.name]} {side}" for view in views for side in _SIDES.values()]
+        header = [
+            f"{_DATASETS[view.name]} {side}"
+            for view in views
+            for side in published.KCN_SIDES.values()
+        ]
         caption = (
             f"The paper's Table 2: detection AUC under {' and '.join(used)}, pooled over 30 "
             f"budgets up to 1 σ. {_SOURCE}"
@@ -98,7 +104,7 @@ def _auc_table(views: Sequence[View]) -> Iterator[Block]:
 def _single_steps(model: ModelRecords) -> dict[str, str | None]:
     """The run's attack for each of the paper's two."""
     white_box = next(iter(model.of_kind(Kind.ONE_STEP)), None)
-    return dict(zip(_SIDES, (white_box, detection_pair(model)[1]), strict=True))
+    return dict(zip(published.KCN_SIDES, (white_box, detection_pair(model)[1]), strict=True))
 
 
 def _filled(rows: list[list[str]]) -> list[list[str]]:

@@ -3,6 +3,7 @@
 KCN_CITATION = "Killian, Goodwin, Brown and Son, Kernelized Capsule Networks (2019)"
 KCN_DATASETS = ("mnist", "svhn", "cifar10")
 KCN_MODELS = ("kcn", "capsnet", "kcn-gp")
+KCN_SIDES = {"fgsm": "white-box", "fgsm-transfer": "black-box"}
 
 # Table 1, in the order of KCN_DATASETS.
 KCN_CLEAN = {

@@ -8,7 +8,7 @@ from typing import Any
 from harness.analysis import published
 from harness.analysis.results import Results, select
 from harness.papers import kcn_figures
-from harness.papers.kcn_claims import SIDES, Claim, claims
+from harness.papers.kcn_claims import Claim, claims
 from harness.papers.kcn_readings import LARGEST_GAP, Readings, other_readings
 from harness.papers.study import Cell, Run, Study, cell_table, effort_table
 from harness.reports import accuracy_figures, detection_figures, verdict
@@ -45,7 +45,7 @@ def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
         "table2",
         f"Table 2. Detection AUC under FGSM, pooled over 30 budgets up to 1 σ. {source}",
         ["Data", "Model", "Signal", "Attack"],
-        (([c.dataset, c.model, c.measure, SIDES[str(c.attack)]], c) for c in areas),
+        (([c.dataset, c.model, c.measure, published.KCN_SIDES[str(c.attack)]], c) for c in areas),
     )
     summary: list[Block] = [*study.notices(), _claim_table(judged), table1, table2]
     sections = [Section("Results", summary), Section("Gaps", list(_readings_table(readings)))]
@@ -100,7 +100,7 @@ def _readings_table(readings: Sequence[Readings]) -> Iterator[Table]:
     rows = []
     for each in readings:
         cell = each.cell
-        words = [cell.dataset, cell.model, cell.measure, SIDES[str(cell.attack)]]
+        words = [cell.dataset, cell.model, cell.measure, published.KCN_SIDES[str(cell.attack)]]
         rows.append([*words, *map(decimal, (cell.published, fmean(cell.ours), *each.auc.values()))])
     if rows:
         caption = (

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from harness.analysis.published import KCN_SIDES
 from harness.analysis.results import Results, select
 from harness.analysis.statistics import paired
 from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import Array
 
-SIDES = {"fgsm": "white-box", "fgsm-transfer": "black-box"}
 _AS_ACCURATE = 0.005
 Interval = tuple[float, float, float]
 
@@ -35,11 +35,11 @@ def claims(dataset: str, seeds: Sequence[Results]) -> Iterator[Claim]:
         return Claim(dataset, words, judge(advantages, allowance), tuple(advantages))
 
     yield claim("As accurate as CapsNet, or better", [*map(_accuracy, seeds)], _AS_ACCURATE)
-    for attack, side in SIDES.items():
+    for attack, side in KCN_SIDES.items():
         yield claim(
             f"Degrades more slowly, {side}", [_slower(results, attack) for results in seeds]
         )
-    for attack, side in SIDES.items():
+    for attack, side in KCN_SIDES.items():
         yield claim(
             f"Its l2 detects better, {side}", [_detects(results, attack) for results in seeds]
         )

@@ -8,10 +8,10 @@ import torch
 from sklearn.manifold import TSNE
 
 from harness.analysis.examples import examples_of
+from harness.analysis.published import KCN_SIDES
 from harness.attacks.fgsm import FGSM
 from harness.core.attack import AttackTask
 from harness.core.threat import Ball
-from harness.papers.kcn_claims import SIDES
 from harness.papers.study import Run
 from harness.records.schema import CLEAN
 from harness.reports.detection_figures import draw_histogram, histogram_legend
@@ -41,7 +41,7 @@ def auc_by_budget(view: View) -> Figure:
     canvas, grid = panels(len(signals), (2.8, 2.6), sharey=True)
     for axes, signal in zip(grid, signals, strict=True):
         for model, colour in view.colours.items():
-            for attack, line in zip(SIDES, ("-", "--"), strict=True):
+            for attack, line in zip(KCN_SIDES, ("-", "--"), strict=True):
                 rows = view.rows("detection", model=model, attack=attack, signal=signal)
                 axes.plot(rows["eps"], rows["auc"], line, color=colour)
         axes.axhline(0.5, color=GREY, linewidth=0.5)
