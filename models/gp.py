@@ -110,7 +110,19 @@ class GaussianProcessHead(nn.Module):
         noise = torch.randn(*mean.shape, 16, device=mean.device) if self.training else self.draws
         samples = torch.addcmul(mean.unsqueeze(2), variance.sqrt().unsqueeze(2), noise)
         fit = nn.functional.cross_entropy(samples, labels.unsqueeze(1).expand(-1, noise.shape[-1]))
-        strategy = self.latents.variational_strategy
-        posterior = strategy._variational_distribution()  # the public property is cached
-        divergence = torch.distributions.kl_divergence(posterior, strategy.prior_distribution)
-        return fit + divergence.sum() / training_images
+        return fit + self._divergence() / training_images
+
+    def _divergence(self) -> Tensor:
+        """KL[N(m, R Rᵀ) ‖ N(0, I)] = (‖R‖² + ‖m‖² − Σ (1 + log R_ii²)) / 2, over all classes.
+
+        gpytorch's own makes the host wait for a GPU. Tests hold the two equal.
+        """
+        posterior = self.latents.variational_strategy._variational_distribution
+        if isinstance(posterior, gpytorch.variational.CholeskyVariationalDistribution):
+            root = posterior.chol_variational_covar.tril()
+            diagonal = root.diagonal(dim1=1, dim2=2)
+        else:
+            root = diagonal = posterior.variational_stddev
+        squares = root.square().sum() + posterior.variational_mean.square().sum()
+        divergence: Tensor = (squares - (1 + diagonal.square().log()).sum()) / 2
+        return divergence

@@ -38,7 +38,7 @@ class Framing:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How to train a model: AdamW under a one-cycle schedule that peaks at `learning_rate`."""
+    """How to train a model: AdamW under a schedule that peaks at `learning_rate`."""
 
     epochs: int = 10
     batch_size: int = 128
@@ -56,3 +56,8 @@ class Recipe:
     """Train under autocast where the hardware has bfloat16. Evaluation never does."""
     min_steps: int = 0
     """Add epochs until a small data set gets this many updates."""
+    schedule: Literal["one-cycle", "constant"] = "one-cycle"
+    betas: tuple[float, float] = (0.9, 0.99)
+    """The decay rates of AdamW's two running means."""
+    shift_fill: Literal["edge", "black"] = "edge"
+    """What fills the gap that a shift leaves."""

@@ -13,7 +13,8 @@ def augment(images: Tensor, recipe: Recipe) -> Tensor:
     count, _, height, width = images.shape
     device = images.device
     if recipe.shift:
-        padded = nn.functional.pad(images, [recipe.shift] * 4, mode="replicate")
+        mode = {"edge": "replicate", "black": "constant"}[recipe.shift_fill]
+        padded = nn.functional.pad(images, [recipe.shift] * 4, mode=mode)
         windows = padded.unfold(2, height, 1).unfold(3, width, 1)
         down, right = torch.randint(2 * recipe.shift + 1, (2, count), device=device)
         images = windows[torch.arange(count, device=device), :, down, right]

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import ModelError
-from harness.core.faults import out_of_memory
 from harness.core.frozen_model import FrozenModel
 from harness.core.info import Recipe
 from harness.core.losses import predicted
 from harness.core.outputs import as_logits, output_kind
 from harness.data.splits import Indices, Split, hold_out, shuffled
-from harness.training.augment import augment, perturb
+from harness.training.augment import augment
+from harness.training.backward import Backward, RecordedBackward
 from harness.training.checkpoints import resume, save_checkpoint
 from harness.training.counters import read_counters
 from harness.training.stored import Evidence, History, State
@@ -34,6 +34,8 @@ class Job:
     split: Split
     seed: int
     most_images: int | None = None
+    recordable: bool = False
+    """Whether the model's pass is known to be the same for every batch, and to read no value."""
 
     @property
     def fit(self) -> Indices:
@@ -67,7 +69,8 @@ def train(
     optimizer = _optimizer(model, recipe)
     at_start = read_counters(model)
     history = resume(checkpoint, model, optimizer)
-    backward = Backward(model, recipe.bfloat16 and _has_bfloat16(device))
+    kind = RecordedBackward if job.recordable and device.type == "cuda" else Backward
+    backward = kind(model, recipe.bfloat16 and _has_bfloat16(device))
     for epoch in range(len(history), job.epochs):
         started = time.perf_counter()
         epoch_seed = (job.seed * 100_003 + epoch) % 2**32
@@ -78,7 +81,7 @@ def train(
         for step, indices in enumerate(batches, start=epoch * steps):
             done = (step + 0.5) / total
             for group in optimizer.param_groups:
-                group["lr"] = recipe.learning_rate * _one_cycle(done)
+                group["lr"] = recipe.learning_rate * _SCHEDULES[recipe.schedule](done)
             images, labels = job.batch(indices, device)
             if epoch < job.epochs - recipe.plain_epochs:
                 images = augment(images, recipe)
@@ -117,37 +120,15 @@ def train(
     return history
 
 
-@dataclass
-class Backward:
-    """Fills the gradients for one batch, in smaller pieces from when memory first runs out."""
-
-    model: ModelAdapter
-    bfloat16: bool
-    pieces: int = 1
-
-    def __call__(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
-        while True:
-            self.model.zero_grad()
-            parts = zip(images.chunk(self.pieces), labels.chunk(self.pieces), strict=True)
-            try:
-                return torch.stack([self._piece(*part, eps, len(images)) for part in parts]).sum()
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or self.pieces >= len(images):
-                    raise
-                self.pieces *= 2
-
-    def _piece(self, images: Tensor, labels: Tensor, eps: float, whole: int) -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
-            if eps:
-                images = perturb(self.model, images, labels, eps)
-            loss = self.model.training_loss(images, labels) * (len(images) / whole)
-        loss.backward()
-        return loss.detach()
-
-
 def _one_cycle(done: float) -> float:
     """A linear rise over the first 15% of the steps, then a linear fall to zero."""
     return min(done / 0.15, (1 - done) / 0.85)
+
+
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "one-cycle": _one_cycle,
+    "constant": lambda _: 1.0,
+}
 
 
 def _optimizer(model: ModelAdapter, recipe: Recipe) -> torch.optim.Optimizer:
@@ -160,7 +141,7 @@ def _optimizer(model: ModelAdapter, recipe: Recipe) -> torch.optim.Optimizer:
         {"params": decayed, "weight_decay": recipe.weight_decay},
         {"params": others, "weight_decay": 0},
     ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    return torch.optim.AdamW(groups, betas=recipe.betas, fused=True)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

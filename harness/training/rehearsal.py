@@ -17,8 +17,9 @@ from torch import Tensor
 from harness.core.adapter import ModelAdapter
 from harness.data.splits import Indices, shuffled
 from harness.training.augment import augment
+from harness.training.backward import Backward
 from harness.training.counters import Counters, read_counters, set_counters
-from harness.training.loop import Backward, Job
+from harness.training.loop import Job
 from harness.training.stored import Readings, State
 
 _OPENING_PASSES = 20

@@ -63,6 +63,17 @@ def test_loss_is_gpytorchs_elbo(head, capsules):
     assert head.negative_elbo(capsules, labels, 100).item() == pytest.approx(-elbo.item(), abs=0.08)
 
 
+@pytest.mark.parametrize("classes", [10, 101])
+def test_the_divergence_in_the_loss_is_gpytorchs(classes):
+    torch.manual_seed(0)
+    head = GaussianProcessHead(classes, 2).double().eval()
+    for parameter in head.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    batch = 0.1 * torch.randn(5, classes, 2).double(), torch.arange(5)
+    half = head.negative_elbo(*batch, 1) - head.negative_elbo(*batch, 2)
+    torch.testing.assert_close(2 * half, head.latents.variational_strategy.kl_divergence().sum())
+
+
 def test_probabilities_match_many_random_draws(head, capsules):
     mean, variance = head.moments(capsules)
     sampled = (mean + variance.sqrt() * torch.randn(50_000, 10, 10)).softmax(2).mean(0)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import harness
+from harness.data.loading import Loader
 from harness.training import loop
 from harness.training.augment import augment
 from tests.support import counts, digits, measure
@@ -128,6 +129,37 @@ def test_a_shift_moves_whole_images_by_at_most_its_size():
     assert {tuple(at) for at in moved[:, 0].nonzero()[:, 1:].tolist()} == {
         (r, c) for r in (2, 3, 4) for c in (2, 3, 4)
     }
+
+
+@pytest.mark.parametrize(("fill", "darkest"), [("edge", 1), ("black", 0)])
+def test_a_shift_fills_its_gap_as_told(fill, darkest):
+    assert (
+        augment(torch.ones(50, 1, 7, 7), harness.Recipe(shift=2, shift_fill=fill)).min() == darkest
+    )
+
+
+def test_a_constant_schedule_with_default_betas_is_torchs_adam():
+    class Line(harness.ModelAdapter):
+        def __init__(self, dataset=None):
+            super().__init__(dataset)
+            torch.manual_seed(0)
+            self.layer = torch.nn.Linear(144, 10)
+
+        def forward(self, images):
+            return self.layer(images.flatten(1))
+
+    recipe = harness.Recipe(
+        epochs=30, batch_size=9999, learning_rate=0.01, schedule="constant", betas=(0.9, 0.999)
+    )
+    job, cpu = loop.Job(recipe, Loader().load(digits()).train, seed=0), torch.device("cpu")
+    ours, theirs = Line(), Line()
+    loop.train(ours, job, cpu, Path("checkpoint"), lambda *_: None, lambda _: None)
+    adam = torch.optim.Adam(theirs.parameters(), lr=0.01)
+    for _ in range(30):
+        adam.zero_grad()
+        theirs.training_loss(*job.batch(job.fit, cpu)).backward()
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
 
 
 def test_built_in_models_learn_any_size_and_number_of_classes():
