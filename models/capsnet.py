@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from harness import DatasetInfo, Recipe
 from harness.models.capsule_network import CapsuleNetwork, Trunk, small_trunk
 from harness.models.capsules import PrimaryCapsules, lengths, margin_loss
-from harness.models.recipes import sabour_recipe
+from harness.models.recipes import RecipeName, sabour_recipe
+
+_SABOURS_WEIGHT = 0.0005  # on the squared error, summed over an image
 
 
 class _LengthClassifier(CapsuleNetwork):
@@ -23,8 +25,13 @@ class CapsNet(_LengthClassifier):
 
     reconstruction_weight = 0.1
 
-    def __init__(self, dataset: DatasetInfo, routing: int = 3) -> None:
-        super().__init__(dataset, small_trunk(dataset.shape[0]), decoder=True, routing=routing)
+    def __init__(
+        self, dataset: DatasetInfo, routing: int = 3, recipe: RecipeName = "tuned"
+    ) -> None:
+        trunk = small_trunk(dataset.shape[0])
+        super().__init__(dataset, trunk, decoder=True, routing=routing, recipe=recipe)
+        if self.follows_paper:
+            self.reconstruction_weight = _SABOURS_WEIGHT * self.pixels
 
 
 class SabourCapsNet(_LengthClassifier):
@@ -40,8 +47,8 @@ class SabourCapsNet(_LengthClassifier):
         )
         trunk = Trunk(layers, side, count=32 * positions, size=8)
         super().__init__(dataset, trunk, decoder=True, routing=routing)
-        # Their 0.0005 × the summed squared error in pixels, as a weight on our normalised mean.
-        self.reconstruction_weight = 0.0005 * side**2 * sum(std**2 for std in dataset.std)
+        # Their error is in pixel units, and ours is normalised.
+        self.reconstruction_weight = _SABOURS_WEIGHT * side**2 * sum(std**2 for std in dataset.std)
 
     def recipe(self) -> Recipe:
         return sabour_recipe(self.dataset)

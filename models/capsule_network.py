@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from harness import DatasetInfo, ModelAdapter, Prediction, Recipe
 from harness.models.capsules import PrimaryCapsules, RoutedCapsules
 from harness.models.decoder import Decoder
-from harness.models.recipes import capsule_recipe
+from harness.models.recipes import RecipeName, capsule_recipe, paper_recipe
 from harness.toolkit import Normalize, resize
 
 CAPSULE_SIZE = 16
@@ -43,9 +43,17 @@ class CapsuleNetwork(ModelAdapter):
     reconstruction_weight = 1.0
 
     def __init__(
-        self, dataset: DatasetInfo, trunk: Trunk, *, decoder: bool, routing: int = 3
+        self,
+        dataset: DatasetInfo,
+        trunk: Trunk,
+        *,
+        decoder: bool,
+        routing: int = 3,
+        recipe: RecipeName = "tuned",
     ) -> None:
         super().__init__(dataset)
+        self.follows_paper = recipe == "paper"
+        self.pixels = dataset.shape[0] * trunk.side**2
         self.normalize = Normalize(dataset.mean, dataset.std, (trunk.side, trunk.side))
         self.trunk = trunk.layers.to(memory_format=torch.channels_last)
         self.routing = RoutedCapsules(
@@ -92,7 +100,7 @@ class CapsuleNetwork(ModelAdapter):
         return resize(drawn, self.dataset.shape[1:]).clamp(0, 1)
 
     def recipe(self) -> Recipe:
-        return capsule_recipe(self.dataset)
+        return (paper_recipe if self.follows_paper else capsule_recipe)(self.dataset)
 
     def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         capsules = self.capsules(images)
@@ -101,7 +109,10 @@ class CapsuleNetwork(ModelAdapter):
         if self.decoder is None:
             return loss
         error = self._error(self.decoder(capsules, labels), images)
-        return loss + self.reconstruction_weight * error.mean()
+        return loss + self.reconstruction_loss(error.mean())
+
+    def reconstruction_loss(self, mean_error: Tensor) -> Tensor:
+        return self.reconstruction_weight * mean_error
 
     def _error(self, drawn: Tensor, images: Tensor) -> Tensor:
         """The paper's ℓ2: mean squared error per pixel of the normalised image."""

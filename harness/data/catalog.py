@@ -38,6 +38,8 @@ class Named:
     info: DatasetInfo
     summary: str
     torchvision_class: str | None = None
+    images_of: str | None = None
+    """Another named set, if this one differs from it only in its constants."""
 
 
 CATALOG = [
@@ -63,6 +65,14 @@ CATALOG = [
         ),
         "Animals and vehicles, 32×32 colour",
         "CIFAR10",
+    ),
+    Named(
+        DatasetInfo(
+            "cifar10-kcn", _COLOUR, 10, (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761), _OBJECTS
+        ),
+        "cifar10, normalised with the constants that the KCN paper prints",
+        "CIFAR10",
+        images_of="cifar10",
     ),
     Named(
         DatasetInfo("digits", _GREY, 10, (0.3055,), (0.3253,), _DIGITS),

@@ -27,7 +27,7 @@ class UnavailableError(InputError):
 
 
 def load_named(named: Named, offline: bool) -> Dataset:
-    info, file = named.info, data_folder() / f"{named.info.name}.npz"
+    info, file = named.info, data_folder() / f"{named.images_of or named.info.name}.npz"
     remove_dead_scratch(file.parent)
     if file.exists():
         splits = read_npz(file)[0]

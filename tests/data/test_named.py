@@ -67,6 +67,15 @@ def test_digits_have_the_stated_statistics():
     )
 
 
+def test_the_kcn_papers_cifar10_has_the_same_file_and_the_printed_constants(folder):
+    folder.mkdir()
+    images = np.random.default_rng(0).integers(256, size=(10, 32, 32, 3), dtype=np.uint8)
+    np.savez(folder / "cifar10.npz", x_test=images, y_test=np.arange(10))
+    usual, papers = (Loader(offline=True).load(name) for name in ("cifar10", "cifar10-kcn"))
+    assert papers.test.fingerprint == usual.test.fingerprint
+    assert papers.info.std == (0.2675, 0.2565, 0.2761) != usual.info.std
+
+
 def test_svhns_raw_label_ten_is_refused(folder):
     folder.mkdir()
     np.savez(folder / "svhn.npz", x_test=np.zeros((2, 32, 32, 3), np.uint8), y_test=[10, 3])

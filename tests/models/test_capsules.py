@@ -4,6 +4,7 @@ import torch
 import harness
 from harness.core.registry import MODELS
 from harness.models.capsules import PrimaryCapsules, RoutedCapsules, margin_loss, squash
+from harness.models.kcn import KCN
 
 GREY = harness.DatasetInfo("grey", (1, 28, 28), 10, (0.1,), (0.3,))
 COLOUR = harness.DatasetInfo("colour", (3, 32, 32), 10, (0.5,) * 3, (0.25,) * 3)
@@ -92,3 +93,23 @@ def test_l2_is_the_error_of_the_predicted_class_reconstruction(name):
         masked[winner] = capsules[at, winner]
         error = model.decoder.layers(masked.view(1, -1)) - (images[at] - 0.5) / 0.25
         torch.testing.assert_close(prediction.signals["l2"][at], error.square().mean())
+
+
+@pytest.mark.parametrize("error", ["summed", "mean"])
+def test_the_papers_loss_is_its_summed_elbo_plus_100_errors_also_once_stored(error):
+    trained, loaded = (KCN(GREY, recipe="paper", error=error).eval() for _ in "12")
+    trained.start_training(5000)
+    images, labels = torch.rand(4, 1, 28, 28, requires_grad=True), torch.arange(4)
+    capsules = trained.capsules(images)
+    squares = (trained.decoder(capsules, labels) - (images - 0.1) / 0.3).square()
+    elbo = 5000 * trained.head.negative_elbo(capsules, labels, 5000)
+    literal = elbo + 100 * (squares.sum() / 4 if error == "summed" else squares.mean())
+    torch.testing.assert_close(5000 * trained.training_loss(images, labels), literal)
+
+    loaded.load_state_dict(trained.state_dict())
+    torch.testing.assert_close(
+        torch.autograd.grad(5000 * loaded.training_loss(images, labels), images),
+        torch.autograd.grad(literal, images),
+        atol=1e-3,
+        rtol=1e-3,
+    )
