@@ -28,5 +28,12 @@ KCN_AUC = {
     ("kcn-gp", "entropy", "fgsm-transfer"): (0.8631, 0.6758, 0.6844),
 }
 
+# White-box accuracy by data set and ε, read by eye from the curves on the authors' poster.
+KCN_UNDER_ATTACK = {
+    ("mnist", 0.3, "kcn"): 0.80,
+    ("mnist", 0.3, "kcn-gp"): 0.49,
+    ("mnist", 0.3, "capsnet"): 0.22,
+}
+
 FASHION_CITATION = "Silva, A Quick Summary of Capsule Networks with an Application on FashionMNIST"
 FASHION_ACCURACY = {"capsnet-sabour:routing=1": 0.897, "capsnet-sabour": 0.927, "cnn": 0.876}

@@ -12,6 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paper", nargs="?", choices=["kcn", "fashion"], default="kcn", help="default: kcn"
     )
     parser.add_argument(
+        "--as-published",
+        action="store_true",
+        help="follow the KCN paper's recipe and attack, and test where its advantage comes from",
+    )
+    parser.add_argument(
         "--seeds",
         metavar="[DATASET=]N",
         nargs="+",
@@ -34,7 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     from harness.runtime.environment import isolated
 
     with isolated():
-        document, folder = reproduce(arguments.paper, settings, seeds, debug=arguments.debug)
+        document, folder = reproduce(
+            arguments.paper,
+            settings,
+            seeds,
+            as_published=arguments.as_published,
+            debug=arguments.debug,
+        )
     for block in document.sections[0].blocks:
         console().print(
             block.caption if hasattr(block, "caption") else f"{block.lead} {block.text}".strip()

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain
 from pathlib import Path
@@ -129,8 +129,8 @@ def as_config(values: Mapping[str, Any]) -> str:
     return "\n".join([f"format = {FORMAT}", *lines, ""])
 
 
-def as_command(values: Mapping[str, Any]) -> str:
-    words = ["python", "-m", "harness", "evaluate"]
+def as_command(values: Mapping[str, Any], command: Sequence[str] = ("evaluate",)) -> str:
+    words = ["python", "-m", "harness", *command]
     for name, value in values.items():
         words.append(flag(name))
         if value is not True:

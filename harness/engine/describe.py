@@ -21,13 +21,13 @@ from harness.records.manifest import (
 from harness.runtime.environment import describe_device, versions
 from harness.runtime.journal import Journal
 
-_HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")
+HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")
 
 
 def new_manifest(inputs: Inputs, journal: Journal) -> Manifest:
     given, objects, threat = inputs.settings.given(), inputs.objects, inputs.threat
     anchored = anchor(given, Path.cwd())
-    settings = {name: value for name, value in anchored.items() if name not in _HOW_IT_RAN}
+    settings = {name: value for name, value in anchored.items() if name not in HOW_IT_RAN}
     if objects.data is None and not inputs.settings.dataset:
         settings["dataset"] = [inputs.protocols[0].name]  # in case it fell back to digits
     typed = {name: value for name, value in given.items() if name in settings}

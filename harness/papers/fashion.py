@@ -27,7 +27,8 @@ _NUDGES = np.linspace(-0.25, 0.25, 11)
 
 def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
     (dataset,), models = DATASETS, tuple(published.FASHION_ACCURACY)
-    first, seeds = study.repeated(dataset, models=models, attacks=("none",), no_detection=True)
+    settings = {"dataset": DATASETS, "models": models, "attacks": ("none",), "no_detection": True}
+    first, seeds = study.repeated(dataset, "", settings)
     cells = [
         Cell(
             dataset,

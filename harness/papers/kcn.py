@@ -2,124 +2,140 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from statistics import fmean
 from typing import Any
 
 from harness.analysis import published
-from harness.analysis.results import Results, select
 from harness.papers import kcn_figures
-from harness.papers.kcn_claims import Claim, claims
-from harness.papers.kcn_readings import LARGEST_GAP, Readings, other_readings
-from harness.papers.study import Cell, Run, Study, cell_table, effort_table
+from harness.papers.kcn_ablation import ablation_table, answer, variants
+from harness.papers.kcn_claims import claim_table, claims
+from harness.papers.kcn_experiments import AS_PUBLISHED, TUNED, WHITE_BOX, Experiment
+from harness.papers.kcn_readings import other_readings, readings_table
+from harness.papers.kcn_sound import SoundAttacks, comparisons, sound_tables
+from harness.papers.study import Cell, Study, cell_table, effort_table, with_spread
 from harness.reports import accuracy_figures, detection_figures, verdict
-from harness.reports.document import Block, Document, Section, Table
-from harness.reports.formatting import decimal
+from harness.reports.document import ABSENT, Block, Document, Section, Table, Text
 from harness.reports.plotting import colours_of, styled
 from harness.reports.run_report import views_of
 
 DATASETS = published.KCN_DATASETS
+_SOURCE = f"Published figures are from {published.KCN_CITATION}. ± is the deviation over seeds."
+_OUR_WAY = (
+    "The models are trained by our recipe, and white-box FGSM raises cross-entropy. "
+    "--as-published follows the paper's recipe and attack."
+)
+_THE_PAPERS_WAY = (
+    "The models are trained by the paper's appendix A, and white-box FGSM raises each one's own "
+    "training loss, unless a table says otherwise."
+)
 
 
 def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
-    clean: list[Cell] = []
-    areas: list[Cell] = []
-    judged: list[Claim] = []
-    readings: list[Readings] = []
-    pictures, runs = [], {}
-    for dataset in study.seeds:
-        first, runs[dataset] = study.repeated(dataset, models=published.KCN_MODELS)
-        clean += _clean_cells(dataset, runs[dataset])
-        areas += (cells := list(_auc_cells(dataset, runs[dataset])))
-        judged += claims(dataset, runs[dataset])
-        readings += other_readings(study, first, cells)
-        with styled():
-            pictures.append(Section(f"Figures for {dataset}", list(_figures(first))))
-    source = f"Published figures are from {published.KCN_CITATION}. ± is the deviation over seeds."
-    table1 = cell_table(
-        "table1",
-        f"Table 1. Accuracy in percent, mean entropy and mean l2, on clean test images. {source}",
-        ["Data", "Model", "Measure"],
-        (([c.dataset, c.model, c.measure], c) for c in clean),
-    )
-    table2 = cell_table(
-        "table2",
-        f"Table 2. Detection AUC under FGSM, pooled over 30 budgets up to 1 σ. {source}",
-        ["Data", "Model", "Signal", "Attack"],
-        (([c.dataset, c.model, c.measure, published.KCN_SIDES[str(c.attack)]], c) for c in areas),
-    )
-    summary: list[Block] = [*study.notices(), _claim_table(judged), table1, table2]
-    sections = [Section("Results", summary), Section("Gaps", list(_readings_table(readings)))]
-    sections += [Section("Training", [effort_table(runs)]), *pictures]
-    document = Document(
-        "Kernelized Capsule Networks, reproduced",
-        [section for section in sections if section.blocks],
-        colours=colours_of(published.KCN_MODELS),
-    )
-    parts: dict[str, Sequence[Any]] = {
-        "table1": clean,
-        "table2": areas,
-        "claims": judged,
-        "readings": readings,
+    """With our recipe, and with cross-entropy as the attack's loss."""
+    experiments = [Experiment.run(study, dataset, TUNED) for dataset in study.seeds]
+    parts = _measured(study, experiments)
+    parts["claims"] = [claim for experiment in experiments for claim in claims(experiment)]
+    results: list[Block] = [Text(_OUR_WAY), claim_table(parts["claims"])]
+    results += [_table1(parts["table1"]), _table2(parts["table2"])]
+    return _written(study, "reproduced", experiments, results, parts)
+
+
+def reproduce_as_published(study: Study) -> tuple[Document, dict[str, Any]]:
+    experiments = [Experiment.run(study, dataset, AS_PUBLISHED) for dataset in study.seeds]
+    sound = {each.dataset: SoundAttacks.run(study, each) for each in experiments}
+    changed = [[*variants(study, e, sound[e.dataset].cross_entropy)] for e in experiments]
+    parts = _measured(study, experiments)
+    parts |= {
+        "claims": [claim for e in experiments for claim in claims(e, sound[e.dataset])],
+        "ablation": [variant for of_one_dataset in changed for variant in of_one_dataset],
+        "sound": [row for e in experiments for row in comparisons(e, sound[e.dataset])],
     }
+    table2 = _table2(parts["table2"])
+    table2.header.append("Cross-entropy FGSM")
+    for row, cell in zip(table2.rows, parts["table2"], strict=True):
+        row.append(_under_cross_entropy(cell, sound[cell.dataset]))
+    results: list[Block] = [Text(_THE_PAPERS_WAY), *map(answer, changed)]
+    results += [ablation_table(parts["ablation"]), *sound_tables(parts["sound"])]
+    results += [claim_table(parts["claims"]), _table1(parts["table1"]), table2]
+    return _written(study, "as published", experiments, results, parts)
+
+
+def _measured(study: Study, experiments: Sequence[Experiment]) -> dict[str, list[Any]]:
+    parts: dict[str, list[Any]] = {"table1": [], "table2": [], "readings": []}
+    for experiment in experiments:
+        parts["table1"] += _clean_cells(experiment)
+        parts["table2"] += (cells := list(_auc_cells(experiment)))
+        parts["readings"] += other_readings(study, experiment, cells)
+    return parts
+
+
+def _written(
+    study: Study,
+    manner: str,
+    experiments: Sequence[Experiment],
+    results: list[Block],
+    parts: dict[str, list[Any]],
+) -> tuple[Document, dict[str, Any]]:
+    sections = [
+        Section("Results", [*study.notices(), *results]),
+        Section("Gaps", list(readings_table(parts["readings"]))),
+        Section("Training", [effort_table({each.dataset: each.seeds for each in experiments})]),
+    ]
+    with styled():
+        sections += [Section(f"Figures for {e.dataset}", list(_figures(e))) for e in experiments]
+    document = Document(
+        f"Kernelized Capsule Networks, {manner}",
+        [section for section in sections if section.blocks],
+        colours=colours_of([*map(experiments[0].setup.model, published.KCN_MODELS)]),
+    )
     return document, {name: [*map(asdict, rows)] for name, rows in parts.items()}
 
 
-def _clean_cells(dataset: str, seeds: Sequence[Results]) -> Iterator[Cell]:
+def _clean_cells(experiment: Experiment) -> Iterator[Cell]:
+    dataset = experiment.dataset
     for (model, measure), figures in published.KCN_CLEAN.items():
-        rows = [select(results.clean, model=model).iloc[0] for results in seeds]
-        ours = tuple(row[measure] if measure in row else row["signals"][measure] for row in rows)
+        ours = experiment.clean(model, measure)
         yield Cell(dataset, model, measure, ours, figures[DATASETS.index(dataset)])
 
 
-def _auc_cells(dataset: str, seeds: Sequence[Results]) -> Iterator[Cell]:
-    for (model, signal, attack), figures in published.KCN_AUC.items():
-        ours = tuple(
-            select(results.detection, model=model, signal=signal, attack=attack, eps=None)[
-                "auc"
-            ].item()
-            for results in seeds
-        )
-        yield Cell(dataset, model, signal, ours, figures[DATASETS.index(dataset)], attack)
+def _auc_cells(experiment: Experiment) -> Iterator[Cell]:
+    dataset = experiment.dataset
+    for (model, signal, side), figures in published.KCN_AUC.items():
+        ours = experiment.detection(model, signal, side)
+        yield Cell(dataset, model, signal, ours, figures[DATASETS.index(dataset)], side)
 
 
-def _claim_table(judged: Sequence[Claim]) -> Table:
-    rows = []
-    for claim in judged:
-        values, lows, highs = zip(*claim.advantages, strict=True)
-        advantage = f"{fmean(values):+.3f} ({min(lows):+.3f} to {max(highs):+.3f})"
-        rows.append([claim.dataset, claim.claim, claim.verdict, advantage])
-    caption = (
-        "The paper's claims for KCN. Its advantage over CapsNet is in accuracy, in accuracy lost "
-        "over the sweep, or in AUC; brackets span the 95% intervals of all seeds. A claim holds or "
-        "fails only if it does with every seed. 'As accurate' allows 0.005."
+def _under_cross_entropy(cell: Cell, sound: SoundAttacks) -> str:
+    if cell.attack != WHITE_BOX:
+        return ABSENT
+    return with_spread(sound.cross_entropy.detection(cell.model, cell.measure, WHITE_BOX), 1, 4)
+
+
+def _table1(cells: Sequence[Cell]) -> Table:
+    return cell_table(
+        "table1",
+        f"Table 1. Accuracy in percent, mean entropy and mean l2, on clean test images. {_SOURCE}",
+        ["Data", "Model", "Measure"],
+        (([c.dataset, c.model, c.measure], c) for c in cells),
     )
-    return Table("claims", caption, ["Data", "Claim", "Verdict", "KCN's advantage"], rows, 3)
 
 
-def _readings_table(readings: Sequence[Readings]) -> Iterator[Table]:
-    rows = []
-    for each in readings:
-        cell = each.cell
-        words = [cell.dataset, cell.model, cell.measure, published.KCN_SIDES[str(cell.attack)]]
-        rows.append([*words, *map(decimal, (cell.published, fmean(cell.ours), *each.auc.values()))])
-    if rows:
-        caption = (
-            f"Each AUC more than {LARGEST_GAP} below the published one, under other readings "
-            "of the paper, with the first seed. 'Other signal' is the entropy of ten drawn labels, "
-            "or the l2 of a decoder that always draws the mean image. The last three columns are "
-            "further runs on a sample of the test images."
-        )
-        header = ["Data", "Model", "Signal", "Attack", "Published", "Ours", *readings[0].auc]
-        yield Table("readings", caption, header, rows, 4)
+def _table2(cells: Sequence[Cell]) -> Table:
+    return cell_table(
+        "table2",
+        f"Table 2. Detection AUC under FGSM, pooled over 30 budgets up to 1 σ. {_SOURCE}",
+        ["Data", "Model", "Signal", "Attack"],
+        (([c.dataset, c.model, c.measure, published.KCN_SIDES[str(c.attack)]], c) for c in cells),
+    )
 
 
-def _figures(run: Run) -> Iterator[Block]:
-    (view,) = views_of(run.results)
-    yield from (text for text in verdict.findings(run.results) if text.style != "info")
+def _figures(experiment: Experiment) -> Iterator[Block]:
+    results = experiment.first.results
+    (view,) = views_of(results)
+    yield from (text for text in verdict.findings(results) if text.style != "info")
     yield from accuracy_figures.curves(view)
     yield from detection_figures.histograms(view)
-    yield from kcn_figures.histograms_by_budget(view)
+    yield from kcn_figures.histograms_by_budget(view, experiment)
     yield from detection_figures.roc_curves(view)
-    yield kcn_figures.auc_by_budget(view)
-    yield kcn_figures.reconstructions(view)
-    yield kcn_figures.capsule_map(view, run)
+    yield kcn_figures.auc_by_budget(view, experiment)
+    yield kcn_figures.reconstructions(view, experiment)
+    yield kcn_figures.capsule_map(view, experiment)

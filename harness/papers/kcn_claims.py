@@ -3,12 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from harness.analysis.published import KCN_SIDES
-from harness.analysis.results import Results, select
 from harness.analysis.statistics import paired
+from harness.papers.kcn_experiments import WHITE_BOX, Experiment
+from harness.papers.kcn_sound import SoundAttacks
 from harness.records.model_records import ModelRecords, is_correct
-from harness.records.schema import Array
+from harness.records.schema import WORST_CASE, Array
+from harness.reports.document import Table
 
 _AS_ACCURATE = 0.005
 Interval = tuple[float, float, float]
@@ -30,48 +33,69 @@ def judge(advantages: Sequence[Interval], allowance: float = 0) -> str:
     return "holds" if all(low > -allowance for _, low, _ in advantages) else "too close to call"
 
 
-def claims(dataset: str, seeds: Sequence[Results]) -> Iterator[Claim]:
+def claims(experiment: Experiment, sound: SoundAttacks | None = None) -> Iterator[Claim]:
     def claim(words: str, advantages: list[Interval], allowance: float = 0) -> Claim:
-        return Claim(dataset, words, judge(advantages, allowance), tuple(advantages))
+        return Claim(experiment.dataset, words, judge(advantages, allowance), tuple(advantages))
 
-    yield claim("As accurate as CapsNet, or better", [*map(_accuracy, seeds)], _AS_ACCURATE)
-    for attack, side in KCN_SIDES.items():
-        yield claim(
-            f"Degrades more slowly, {side}", [_slower(results, attack) for results in seeds]
-        )
-    for attack, side in KCN_SIDES.items():
-        yield claim(
-            f"Its l2 detects better, {side}", [_detects(results, attack) for results in seeds]
-        )
+    clean = [_ahead(is_correct(a.clean), is_correct(b.clean)) for a, b in _pairs(experiment)]
+    yield claim("As accurate as CapsNet, or better", clean, _AS_ACCURATE)
+    attacks = {words: (experiment, side) for side, words in KCN_SIDES.items()}
+    if sound:
+        attacks["cross-entropy FGSM"] = sound.cross_entropy, WHITE_BOX
+    for words, (each, side) in attacks.items():
+        slower = [_slower(*pair, each.setup.attack(side)) for pair in _pairs(each)]
+        yield claim(f"Degrades more slowly, {words}", slower)
+    for words, (each, side) in attacks.items():
+        yield claim(f"Its l2 detects better, {words}", list(_detects(each, side)))
+    if sound:
+        left = ([model.correct(WORST_CASE)[-1] for model in p] for p in _pairs(sound.standard))
+        yield claim("More robust, standard attacks", [_ahead(*pair) for pair in left])
 
 
-def _pair(results: Results) -> list[ModelRecords]:
-    models = {outcomes.entry.model: outcomes for outcomes in results.model_records}
-    return [models["kcn"], models["capsnet"]]
+def claim_table(judged: Sequence[Claim]) -> Table:
+    rows = []
+    for claim in judged:
+        values, lows, highs = zip(*claim.advantages, strict=True)
+        advantage = f"{fmean(values):+.3f} ({min(lows):+.3f} to {max(highs):+.3f})"
+        rows.append([claim.dataset, claim.claim, claim.verdict, advantage])
+    caption = (
+        "The paper's claims for KCN. Its advantage over CapsNet is in accuracy, in accuracy lost "
+        "over the sweep, or in AUC; brackets span the 95% intervals of all seeds. A claim holds or "
+        "fails only if it does with every seed. 'As accurate' allows 0.005."
+    )
+    return Table("claims", caption, ["Data", "Claim", "Verdict", "KCN's advantage"], rows, 3)
 
 
-def _accuracy(results: Results) -> Interval:
-    gap = paired(*(is_correct(model.clean) for model in _pair(results)))
+def _pairs(experiment: Experiment) -> Iterator[tuple[ModelRecords, ModelRecords]]:
+    return zip(experiment.records("kcn"), experiment.records("capsnet"), strict=True)
+
+
+def _ahead(kcn: Array, capsnet: Array) -> Interval:
+    gap = paired(kcn, capsnet)
     return gap.difference, gap.low, gap.high
 
 
-def _slower(results: Results, attack: str) -> Interval:
+def _slower(kcn: ModelRecords, capsnet: ModelRecords, attack: str) -> Interval:
     """How much less accuracy KCN loses, averaged over the budgets above 0."""
 
     def lost(model: ModelRecords) -> Array:
         attacked = model.correct(attack)[[eps > 0 for eps in model.budgets]]
         return is_correct(model.clean) - attacked.mean(0)  # type: ignore[no-any-return]
 
-    kcn, capsnet = map(lost, _pair(results))
-    saved = capsnet - kcn
+    saved = lost(capsnet) - lost(kcn)
     return _around(float(saved.mean()), 1.96 * float(saved.std()) / math.sqrt(len(saved)))
 
 
-def _detects(results: Results, attack: str) -> Interval:
+def _detects(experiment: Experiment, side: str) -> Iterator[Interval]:
     """The two AUCs are taken as independent, which widens the interval."""
-    rows = select(results.detection, attack=attack, signal="l2", eps=None).set_index("model")
-    areas, halves = rows["auc"], (rows["auc_high"] - rows["auc_low"]) / 2
-    return _around(areas["kcn"] - areas["capsnet"], math.hypot(halves["kcn"], halves["capsnet"]))
+
+    def areas(model: str) -> Iterator[tuple[float, float]]:
+        names = ("auc", "auc_low", "auc_high")
+        columns = (experiment.detection(model, "l2", side, column=name) for name in names)
+        return ((area, (high - low) / 2) for area, low, high in zip(*columns, strict=True))
+
+    for (kcn, half), (capsnet, other_half) in zip(areas("kcn"), areas("capsnet"), strict=True):
+        yield _around(kcn - capsnet, math.hypot(half, other_half))
 
 
 def _around(value: float, half: float) -> Interval:

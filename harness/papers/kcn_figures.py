@@ -1,7 +1,6 @@
 """The KCN paper's figures that an ordinary report lacks."""
 
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 import torch
@@ -9,10 +8,7 @@ from sklearn.manifold import TSNE
 
 from harness.analysis.examples import examples_of
 from harness.analysis.published import KCN_SIDES
-from harness.attacks.fgsm import FGSM
-from harness.core.attack import AttackTask
-from harness.core.threat import Ball
-from harness.papers.study import Run
+from harness.papers.kcn_experiments import WHITE_BOX, Experiment
 from harness.records.schema import CLEAN
 from harness.reports.detection_figures import draw_histogram, histogram_legend
 from harness.reports.document import Figure
@@ -23,8 +19,8 @@ from harness.reports.view import View
 _EMBEDDED_IMAGES = 400
 
 
-def histograms_by_budget(view: View) -> Iterator[Figure]:
-    model, budgets = next(m for m in view.models if m.entry.model == "kcn"), view.budgets[2::3]
+def histograms_by_budget(view: View, experiment: Experiment) -> Iterator[Figure]:
+    model, budgets = experiment.records("kcn")[0], view.budgets[2::3]
     for signal in model.entry.signals:
         canvas, grid = panels(len(budgets), (1.9, 1.7), columns=5, sharex=True)
         draw_histogram(view, dict(zip(budgets, grid, strict=True)), model, signal)
@@ -36,12 +32,13 @@ def histograms_by_budget(view: View) -> Iterator[Figure]:
         yield finish(canvas, view.file(f"histograms-{signal}"), caption, view.name)
 
 
-def auc_by_budget(view: View) -> Figure:
+def auc_by_budget(view: View, experiment: Experiment) -> Figure:
     signals = ("l2", "entropy", "input-energy")
     canvas, grid = panels(len(signals), (2.8, 2.6), sharey=True)
     for axes, signal in zip(grid, signals, strict=True):
         for model, colour in view.colours.items():
-            for attack, line in zip(KCN_SIDES, ("-", "--"), strict=True):
+            for side, line in zip(KCN_SIDES, ("-", "--"), strict=True):
+                attack = experiment.setup.attack(side)
                 rows = view.rows("detection", model=model, attack=attack, signal=signal)
                 axes.plot(rows["eps"], rows["auc"], line, color=colour)
         axes.axhline(0.5, color=GREY, linewidth=0.5)
@@ -51,10 +48,11 @@ def auc_by_budget(view: View) -> Figure:
     return finish(canvas, view.file("auc"), caption, view.name)
 
 
-def reconstructions(view: View) -> Figure:
+def reconstructions(view: View, experiment: Experiment) -> Figure:
     strips: list[Strip] = []
+    attack = experiment.setup.attack(WHITE_BOX)
     for model in view.models:
-        stored = examples_of(model, CLEAN) | examples_of(model, "fgsm")
+        stored = examples_of(model, CLEAN) | examples_of(model, attack)
         drawn = [e.reconstructions for e in stored.values() if e.reconstructions is not None]
         if drawn:
             words = [(f"ε = {view.units.short(eps)}", "black") for eps in stored] * 2
@@ -68,15 +66,12 @@ def reconstructions(view: View) -> Figure:
     )
 
 
-def capsule_map(view: View, run: Run) -> Figure:
-    protocol, networks = run.plan.groups[0].protocol, run.capsule_networks()
-    indices, device = protocol.indices[:_EMBEDDED_IMAGES], run.plan.inputs.device
-    images = protocol.data.test.read(indices).to(device)
+def capsule_map(view: View, experiment: Experiment) -> Figure:
+    networks = experiment.first.capsule_networks()
     canvas, grid = panels(len(networks), (3.0, 3.1))
     for axes, (subject, network) in zip(grid, networks, strict=True):
-        labels = subject.labels(protocol.data.test, indices).to(device)
-        task = AttackTask(subject.model, images, labels, cast(Ball, protocol.threat), indices)
-        attacked = next(FGSM().sweep(task, [view.eps])).images
+        images, step = experiment.perturbation(subject, WHITE_BOX, _EMBEDDED_IMAGES)
+        attacked = images.add(step, alpha=view.eps).clamp(0, 1)
         features = network.capsules(torch.cat([images, attacked])).flatten(1).cpu().numpy()
         embedding = TSNE(perplexity=min(30, len(images)), max_iter=500, random_state=0)
         before, after = np.split(embedding.fit_transform(features), 2)

@@ -4,30 +4,34 @@ They explain a gap. None of them replaces our figure.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from harness.analysis.results import Results, select
+from harness.analysis.published import KCN_SIDES
 from harness.core.adapter import ModelAdapter, Prediction
 from harness.models.capsule_network import CapsuleNetwork
 from harness.models.kcn import KCN, entropy
-from harness.papers.study import Cell, Run, Study
+from harness.papers.kcn_experiments import Experiment, Setup
+from harness.papers.study import Cell, Study
 from harness.planning.inputs import Objects
 from harness.planning.presets import PAPER_SWEEP
+from harness.reports.document import Table
+from harness.reports.formatting import decimal
 
 LARGEST_GAP = 0.05
 _SAMPLES = 500
 _LABEL_DRAWS = 10
-_SHORT_EPOCHS = 1
 
 
 @dataclass(frozen=True)
 class Readings:
     cell: Cell
-    auc: dict[str, float | None]
+    auc: dict[str, float]
 
 
 class _OtherSignals(ModelAdapter):
@@ -40,6 +44,9 @@ class _OtherSignals(ModelAdapter):
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.network(images)
         return logits
+
+    def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.network.training_loss(images, labels)
 
     def predict(self, images: Tensor) -> Prediction:
         network, signals = self.network, {}
@@ -57,39 +64,60 @@ class _OtherSignals(ModelAdapter):
         return Prediction(logits, signals)
 
 
-def other_readings(study: Study, run: Run, cells: Sequence[Cell]) -> Iterator[Readings]:
+def other_readings(study: Study, of: Experiment, cells: Sequence[Cell]) -> Iterator[Readings]:
     short = [cell for cell in cells if cell.difference < -LARGEST_GAP]
     if not short:
         return
-    dataset, models = short[0].dataset, tuple(dict.fromkeys(cell.model for cell in short))
-    shared: dict[str, Any] = {
-        "dataset": (dataset,),
-        "models": models,
-        "samples": study.settings.samples or _SAMPLES,
-    }
-    wrapped = {subject.name: _OtherSignals(net) for subject, net in run.capsule_networks()}
+    models, samples = [*dict.fromkeys(c.model for c in short)], study.settings.samples or _SAMPLES
+
+    def trial(
+        label: str, setup: Setup, objects: Objects | None = None, **changes: Any
+    ) -> Experiment:
+        settings = setup.settings(of.dataset, models) | changes
+        run = study.run(f"{of.dataset}-{label}", objects, samples=samples, **settings)
+        return Experiment(of.dataset, setup, run, [run.results])
+
+    wrapped = {subject.name: _OtherSignals(net) for subject, net in of.first.capsule_networks()}
     trials = {
-        "ε in pixel units": study.run(f"{dataset}-pixel-units", eps=PAPER_SWEEP, **shared),
-        "Other signal": study.run(f"{dataset}-other-signals", Objects(wrapped), **shared),
-        "One epoch": study.run(f"{dataset}-one-epoch", epochs=_SHORT_EPOCHS, **shared),
+        "ε in pixel units": trial("pixel-units", of.setup, eps=PAPER_SWEEP),
+        "Other signal": trial("other-signals", of.setup, Objects(wrapped)),
+        "Random signs": trial(
+            "noise", replace(of.setup, attacks=dict.fromkeys(KCN_SIDES, "noise"))
+        ),
     }
     for cell in short:
-        each = select(
-            run.results.detection, model=cell.model, attack=cell.attack, signal=cell.measure
-        )
+        where = cell.model, cell.measure, str(cell.attack)
         readings = {
-            "ε = 0.3 σ only": _auc(run.results, cell, 0.3),
-            "Best single ε": float(each["auc"].max()),
-            "Successful only": _auc(run.results, cell, None, "auc_successful"),
+            "ε = 0.3 σ only": of.detection(*where, 0.3)[0],
+            "Best single ε": max(of.detection(*where, eps)[0] for eps in PAPER_SWEEP[1:]),
+            "Successful only": of.detection(*where, column="auc_successful")[0],
+            "Not clipped": _unclipped_auc(of, cell, samples),
         }
-        yield Readings(
-            cell, readings | {name: _auc(t.results, cell, None) for name, t in trials.items()}
+        yield Readings(cell, readings | {n: t.detection(*where)[0] for n, t in trials.items()})
+
+
+def _unclipped_auc(experiment: Experiment, cell: Cell, samples: int) -> float:
+    """Scored here, since a run never judges an image with pixels outside [0, 1]."""
+    name = experiment.setup.model(cell.model)
+    subject = next(subject for subject in experiment.first.subjects if subject.name == name)
+    images, step = experiment.perturbation(subject, str(cell.attack), samples)
+    signals = [subject.model.predict(images + eps * step).signals for eps in PAPER_SWEEP]
+    scores = torch.cat([each[cell.measure] for each in signals]).cpu()
+    return float(roc_auc_score(torch.arange(len(scores)) >= len(images), scores))
+
+
+def readings_table(readings: Sequence[Readings]) -> Iterator[Table]:
+    rows = []
+    for each in readings:
+        cell = each.cell
+        words = [cell.dataset, cell.model, cell.measure, KCN_SIDES[str(cell.attack)]]
+        rows.append([*words, *map(decimal, (cell.published, fmean(cell.ours), *each.auc.values()))])
+    if rows:
+        caption = (
+            f"Each AUC more than {LARGEST_GAP} below the published one, under other readings "
+            "of the paper, with the first seed. 'Other signal' is the entropy of ten drawn labels, "
+            "or the l2 of a decoder that always draws the mean image. From 'Not clipped' on, the "
+            "columns are further runs on a sample of the test images."
         )
-
-
-def _auc(results: Results, cell: Cell, eps: float | None, column: str = "auc") -> float | None:
-    rows = select(
-        results.detection, model=cell.model, attack=cell.attack, signal=cell.measure, eps=eps
-    )
-    value: float | None = rows[column].item()
-    return value
+        header = ["Data", "Model", "Signal", "Attack", "Published", "Ours", *readings[0].auc]
+        yield Table("readings", caption, header, rows, 4)

@@ -6,26 +6,41 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.results import Results, strict
+from harness.config.files import as_command
 from harness.config.settings import Settings
 from harness.core.errors import InputError, suggest
 from harness.core.storage import require_format, write_json
 from harness.data.catalog import find_named
 from harness.data.loading import Loader
+from harness.engine.describe import HOW_IT_RAN
 from harness.papers import fashion, kcn
 from harness.papers.study import Study
 from harness.records.folder import RunFolder
-from harness.reports.document import Document
+from harness.reports.document import Document, Section, Text
 from harness.reports.writing import write_document
 
 FORMAT = 1
-_PAPERS = {"kcn": (kcn.DATASETS, kcn.reproduce), "fashion": (fashion.DATASETS, fashion.reproduce)}
+_TUNED, _AS_PUBLISHED = "tuned", "as-published"
+_PAPERS = {
+    ("kcn", _TUNED): (kcn.DATASETS, kcn.reproduce),
+    ("kcn", _AS_PUBLISHED): (kcn.DATASETS, kcn.reproduce_as_published),
+    ("fashion", _TUNED): (fashion.DATASETS, fashion.reproduce),
+}
 
 
 def reproduce(
-    paper: str, settings: Settings, seeds: Mapping[str, int], *, debug: bool = False
+    paper: str,
+    settings: Settings,
+    seeds: Mapping[str, int],
+    *,
+    as_published: bool = False,
+    debug: bool = False,
 ) -> tuple[Document, Path]:
     """`seeds` maps a data set to its number of seeds; the empty name stands for the others."""
-    known, run = _PAPERS[paper]
+    protocol = _AS_PUBLISHED if as_published else _TUNED
+    if (paper, protocol) not in _PAPERS:
+        raise InputError(f"--as-published is for the KCN paper alone. Leave it out for {paper}.")
+    known, run = _PAPERS[paper, protocol]
 
     def spelled(text: str) -> str:
         named = find_named(text)
@@ -39,30 +54,44 @@ def reproduce(
     }
     for name in datasets:  # a missing data set must not come to light hours in
         Loader(settings.downloads_off).load(name)
-    folder = Path(settings.out or f"runs/reproduce-{paper}{'-quick' * settings.quick}").expanduser()
-    _claim(folder, paper)
+    usual = f"runs/reproduce-{paper}{'-as-published' * as_published}{'-quick' * settings.quick}"
+    folder = Path(settings.out or usual).expanduser()
+    about = {"format": FORMAT, "paper": paper, "protocol": protocol}
+    _claim(folder, about)
     study = Study(settings, folder, datasets, debug)
     document, tables = run(study)
+    command = _command(paper, as_published, seeds, settings)
+    document.sections.append(Section("Command", [Text(command, "code")]))
     runs = {name: _summary(results) for name, results in study.runs.items()}
     write_json(
-        folder / "results.json", strict({"format": FORMAT, "paper": paper, **tables, "runs": runs})
+        folder / "results.json", strict(about | {"command": command, **tables, "runs": runs})
     )
     write_document(document, folder)
     return document, folder
 
 
-def _claim(folder: Path, paper: str) -> None:
+def _claim(folder: Path, about: dict[str, Any]) -> None:
     marker = folder / "results.json"
     try:
         earlier = json.loads(marker.read_bytes())
     except (OSError, ValueError):
         earlier = {}
-    if isinstance(earlier, dict) and earlier.get("paper") == paper:
+    if isinstance(earlier, dict) and earlier.get("paper") == about["paper"]:
         require_format(earlier.get("format"), FORMAT, marker)
+        if (protocol := earlier.get("protocol", _TUNED)) != about["protocol"]:
+            raise InputError(f"{folder} holds the {protocol} protocol. Give --out another folder.")
     elif RunFolder(folder).earlier_manifest() is None:
-        write_json(marker, {"format": FORMAT, "paper": paper})
+        write_json(marker, about)
     else:
         raise InputError(f"{folder} holds a different run. Give --out another folder.")
+
+
+def _command(paper: str, as_published: bool, seeds: Mapping[str, int], settings: Settings) -> str:
+    options: dict[str, Any] = {"as_published": True} if as_published else {}
+    if seeds:
+        options["seeds"] = [f"{name}={count}".lstrip("=") for name, count in seeds.items()]
+    options |= {name: value for name, value in settings.given().items() if name not in HOW_IT_RAN}
+    return as_command(options, ("reproduce", paper))
 
 
 def _summary(results: Results) -> dict[str, Any]:

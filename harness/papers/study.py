@@ -21,6 +21,12 @@ from harness.runtime.progress import Messenger
 from harness.subjects.subject import Subject
 
 
+def with_spread(seeds: Sequence[float], scale: float, digits: int, sign: str = "") -> str:
+    """The mean, and the standard deviation if there are several seeds."""
+    spread = f" ± {scale * stdev(seeds):.{digits}f}" if len(seeds) > 1 else ""
+    return f"{scale * fmean(seeds):{sign}.{digits}f}{spread}"
+
+
 @dataclass(frozen=True)
 class Cell:
     dataset: str
@@ -38,9 +44,8 @@ class Cell:
     def as_text(self) -> list[str]:
         """Ours, with the deviation over seeds; the published figure; and the difference."""
         scale, digits = (100, 2) if self.measure == "accuracy" else (1, 4)
-        spread = f" ± {scale * stdev(self.ours):.{digits}f}" if len(self.ours) > 1 else ""
         return [
-            f"{scale * fmean(self.ours):.{digits}f}{spread}",
+            with_spread(self.ours, scale, digits),
             f"{scale * self.published:.{digits - (scale > 1)}f}",
             f"{scale * self.difference:+.{digits}f}",
         ]
@@ -79,11 +84,14 @@ class Study:
         write_json(results.path / "results.json", results.as_json())
         return Run(results, plan)
 
-    def repeated(self, dataset: str, **changes: Any) -> tuple[Run, list[Results]]:
+    def repeated(
+        self, dataset: str, label: str, changes: Mapping[str, Any]
+    ) -> tuple[Run, list[Results]]:
         """The first seed's run, with its models, and the results of every seed."""
         seeds = range(self.settings.seed, self.settings.seed + self.seeds[dataset])
         runs = (
-            self.run(f"{dataset}-seed{s}", dataset=(dataset,), seed=s, **changes) for s in seeds
+            self.run(f"{dataset}-seed{seed}-{label}".rstrip("-"), seed=seed, **changes)
+            for seed in seeds
         )
         first = next(runs)
         return first, [first.results, *(run.results for run in runs)]

@@ -1,5 +1,6 @@
 """Both reproductions in a tiny form, with digits standing in for their data."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,68 @@ def test_kcn(cli, stand_in):
     assert [reading["cell"] for reading in results["readings"]] == short != []
     assert (len(results["table2"]), len(results["claims"])) == (8, 5)
     assert len(list(Path("run/figures").glob("*.png"))) == 8
+    assert results["command"].endswith("reproduce kcn --seeds 2 --dataset mnist --epochs 3")
     cli("reproduce fashion --dataset mnist").refused("does not use")
+    cli("reproduce fashion --as-published").refused("KCN paper alone")
+
+    del results["protocol"]  # as earlier releases wrote it
+    Path("run/results.json").write_text(json.dumps(results))
+    cli("reproduce kcn --as-published --dataset mnist --out run").refused("tuned protocol")
+
+
+def test_kcn_as_published(cli, stand_in):
+    stand_in("mnist", 1297)
+    outcome = cli("reproduce kcn --as-published --dataset mnist --epochs 12 --samples 8 --out run")
+    assert outcome.status == 0, outcome.err
+    results = results_json("run")
+    assert results["protocol"] == "as-published"
+
+    def records(run, model, attack):
+        chosen = f"model == '{model}' and attack == '{attack}' and (eps > 0 or attack == 'clean')"
+        return all_records(f"run/{run}").query(chosen)
+
+    def kept(*where, eps=slice(None)):
+        return records(*where).set_index("eps").loc[eps].eval("label == prediction").mean()
+
+    training = "fgsm:loss=training"
+    sides = {"fgsm": training, "fgsm-transfer": "fgsm-transfer"}
+    for cell in results["table2"]:
+        clean, attacked = (
+            records("mnist-seed0", f"{cell['model']}:recipe=paper", attack)[
+                f"signal_{cell['measure']}"
+            ]
+            for attack in ("clean", sides[cell["attack"]])
+        )
+        area = roc_auc_score([0] * len(clean) + [1] * len(attacked), [*clean, *attacked])
+        assert cell["ours"] == pytest.approx([area])
+
+    as_published = ("mnist-seed0", "kcn:recipe=paper", training)
+    cross_entropy = ("mnist-seed0-cross-entropy", "kcn:recipe=paper", "fgsm")
+    expected = {
+        "Nothing": kept(*as_published),
+        "The attack's loss": kept(*cross_entropy),
+        "The decoder": kept("mnist-seed0", "kcn-gp:recipe=paper", training),
+        "The decoder's weight": kept(
+            "mnist-seed0-mean-error", "kcn:error=mean,recipe=paper", training
+        ),
+        "The GP": kept("mnist-seed0", "capsnet:recipe=paper", training),
+        "The recipe": kept("mnist-seed0-tuned-recipe", "kcn", training),
+    }
+    assert {row["changed"]: row["accuracy"][0] for row in results["ablation"]} == pytest.approx(
+        expected
+    )
+    effects = [accuracy - expected["Nothing"] for accuracy in expected.values()]
+    assert [row["effect"][0] for row in results["ablation"]] == pytest.approx(effects)
+
+    strong = all_records("run/mnist-seed0-standard").query("model == 'kcn:recipe=paper'")
+    strong = strong.query("attack != 'calibration'").eval("right = label == prediction")
+    row = results["sound"][0]
+    assert [row["published"], *row["as_published"], *row["cross_entropy"], *row["standard"]] == [
+        0.8,
+        kept(*as_published, eps=0.3),
+        kept(*cross_entropy, eps=0.3),
+        strong.groupby("index")["right"].all().mean(),
+    ]
 
 
 def test_fashion(cli, stand_in):
