@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from harness import DatasetInfo
+from harness import DatasetInfo, InputError
 from harness.models.capsule_network import CAPSULE_SIZE, CapsuleNetwork, small_trunk
 from harness.models.gp import GaussianProcessHead
 from harness.models.recipes import RecipeName
@@ -37,6 +37,8 @@ class KCN(CapsuleNetwork):
         super().__init__(dataset, trunk, decoder=self.has_decoder, routing=routing, recipe=recipe)
         self.head = GaussianProcessHead(dataset.classes, CAPSULE_SIZE)
         self.training_images = 1
+        if error == "mean" and not (self.follows_paper and self.has_decoder):
+            raise InputError("The option error=mean goes with kcn and recipe=paper only.")
         self.error = error
         if self.follows_paper:  # stored with the weights, since an attack on the loss needs it
             self.register_buffer("paper_weight", torch.ones(()))

@@ -12,12 +12,19 @@ from harness.reports.document import ABSENT, Block, Table, Text
 from harness.reports.view import View, detection_pair
 
 _MODELS = {"capsnet": "CapsNet", "kcn-gp": "KCN-GP", "kcn": "KCN"}
-_DATASETS = {"mnist": "MNIST", "svhn": "SVHN", "cifar10": "CIFAR-10"}
+_MODELS |= {f"{name}:recipe=paper": f"{label}, paper's recipe" for name, label in _MODELS.items()}
+_DATASETS = {
+    "mnist": "MNIST",
+    "svhn": "SVHN",
+    "cifar10": "CIFAR-10",
+    "cifar10-kcn": "CIFAR-10 (paper's constants)",
+}
 _MEASURES = {"accuracy": "accuracy", "entropy": "mean entropy", "l2": "mean l2"}
 _SOURCE = f"Square brackets hold the figures of {published.KCN_CITATION}."
 _DIFFERENCE = (
     "The paper's white-box attack raises each network's own training loss, and plain fgsm raises "
-    "cross-entropy; --attacks fgsm:loss=training fgsm-transfer runs the paper's."
+    "cross-entropy; --attacks fgsm:loss=training fgsm-transfer runs the paper's, and "
+    "reproduce kcn --as-published follows its training too."
 )
 
 
@@ -33,7 +40,16 @@ def beside_the_paper(views: Sequence[View]) -> Iterator[Block]:
 
 def _has_the_papers_data(view: View) -> bool:
     """A user's own mnist.npz has the same name, but was given as a path."""
-    return view.name in map(canonical_name, view.results.manifest.settings.get("dataset", ()))
+    given = view.results.manifest.settings.get("dataset", ())
+    return canonical_name(view.name) in map(canonical_name, given)
+
+
+def _column(view: View) -> int:
+    return published.KCN_DATASETS.index(view.name.removesuffix("-kcn"))
+
+
+def _bare(name: str) -> str:
+    return name.partition(":")[0]
 
 
 def _has_the_papers_budgets(manifest: Manifest) -> bool:
@@ -48,11 +64,11 @@ def _model(view: View, name: str) -> ModelRecords | None:
 
 def _clean_table(views: Sequence[View]) -> Table:
     def cell(view: View, name: str, measure: str) -> str:
-        figures = published.KCN_CLEAN.get((name, measure))
+        figures = published.KCN_CLEAN.get((_bare(name), measure))
         if figures is None or _model(view, name) is None:
             return ABSENT
         (row,) = view.rows("clean", model=name).to_dict("records")
-        theirs = figures[published.KCN_DATASETS.index(view.name)]
+        theirs = figures[_column(view)]
         if measure == "accuracy":
             return f"{100 * row['accuracy']:.2f} [{100 * theirs:.1f}]"
         ours = row["signals"].get(measure)
@@ -77,7 +93,7 @@ def _auc_table(views: Sequence[View]) -> Iterator[Block]:
         if not (attack and row):
             return ABSENT
         used[attack] = None
-        theirs = published.KCN_AUC[name, signal, side][published.KCN_DATASETS.index(view.name)]
+        theirs = published.KCN_AUC[_bare(name), signal, side][_column(view)]
         return f"{row['auc']:.4f} [{theirs:.4f}]"
 
     rows = [
@@ -85,7 +101,9 @@ def _auc_table(views: Sequence[View]) -> Iterator[Block]:
             f"{_MODELS[name]} ({signal})",
             *(cell(v, name, signal, s) for v in views for s in published.KCN_SIDES),
         ]
-        for name, signal in dict.fromkeys(key[:2] for key in published.KCN_AUC)
+        for papers_name, signal in dict.fromkeys(key[:2] for key in published.KCN_AUC)
+        for name in _MODELS
+        if _bare(name) == papers_name
     ]
     if used:
         header = [

@@ -103,6 +103,11 @@ def test_kcn_as_published(cli, stand_in):
     effects = [accuracy - expected["Nothing"] for accuracy in expected.values()]
     assert [row["effect"][0] for row in results["ablation"]] == pytest.approx(effects)
 
+    assert cli("report run/mnist-seed0").status == 0
+    table = pd.read_csv("run/mnist-seed0/tables/paper-table2.csv", index_col=0)
+    area = results["table2"][2]["ours"][0]
+    assert table.loc["KCN, paper's recipe (l2)", "MNIST white-box"] == f"{area:.4f} [0.9072]"
+
     strong = all_records("run/mnist-seed0-standard").query("model == 'kcn:recipe=paper'")
     strong = strong.query("attack != 'calibration'").eval("right = label == prediction")
     row = results["sound"][0]
@@ -112,6 +117,10 @@ def test_kcn_as_published(cli, stand_in):
         kept(*cross_entropy, eps=0.3),
         strong.groupby("index")["right"].all().mean(),
     ]
+
+
+def test_a_reading_of_the_papers_loss_needs_its_recipe(cli):
+    cli("train --models kcn:error=mean --dataset digits").refused("recipe=paper")
 
 
 def test_fashion(cli, stand_in):
