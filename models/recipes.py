@@ -33,6 +33,7 @@ def paper_recipe(dataset: DatasetInfo) -> Recipe:
         betas=(0.9, 0.999),
         shift=4,
         shift_fill="black",
+        bfloat16=True,
         min_steps=800,
     )
 
