@@ -26,7 +26,7 @@ def capsule_recipe(dataset: DatasetInfo) -> Recipe:
 def paper_recipe(dataset: DatasetInfo) -> Recipe:
     """Killian et al. (2019), appendix A. It leaves the epochs and the batch size open."""
     return Recipe(
-        epochs=80 if dataset.name.startswith("cifar10") else 30,
+        epochs=40 if dataset.name.startswith("cifar10") else 30,
         batch_size=512,
         learning_rate=1e-2,
         schedule="constant",

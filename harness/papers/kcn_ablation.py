@@ -11,6 +11,7 @@ from harness.papers.study import Study, with_spread
 from harness.reports.document import ABSENT, Table, Text
 
 _NOTHING = "Nothing"
+_RETRAINED_ON = "mnist"  # three more trainings a seed, which take an hour on colour images
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,20 @@ def variants(study: Study, published: Experiment, cross_entropy: Experiment) -> 
         pair = setup.settings(dataset, ("kcn", "capsnet"), (WHITE_BOX,))
         return Experiment.run(study, dataset, setup, label, **pair)
 
-    faint = {**published.setup.models, "kcn": "kcn:error=mean,recipe=paper"}
-    before = published.accuracy("kcn", WHITE_BOX, None)
-    for changed, instead, experiment, model in (
+    changes = [
         (_NOTHING, "KCN as published", published, "kcn"),
         ("The attack's loss", "cross-entropy", cross_entropy, "kcn"),
         ("The decoder", "none: KCN-GP", published, "kcn-gp"),
-        ("The decoder's weight", "100 × mean error", retrained("mean-error", faint), "kcn"),
         ("The GP", "margin loss: CapsNet", published, "capsnet"),
-        ("The recipe", "our tuned one", retrained("tuned-recipe", {}), "kcn"),
-    ):
+    ]
+    if dataset == _RETRAINED_ON:
+        faint = {**published.setup.models, "kcn": "kcn:error=mean,recipe=paper"}
+        changes += [
+            ("The decoder's weight", "100 × mean error", retrained("mean-error", faint), "kcn"),
+            ("The recipe", "our tuned one", retrained("tuned-recipe", {}), "kcn"),
+        ]
+    before = published.accuracy("kcn", WHITE_BOX, None)
+    for changed, instead, experiment, model in changes:
         accuracy = experiment.accuracy(model, WHITE_BOX, None)
         baseline = experiment.accuracy("capsnet", WHITE_BOX, None)
         areas = () if model == "kcn-gp" else experiment.detection(model, "l2", WHITE_BOX)

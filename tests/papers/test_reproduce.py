@@ -91,10 +91,10 @@ def test_kcn_as_published(cli, stand_in):
         "Nothing": kept(*as_published),
         "The attack's loss": kept(*cross_entropy),
         "The decoder": kept("mnist-seed0", "kcn-gp:recipe=paper", training),
+        "The GP": kept("mnist-seed0", "capsnet:recipe=paper", training),
         "The decoder's weight": kept(
             "mnist-seed0-mean-error", "kcn:error=mean,recipe=paper", training
         ),
-        "The GP": kept("mnist-seed0", "capsnet:recipe=paper", training),
         "The recipe": kept("mnist-seed0-tuned-recipe", "kcn", training),
     }
     assert {row["changed"]: row["accuracy"][0] for row in results["ablation"]} == pytest.approx(
