@@ -12,6 +12,7 @@ from harness.reports.plotting import Canvas, finish, shorten
 from harness.reports.view import View, most_telling, shown_signals
 
 _WRONG = "#b8341b"
+_TITLE_SIZE = 8.5
 Strip = tuple[str, Array, Sequence[tuple[str, str]]]
 """A row of the grid: its title, its images, and the text and colour under each."""
 
@@ -44,7 +45,8 @@ def galleries(view: View) -> Iterator[Figure]:
 
 def image_grid(strips: Sequence[Strip], cell: float = 1.0, gap: float = 0.3) -> Canvas:
     """Everything is drawn on one pair of axes, which is far faster than a pair for each image."""
-    line, margin = 0.135, 0.95
+    line = 0.135
+    margin = max(0.95, *(_inches(title) + 0.05 for title, _, _ in strips))
     heights = [
         cell + 0.08 + line * max((t.count("\n") + 1.3 for t, _ in texts), default=0)
         for _, _, texts in strips
@@ -54,7 +56,7 @@ def image_grid(strips: Sequence[Strip], cell: float = 1.0, gap: float = 0.3) -> 
     axes = canvas.add_axes((0, 0, 1, 1))
     top = 0.04
     for (title, images, texts), height in zip(strips, heights, strict=True):
-        axes.text(margin - 0.02, top + cell / 2, title, ha="right", va="center", fontsize=8.5)
+        axes.text(margin - 0.02, top + cell / 2, title, ha="right", va="center", size=_TITLE_SIZE)
         for at, image in enumerate(images):
             left = margin + gap / 2 + at * (cell + gap)
             pixels = image[:3] if len(image) >= 3 else image[:1].repeat(3, 0)
@@ -76,6 +78,11 @@ def image_grid(strips: Sequence[Strip], cell: float = 1.0, gap: float = 0.3) -> 
     axes.set(xlim=(0, width), ylim=(sum(heights), 0))
     axes.axis("off")
     return canvas
+
+
+def _inches(title: str) -> float:
+    trial = Canvas()
+    return trial.text(0, 0, title, size=_TITLE_SIZE).get_window_extent().width / trial.dpi
 
 
 def _verdicts(
