@@ -130,7 +130,7 @@ def build(source: Source, data: Dataset, settings: Settings) -> Built:
         )
     train = data.train.framed(adapter.framing) if adapter.framing else data.train
     most_images = _QUICK_IMAGES if settings.quick else None
-    job = Job(_adjusted(recipe, settings), train, settings.seed, most_images, source.is_built_in)
+    job = Job(_adjusted(recipe, settings), train, settings.seed, most_images)
     return Built(source.name, adapter, code, job, source, notes)
 
 

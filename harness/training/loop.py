@@ -20,7 +20,7 @@ from harness.core.losses import predicted
 from harness.core.outputs import as_logits, output_kind
 from harness.data.splits import Indices, Split, hold_out, shuffled
 from harness.training.augment import augment
-from harness.training.backward import Backward, RecordedBackward
+from harness.training.backward import Backward
 from harness.training.checkpoints import resume, save_checkpoint
 from harness.training.counters import read_counters
 from harness.training.stored import Evidence, History, State
@@ -34,8 +34,6 @@ class Job:
     split: Split
     seed: int
     most_images: int | None = None
-    recordable: bool = False
-    """Whether the model's pass is known to be the same for every batch, and to read no value."""
 
     @property
     def fit(self) -> Indices:
@@ -69,8 +67,7 @@ def train(
     optimizer = _optimizer(model, recipe)
     at_start = read_counters(model)
     history = resume(checkpoint, model, optimizer)
-    kind = RecordedBackward if job.recordable and device.type == "cuda" else Backward
-    backward = kind(model, recipe.bfloat16 and _has_bfloat16(device))
+    backward = Backward(model, recipe.bfloat16 and _has_bfloat16(device))
     for epoch in range(len(history), job.epochs):
         started = time.perf_counter()
         epoch_seed = (job.seed * 100_003 + epoch) % 2**32

@@ -11,9 +11,8 @@ from harness.engine.cluster import Cluster, gpu_for
 from harness.engine.work import SharedObjects
 from harness.planning.attacks import make_attack
 from harness.planning.threats import make_threat
-from harness.runtime.environment import isolated
 from harness.training.augment import augment, perturb
-from harness.training.backward import Backward, RecordedBackward
+from harness.training.backward import Backward
 from tests.support import counts, digits, first, linear_model, measure, task_for
 
 INFO = harness.DatasetInfo("tiny", (3, 4, 4), 10, (0.5,) * 3, (0.2,) * 3)
@@ -105,7 +104,7 @@ def test_the_only_read_inside_a_loop_is_the_check_for_finished_images(monkeypatc
 
 
 @pytest.mark.parametrize("name", ["kcn", "capsnet", "capsnet-sabour", "cnn"])
-def test_a_built_in_training_pass_reads_nothing_back_so_it_can_be_recorded(name):
+def test_a_built_in_training_pass_reads_nothing_back(name):
     backward = Backward(MODELS.choose(name).entry.load()(INFO), bfloat16=False)
     with HostReads() as mode:
         backward(torch.rand(2, 3, 4, 4), torch.arange(2), 0)
@@ -151,21 +150,3 @@ def test_cpu_and_gpu_agree_on_weights_trained_on_the_gpu(model):
     gpu, cpu = (measure(model, "digits", device=device, **options) for device in ("cuda", "cpu"))
     assert gpu.clean["correct"].item() == cpu.clean["correct"].item() > 85
     assert abs(counts(gpu)[0] - counts(cpu)[0]) <= 1
-
-
-@needs_gpu
-@pytest.mark.parametrize("bfloat16", [False, True])
-@pytest.mark.parametrize("name", ["kcn", "capsnet", "capsnet-sabour", "cnn"])
-def test_a_recorded_training_pass_gives_the_gradients_of_a_plain_one(name, bfloat16):
-    model = MODELS.choose(name).entry.load()(INFO).cuda()
-    recorded, plain = RecordedBackward(model, bfloat16), Backward(model, bfloat16)
-    for seed, size in enumerate([8, 9, 8, 9]):
-        images, labels = torch.rand(size, 3, 4, 4).cuda(), torch.randint(10, (size,)).cuda()
-        outcomes = []
-        for backward in (recorded, plain):
-            torch.manual_seed(seed)
-            with isolated():
-                loss = backward(images, labels, 0)
-            outcomes.append([loss.clone(), *(weight.grad.clone() for weight in model.parameters())])
-        torch.testing.assert_close(*outcomes)
-        torch.optim.SGD(model.parameters(), lr=1e-3).step()
