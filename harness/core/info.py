@@ -1,7 +1,12 @@
 """Plain descriptions of data and of training, importable without torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+from harness.core.errors import InputError, suggest
+
+Schedule = Literal["one-cycle", "constant"]
+ShiftFill = Literal["edge", "black"]
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,20 @@ class Recipe:
     """Train under autocast where the hardware has bfloat16. Evaluation never does."""
     min_steps: int = 0
     """Add epochs until a small data set gets this many updates."""
-    schedule: Literal["one-cycle", "constant"] = "one-cycle"
+    schedule: Schedule = "one-cycle"
     betas: tuple[float, float] = (0.9, 0.99)
     """The decay rates of AdamW's two running means."""
-    shift_fill: Literal["edge", "black"] = "edge"
+    shift_fill: ShiftFill = "edge"
     """What fills the gap that a shift leaves."""
+
+    def __post_init__(self) -> None:
+        for name, kind in (("schedule", Schedule), ("shift_fill", ShiftFill)):
+            if (value := getattr(self, name)) not in (known := get_args(kind)):
+                raise InputError(f"The recipe's {name} is {value!r}. {suggest(str(value), known)}")
+        match self.betas:
+            case (float() | int() as a, float() | int() as b) if 0 <= a < 1 and 0 <= b < 1:
+                object.__setattr__(self, "betas", (float(a), float(b)))  # torch refuses an int
+            case _:
+                raise InputError(
+                    f"The recipe's betas are {self.betas!r}. Give two numbers from 0 to below 1."
+                )

@@ -138,6 +138,26 @@ def test_a_shift_fills_its_gap_as_told(fill, darkest):
     )
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "advice"),
+    [
+        ("schedule", "cosine", "constant"),
+        ("shift_fill", 0, "black, edge"),
+        ("betas", 0.9, "two numbers"),
+        ("betas", (0.9,), "two numbers"),
+        ("betas", (0.9, 1), "two numbers"),
+    ],
+)
+def test_a_recipe_refuses_a_bad_value_by_name(field, value, advice):
+    with pytest.raises(harness.InputError, match=f"{field}.*{advice}"):
+        harness.Recipe(**{field: value})
+
+
+def test_a_whole_number_among_the_betas_suits_torch():
+    betas = harness.Recipe(betas=[0, 0.99]).betas
+    assert torch.optim.AdamW([torch.zeros(1)], betas=betas).defaults["betas"] == (0, 0.99)
+
+
 def test_a_constant_schedule_with_default_betas_is_torchs_adam():
     class Line(harness.ModelAdapter):
         def __init__(self, dataset=None):
