@@ -56,7 +56,8 @@ def collect(
     crashes.post("out", str(folder.path))
     with folder.locked():
         require_same_run(folder, manifest)  # another job may have filled it in the meantime
-        journal.messenger.say(f"Run folder: {folder.path} (--out {folder.path} resumes it)")
+        hint = "" if settings.out else f" (--out {folder.path} resumes it)"
+        journal.messenger.say(f"Run folder: {folder.path}{hint}")
 
         def begin() -> None:
             folder.save_manifest(manifest)

@@ -24,7 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="repeat training with N seeds, on every data set or on that one",
     )
-    add_settings(parser, [*RUN_OPTIONS, "dataset", "samples", "out", "workers", "scheduler"])
+    parser.add_argument(
+        "--dataset",
+        metavar="NAME",
+        nargs="+",
+        action="extend",
+        help="some of the paper's data sets (default: all)",
+    )
+    add_settings(parser, [*RUN_OPTIONS, "samples", "out", "workers", "scheduler"])
 
 
 def run(arguments: argparse.Namespace) -> int:

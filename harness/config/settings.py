@@ -116,7 +116,7 @@ class Settings:
         "paper",
         _one_of("paper", "standard"),
         "paper|standard",
-        "the KCN paper's FGSM sweep (default), or strong attacks at pixel budgets",
+        "FGSM at the KCN paper's budgets (default), or strong attacks at pixel budgets",
     )
     attacks: tuple[str, ...] = _option((), _names, "NAME...", "in place of the preset's attacks")
     eps: tuple[float, ...] = _option(

@@ -61,7 +61,8 @@ def claim_table(judged: Sequence[Claim]) -> Table:
     caption = (
         "The paper's claims for KCN. Its advantage over CapsNet is in accuracy, in accuracy lost "
         "over the sweep, or in AUC; brackets span the 95% intervals of all seeds. A claim holds or "
-        "fails only if it does with every seed. 'As accurate' allows 0.005."
+        "fails only if it does with every seed. 'As accurate' fails if the interval lies below 0, "
+        "and otherwise holds if it lies above -0.005."
     )
     return Table("claims", caption, ["Data", "Claim", "Verdict", "KCN's advantage"], rows, 3)
 

@@ -38,7 +38,7 @@ _RULES = [
         "zero-gradient",
         "warning",
         "That is not robustness. Look for no_grad, detach, rounding or a saturated softmax in "
-        "forward.",
+        "forward, or in training_loss if the attack raises that.",
         of_probe=probe.zero_gradients,
         of_run=model.zero_gradients,
         masking=True,
@@ -146,7 +146,7 @@ _RULES = [
     Rule(
         "black-box-beats-white-box",
         "warning",
-        "The model's gradients mislead. Read the worst case, with --preset standard.",
+        "The white-box gradients mislead. Read the worst case, with --preset standard.",
         of_run=attacks.black_box_beats_white_box,
         masking=True,
     ),
