@@ -23,8 +23,8 @@ def fill(match: re.Match[str]) -> str:
         return match[0]
     header, *rows = csv.reader(source.read_text().splitlines())
     rows = [[cell.removeprefix("'") for cell in row] for row in rows]
-    labels = next(
-        at for at in range(len(header)) if all(re.match(r"[-+–\d]", row[at]) for row in rows)
+    labels = 1 + max(
+        at for row in rows for at, cell in enumerate(row) if not re.match(r"[-+–\d]", cell)
     )
     return (
         f"<!-- {match[1]} -->\n{markdown_table(Table('', '', header, rows, labels))}\n<!-- end -->"
