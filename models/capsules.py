@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from harness.models.row_convolution import convolve_by_rows
+
 _TINY = 1e-12  # keeps the gradient of a length finite at the zero vector
 _CACHED_FLOATS = 2**20
 
@@ -40,6 +42,8 @@ class PrimaryCapsules(nn.Module):
             # With one position the convolution is a matrix product, which trains much faster.
             weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
             outputs = nn.functional.linear(maps.flatten(1), weight, layer.bias)
+        elif maps.is_cpu and _autocasting("cpu"):
+            outputs = convolve_by_rows(maps, layer.weight.permute(0, 2, 3, 1)) + layer.bias
         else:
             outputs = layer(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return squash(outputs.to(layer.weight.dtype).reshape(len(maps), -1, self.size))
@@ -75,16 +79,17 @@ class RoutedCapsules(nn.Module):
         # A few output capsules at a time keep the J×D×I×N products in the CPU's cache.
         group = max(1, _CACHED_FLOATS // inputs.numel()) if inputs.is_cpu else len(weight)
         weights = weight.split(group)
+        stacked = inputs[None]  # spares the backward pass a slow sum when a group is one capsule
         agreed = torch.zeros_like(routed)
         for _ in range(self.iterations - 1):
             agreed = agreed + routed  # b is linear in v, so the earlier v can be summed first
             logits = [
-                ((w.mT @ v).unflatten(1, inputs.shape[:2]) * inputs).sum(1)
+                ((w.mT @ v).unflatten(1, inputs.shape[:2]) * stacked).sum(1)
                 for v, w in zip(agreed.to(working).split(group), weights, strict=True)
             ]
             couplings = torch.cat(logits).softmax(0)  # J×I×N
             totals = [
-                w @ (c.unsqueeze(1) * inputs).flatten(1, 2)
+                w @ (c.unsqueeze(1) * stacked).flatten(1, 2)
                 for c, w in zip(couplings.split(group), weights, strict=True)
             ]
             routed = squash(torch.cat(totals).to(exact), dim=1)
