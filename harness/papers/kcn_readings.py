@@ -3,6 +3,7 @@
 They explain a gap. None of them replaces our figure.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -12,7 +13,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from harness.analysis.published import KCN_SIDES
+from harness.analysis.published import KCN_CLEAN, KCN_DATASETS, KCN_SIDES
 from harness.core.adapter import ModelAdapter, Prediction
 from harness.models.capsule_network import CapsuleNetwork
 from harness.models.kcn import KCN, entropy
@@ -26,6 +27,7 @@ from harness.reports.formatting import decimal
 LARGEST_GAP = 0.05
 _SAMPLES = 500
 _LABEL_DRAWS = 10
+_LOGIT_SCALES = torch.logspace(-1, 3, 401, dtype=torch.float64)
 
 
 @dataclass(frozen=True)
@@ -92,18 +94,44 @@ def other_readings(study: Study, of: Experiment, cells: Sequence[Cell]) -> Itera
             "Best single ε": max(of.detection(*where, eps)[0] for eps in PAPER_SWEEP[1:]),
             "Successful only": of.detection(*where, column="auc_successful")[0],
             "Not clipped": _unclipped_auc(of, cell, samples),
+            "As confident": _as_confident_auc(of, cell, samples),
         }
         yield Readings(cell, readings | {n: t.detection(*where)[0] for n, t in trials.items()})
 
 
 def _unclipped_auc(experiment: Experiment, cell: Cell, samples: int) -> float:
     """Scored here, since a run never judges an image with pixels outside [0, 1]."""
+    sweep = _sweep(experiment, cell, samples, clip=False)
+    return _pooled_auc([each.signals[cell.measure] for each in sweep])
+
+
+def _as_confident_auc(experiment: Experiment, cell: Cell, samples: int) -> float:
+    if cell.measure != "entropy":
+        return math.nan
+    published = KCN_CLEAN[cell.model, "entropy"][KCN_DATASETS.index(cell.dataset)]
+    sweep = _sweep(experiment, cell, samples, clip=True)
+    return _pooled_auc(scaled_entropies([each.logits for each in sweep], published))
+
+
+def scaled_entropies(sweep: Sequence[Tensor], clean_mean: float) -> list[Tensor]:
+    """The entropies with all logits scaled so that the first, clean ones have the given mean."""
+    logits = [each.cpu().double() for each in sweep]
+    scale = min(_LOGIT_SCALES, key=lambda s: abs(float(entropy(s * logits[0]).mean()) - clean_mean))
+    return [entropy(scale * each) for each in logits]
+
+
+def _sweep(experiment: Experiment, cell: Cell, samples: int, clip: bool) -> list[Prediction]:
+    """The model's answers under the cell's attack at each budget, starting from 0."""
     name = experiment.setup.model(cell.model)
     subject = next(subject for subject in experiment.first.subjects if subject.name == name)
     images, step = experiment.perturbation(subject, str(cell.attack), samples)
-    signals = [subject.model.predict(images + eps * step).signals for eps in PAPER_SWEEP]
-    scores = torch.cat([each[cell.measure] for each in signals]).cpu()
-    return float(roc_auc_score(torch.arange(len(scores)) >= len(images), scores))
+    attacked = (images + eps * step for eps in PAPER_SWEEP)
+    return [subject.model.predict(each.clamp(0, 1) if clip else each) for each in attacked]
+
+
+def _pooled_auc(sweep: Sequence[Tensor]) -> float:
+    scores = torch.cat([*sweep]).cpu()
+    return float(roc_auc_score(torch.arange(len(scores)) >= len(sweep[0]), scores))
 
 
 def readings_table(readings: Sequence[Readings]) -> Iterator[Table]:
@@ -116,8 +144,9 @@ def readings_table(readings: Sequence[Readings]) -> Iterator[Table]:
         caption = (
             f"Each AUC more than {LARGEST_GAP} below the published one, under other readings "
             "of the paper, with the first seed. 'Other signal' is the entropy of ten drawn labels, "
-            "or the l2 of a decoder that always draws the mean image. From 'Not clipped' on, the "
-            "columns are further runs on a sample of the test images."
+            "or the l2 of a decoder that always draws the mean image. 'As confident' scales the "
+            "logits until the clean images have the published mean entropy. From 'Not clipped' on, "
+            "the columns are further runs on a sample of the test images."
         )
         header = ["Data", "Model", "Signal", "Attack", "Published", "Ours", *readings[0].auc]
         yield Table("readings", caption, header, rows, 4)

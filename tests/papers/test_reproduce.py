@@ -6,8 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from scipy.special import softmax
+from scipy.stats import entropy
 from sklearn.metrics import roc_auc_score
 
+from harness.papers.kcn_readings import scaled_entropies
 from tests.support import all_records, digits, first, results_json
 
 
@@ -117,6 +121,13 @@ def test_kcn_as_published(cli, stand_in):
         kept(*cross_entropy, eps=0.3),
         strong.groupby("index")["right"].all().mean(),
     ]
+
+
+def test_one_scale_gives_the_clean_images_a_published_mean_entropy():
+    sweep = torch.randn(3, 50, 10, generator=torch.Generator().manual_seed(0))
+    expected = entropy(softmax(10 * sweep.double().numpy(), axis=2), axis=2)
+    found = scaled_entropies([*sweep], expected[0].mean())
+    assert torch.stack(found).numpy() == pytest.approx(expected)
 
 
 def test_a_reading_of_the_papers_loss_needs_its_recipe(cli):
