@@ -43,6 +43,7 @@ class PrimaryCapsules(nn.Module):
             weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
             outputs = nn.functional.linear(maps.flatten(1), weight, layer.bias)
         elif maps.is_cpu and _autocasting("cpu"):
+            assert layer.bias is not None
             outputs = convolve_by_rows(maps, layer.weight.permute(0, 2, 3, 1)) + layer.bias
         else:
             outputs = layer(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)

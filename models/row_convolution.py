@@ -11,7 +11,7 @@ from torch import Tensor
 
 def convolve_by_rows(maps: Tensor, weight: Tensor) -> Tensor:
     """`conv2d(stride=2)` with channels last: N×H×W×C maps and an O×K×K×C weight give N×h×w×O."""
-    outputs: Tensor = _ByRows.apply(maps, weight)  # type: ignore[no-untyped-call]
+    outputs: Tensor = _ByRows.apply(maps, weight)
     return outputs
 
 
@@ -39,7 +39,7 @@ class _ByRows(torch.autograd.Function):
         total = weight.new_zeros(height * len(maps) * width, len(weight))
         for index, row in enumerate(rows):
             total += _under(strips, index, height) @ row.T
-        return total.unflatten(0, (height, len(maps), width)).transpose(0, 1)
+        return total.view(height, len(maps), width, -1).transpose(0, 1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
