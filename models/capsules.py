@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from harness.models.row_convolution import convolve_by_rows
+from harness.models.fourier_convolution import convolve_spectra
 
 _TINY = 1e-12  # keeps the gradient of a length finite at the zero vector
 _CACHED_FLOATS = 2**20
@@ -42,9 +42,10 @@ class PrimaryCapsules(nn.Module):
             # With one position the convolution is a matrix product, which trains much faster.
             weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
             outputs = nn.functional.linear(maps.flatten(1), weight, layer.bias)
-        elif maps.is_cpu and _autocasting("cpu"):
+        elif maps.is_cpu and self.training:
+            # Not under attack: it rounds gradients that are exactly 0, and attacks take their sign.
             assert layer.bias is not None
-            outputs = convolve_by_rows(maps, layer.weight.permute(0, 2, 3, 1)) + layer.bias
+            outputs = convolve_spectra(maps, layer.weight.permute(0, 2, 3, 1)) + layer.bias
         else:
             outputs = layer(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return squash(outputs.to(layer.weight.dtype).reshape(len(maps), -1, self.size))

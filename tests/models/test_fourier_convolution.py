@@ -4,7 +4,7 @@ from torch.nn.functional import conv2d
 from torch.testing import assert_close
 
 from harness.models.capsules import PrimaryCapsules
-from harness.models.row_convolution import convolve_by_rows
+from harness.models.fourier_convolution import convolve_spectra
 
 
 @pytest.mark.parametrize(
@@ -15,21 +15,31 @@ def test_values_and_gradients_are_torchs(height, width, kernel):
     maps = torch.randn(3, 5, height, width, dtype=torch.float64, requires_grad=True)
     weight = torch.randn(7, 5, kernel, kernel, dtype=torch.float64, requires_grad=True)
     expected = conv2d(maps, weight, stride=2).permute(0, 2, 3, 1)
-    found = convolve_by_rows(maps.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1))
+    found = convolve_spectra(maps.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1))
     assert_close(found, expected)
     direction = torch.randn_like(expected)
     assert_close(*(torch.autograd.grad(y, (maps, weight), direction) for y in (found, expected)))
 
 
-def test_primary_capsules_learn_the_same_in_bfloat16():
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_primary_capsules_train_as_they_are_evaluated(dtype, error):
     torch.manual_seed(0)
     layer = PrimaryCapsules(6, kinds=2, size=4, kernel=9)
     maps = torch.randn(3, 6, 20, 20, requires_grad=True)
-    exact = layer(maps)
-    with torch.autocast("cpu", torch.bfloat16):
-        rounded = layer(maps.bfloat16())
-    assert_close(rounded, exact, atol=0.01, rtol=0)
+    exact = layer.eval()(maps)
+    with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        rounded = layer.train()(maps.to(dtype))
+    assert_close(rounded, exact, atol=error / 2, rtol=0)
     direction, learnt = torch.randn_like(exact), (maps, *layer.parameters())
     gradients = (torch.autograd.grad(y, learnt, direction) for y in (rounded, exact))
     for found, expected in zip(*gradients, strict=True):
-        assert (found - expected).norm() < 0.02 * expected.norm()
+        assert (found - expected).norm() < error * expected.norm()
+
+
+def test_pixels_that_no_capsule_reads_have_no_gradient_under_attack():
+    torch.manual_seed(0)
+    maps = torch.randn(3, 6, 20, 20, requires_grad=True)
+    capsules = PrimaryCapsules(6, kinds=2, size=4, kernel=9).eval()(maps)
+    (gradient,) = torch.autograd.grad(capsules[:, 0].sum(), maps)
+    assert gradient[..., :9, :9].all()
+    assert not gradient[..., 9:, :].any()
