@@ -43,21 +43,25 @@ def _transforms(
     The spectra are real at a frequency that is its own negative. Of every other pair only one is
     needed, and its complex product (a + ib)(c + id) takes three real ones: ac, bd, (a + b)(c + d).
     """
-    period = torch.tensor(pixels, dtype=torch.float64)
-    frequencies = _grid(pixels)
-    own, negative = (f[:, 0] * period[1] + f[:, 1] for f in (frequencies, -frequencies % period))
+    rows, columns = pixels
+    negatives = {(u, v): (-u % rows, -v % columns) for u in range(rows) for v in range(columns)}
+    single = [frequency for frequency, negative in negatives.items() if frequency == negative]
+    paired = [frequency for frequency, negative in negatives.items() if frequency < negative]
+    cycles = torch.tensor(
+        [(u / rows, v / columns) for u, v in single + paired], dtype=torch.float64
+    )
 
     def waves(size: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-        angles = 2 * math.pi * (frequencies / period) @ _grid(size).T
-        paired = angles[own < negative]
-        return angles[own == negative].cos(), paired.cos(), paired.sin()
+        angles = 2 * math.pi * cycles @ _grid(size).T
+        of_single, of_paired = angles[: len(single)], angles[len(single) :]
+        return of_single.cos(), of_paired.cos(), of_paired.sin()
 
     real, cos, sin = waves(pixels)
     of_pixels = torch.cat([real, cos, -sin, cos - sin])
     real, cos, sin = waves(taps)
     of_taps = torch.cat([real, cos, sin, cos + sin])  # conjugated, as this is a correlation
     real, cos, sin = waves(outputs)
-    inverse = torch.cat([real, 2 * (cos + sin), 2 * (sin - cos), -2 * sin]).T / period.prod()
+    inverse = torch.cat([real, 2 * (cos + sin), 2 * (sin - cos), -2 * sin]).T / (rows * columns)
     return of_pixels, of_taps, inverse
 
 
