@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -13,10 +13,9 @@ from harness.toolkit import (
     Best,
     SearchAttack,
     Walk,
+    aimed_lead,
+    aimed_odds,
     came_near,
-    likeliest_rivals,
-    log_odds,
-    of_class,
     per_image,
     pick,
     require_counts,
@@ -37,19 +36,11 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
     """(z_t − z_y) / (z₁ − (z₃ + z₄) / 2), z sorted. With under 4 classes, the numerator alone."""
-    lead = _target_lead(logits, labels, targets)
+    lead = aimed_lead(logits, labels, targets)
     if logits.shape[1] < 4:
         return lead
     top = logits.topk(4).values
     return lead / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
-
-
-def _target_lead(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    return of_class(logits, targets) - of_class(logits, labels)
-
-
-def _untargeted(logits: Tensor, labels: Tensor, _: Tensor) -> Tensor:
-    return log_odds(logits, labels)
 
 
 @cache
@@ -175,19 +166,21 @@ class APGD(SearchAttack):
             rows = best.every_row()
         else:
             rows = best.standing()
-            (reached,) = search.probe(rows, _untargeted, task.labels[rows][None])
+            (reached,) = search.probe(rows, aimed_odds, task.goal.aim[rows][None])
             rows = rows[self._promising(search, rows, reached)]
-        search.run(rows, _untargeted, task.labels[rows], task.random_start(eps, 0, rows))
+        search.run(rows, aimed_odds, task.goal.aim[rows], task.random_start(eps, 0, rows))
 
-        ranked = likeliest_rivals(task.model.logits(task.images), task.labels, self.targets)
+        ranked = task.goal.aims(task.model.logits(task.images), self.targets)
         for rows in side_by_side(task, best.standing(), len(ranked)):
             self._aim(search, rows, ranked[:, rows[0]])
 
     def _aim(self, search: _Search, rows: Tensor, targets: Tensor) -> None:
         """Targeted runs. `rows` and `targets` are both targets × images."""
         task, best = search.task, search.best
+        must_win = task.goal.targets is not None
+        lead = partial(aimed_lead, must_win=must_win)
         # The plain lead is linear in the logits, so the short runs are exact on a linear model.
-        reached = search.probe(rows[0], _target_lead, targets)
+        reached = search.probe(rows[0], lead, targets)
         chosen = self._promising(search, rows, reached)
         if self.gives_up(task):
             places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
@@ -197,7 +190,9 @@ class APGD(SearchAttack):
             task.random_start(search.eps, stream, rows[0, wanted])
             for stream, wanted in enumerate(chosen, start=1)
         ]
-        search.run(rows[chosen], targeted_dlr, targets[chosen], torch.cat(starts))
+        search.run(
+            rows[chosen], lead if must_win else targeted_dlr, targets[chosen], torch.cat(starts)
+        )
 
     def _promising(self, search: _Search, rows: Tensor, reached: Tensor) -> Tensor:
         needed, best = self.needed(search.task, _CLOSED_FOR_FULL_RUN), search.best

@@ -34,7 +34,7 @@ class _Perturbed(LossGradientsMixin, BaseEstimator):
     def loss_gradient(self, x: NDArray[np.float32], y: Any, **_unused: Any) -> NDArray[np.float32]:
         task = self.task
         images = task.images + task.threat.to_pixels(torch.from_numpy(x).to(task.images.device))
-        _, gradient = logits_and_gradient(task, images, task.labels, self.loss)
+        _, gradient = logits_and_gradient(task, images, task.labels, task.targets, self.loss)
         gradient = task.threat.to_pixels(gradient)
         # ART adds a constant to the ℓ2 length, which would shorten the step of a small gradient.
         return (unit_length(gradient) if task.threat.norm == "l2" else gradient).cpu().numpy()

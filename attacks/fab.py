@@ -15,7 +15,7 @@ from torch import Tensor
 
 from harness import Attack, AttackTask, Ball, Proposal, Traits
 from harness.attacks.shrinking import NearestHit, ShrinkingBall, clean_hits
-from harness.toolkit import Best, likeliest_rivals, per_image, pick, require_counts, side_by_side
+from harness.toolkit import Best, per_image, pick, require_counts, side_by_side
 
 _MOST_BIAS = 0.1  # the paper's α_max
 _OVERSHOOT = 1.05  # its η
@@ -128,8 +128,8 @@ class FAB(Attack):
         search = BoundarySearch(task, budgets[0], best, self.steps)
 
         rows = best.standing()
-        search.short_run(rows, task.labels[rows])
-        ranked = likeliest_rivals(logits, task.labels, self.targets)
+        search.short_run(rows, task.goal.aim[rows])
+        ranked = task.goal.aims(logits, self.targets)
         for group in side_by_side(task, best.standing(), len(ranked)):
             rows, targets = group.flatten(), ranked[:, group[0]].flatten()
             reached = search.short_run(rows, targets)

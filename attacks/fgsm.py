@@ -49,5 +49,6 @@ def _same(one: AttackTask, other: AttackTask) -> bool:
         one.model is other.model
         and one.threat == other.threat
         and torch.equal(one.labels, other.labels)
+        and torch.equal(one.goal.aim, other.goal.aim)
         and torch.equal(one.images, other.images)
     )

@@ -29,7 +29,7 @@ class _Estimates(Walk[float]):
         score = self.goal.margin(logits)
         if step == 0:
             return origin, score
-        targets = likeliest_rivals(logits, self.goal.labels, _TARGETS).T
+        targets = self.goal.aims(logits, _TARGETS).T
         for slopes in self._slopes(logits, targets):
             candidates = self._follow(origin, slopes, 2 * self.eps / step**2)
             reached = self.goal.margin(model.logits(candidates))
@@ -39,9 +39,12 @@ class _Estimates(Walk[float]):
 
     def _slopes(self, logits: Tensor, targets: Tensor) -> Tensor:
         """How each target's lead changes with each cell of a grid: targets × N × C × h × w."""
+        to_beat = self.goal.labels
+        if self.goal.targets is not None:
+            (to_beat,) = likeliest_rivals(logits, self.goal.targets, 1)
 
         def leads(scores: Tensor) -> Tensor:
-            return (scores.gather(1, targets).T - of_class(scores, self.goal.labels)).float()
+            return (scores.gather(1, targets).T - of_class(scores, to_beat)).float()
 
         channels, height, width = self.clean.shape[1:]
         grid = (channels, min(height, _MOST_CELLS_A_SIDE), min(width, _MOST_CELLS_A_SIDE))

@@ -10,10 +10,15 @@ Loss = Literal["cross-entropy", "training"]
 
 
 def logits_and_gradient(
-    task: AttackTask, images: Tensor, labels: Tensor, loss: Loss
+    task: AttackTask, images: Tensor, labels: Tensor, targets: Tensor | None, loss: Loss
 ) -> tuple[Tensor, Tensor]:
-    """A model's own `attack_loss` takes the place of cross-entropy."""
+    """Up the loss of the labels, or down that of the targets.
+
+    A model's own `attack_loss` takes the place of cross-entropy.
+    """
+    classes = labels if targets is None else targets
     if loss == "training":
-        return task.model.differentiate_training_loss(images, labels)
-    logits, _, gradient = task.model.differentiate(images, None, labels)
-    return logits, gradient
+        logits, gradient = task.model.differentiate_training_loss(images, classes)
+    else:
+        logits, _, gradient = task.model.differentiate(images, None, classes)
+    return logits, gradient if targets is None else -gradient

@@ -23,11 +23,11 @@ class MinNorm(Attack):
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         best = clean_hits(task, task.model.logits(task.images), 0)
         rows = best.score.isinf().nonzero().squeeze(1)
-        clean, goal, labels = task.images[rows], task.goal[rows], task.labels[rows]
-        ball = ShrinkingBall(task, 0, self.steps, clean, goal, clean, labels, _FIRST_SHRINK)
+        clean, goal = task.images[rows], task.goal[rows]
+        ball = ShrinkingBall(task, 0, self.steps, clean, goal, clean, goal.aim, _FIRST_SHRINK)
         best.pursue(ball, rows, stop_early=False)
         if task.threat.norm == "l2":  # a flat model can hold that search far from the boundary
-            BoundarySearch(task, 0, best, self.steps).full_run(rows, labels)
+            BoundarySearch(task, 0, best, self.steps).full_run(rows, goal.aim)
         radius = best.score.abs()
         for eps in budgets:
             yield Proposal(pick(radius <= eps, best.images, task.images), radius=radius)

@@ -21,10 +21,12 @@ class _Descent(Walk[Tensor]):
     loss: Loss
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
-        images, model = self.current, self.task.model
+        images, model, goal = self.current, self.task.model, self.goal
         if step == self.steps:
             return images, self.goal.margin(model.logits(images))
-        logits, gradient = logits_and_gradient(self.task, images, self.goal.labels, self.loss)
+        logits, gradient = logits_and_gradient(
+            self.task, images, goal.labels, goal.targets, self.loss
+        )
         # Long steps first to cross the ball, short ones last to settle.
         size = per_image(self.eps * (1 - step / self.steps) ** 2)
         self.current = self.project(images + size * self.task.threat.steepest(gradient, images))

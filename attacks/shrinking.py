@@ -12,22 +12,20 @@ import torch
 from torch import Tensor
 
 from harness import AttackTask
-from harness.toolkit import Best, Walk, of_class, per_image, rivals
+from harness.toolkit import Best, Walk, lead_gradient, per_image
 
 
 @dataclass
 class NearestHit(Walk[float]):
     """A walk in which a misclassified image scores by how far inside `eps` it lies."""
 
+    task: AttackTask
     targets: Tensor
     """The class to aim at; an image's own label stands for any other class."""
 
     def linearise(self) -> tuple[Tensor, Tensor, Tensor]:
         """At the current images: the logits, the target's lead and its gradient."""
-        model = self.task.model
-        logits, lead, gradient = model.differentiate(
-            self.current, _lead, self.goal.labels, self.targets
-        )
+        logits, lead, gradient = lead_gradient(self.task, self.current, self.goal, self.targets)
         return logits, lead.float().nan_to_num(0, 0, 0), gradient
 
     def size_of_hit(self, images: Tensor, logits: Tensor) -> Tensor:
@@ -72,9 +70,3 @@ class ShrinkingBall(NearestHit):
         stride = per_image(self.radius * (0.01 + 0.5 * cooling))
         self.current = threat.project(images + stride * direction, self.clean, self.radius)
         return images, self.eps - size
-
-
-def _lead(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    best_rival = rivals(logits, labels).amax(1)
-    aim = torch.where(targets == labels, best_rival, of_class(logits, targets))
-    return aim - of_class(logits, labels)

@@ -33,6 +33,7 @@ _QUERIES_IF_MASKED = 5000
 
 @dataclass
 class _Squares(Walk[float]):
+    task: AttackTask
     random: np.random.Generator
     gives_up: bool
     score: Tensor = field(init=False)

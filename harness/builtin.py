@@ -33,6 +33,7 @@ for _name, _source, _summary in [
 for _name, _source, _summary in [
     ("linf", "linf:Linf", "Every pixel may move by up to ε"),
     ("l2", "l2:L2", "An image may move by a Euclidean distance of up to ε"),
+    ("l0", "l0:L0", "Up to ε pixels may take any value"),
 ]:
     THREATS.register(_name, f"harness.threats.{_source}", summary=_summary)
 

@@ -36,10 +36,12 @@ class AttackTask(Generic[SomeThreat]):
     limits: Mapping[str, float] = field(default_factory=dict)
     """The value that each signal must not exceed for an image to pass the detector."""
     surrogate: "AttackTask[SomeThreat] | None" = None
+    targets: Tensor | None = None
+    """Under `--target`, the class that each image must be taken for. Read it through `goal`."""
 
     @property
     def goal(self) -> Goal:
-        return Goal(self.labels)
+        return Goal(self.labels, self.targets)
 
     def uniform(self, stream: int = 0, rows: Tensor | None = None) -> Tensor:
         """Noise in [−1, 1] shaped like the images. It depends on the image, not on its batch."""

@@ -38,6 +38,13 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return lead.nan_to_num(nan=torch.finfo(torch.float32).max).float()
 
 
+def target_margin(logits: Tensor, targets: Tensor) -> Tensor:
+    """The target's lead over every other class, less the same sliver. NaN reaches no target."""
+    other, target = rivals(logits, targets).amax(1), of_class(logits, targets)
+    lead = target - other - 1e-5 * (other.abs() + target.abs())
+    return lead.nan_to_num(nan=torch.finfo(torch.float32).min).float()
+
+
 def predicted(logits: Tensor) -> Tensor:
     """The class of each image, or −1 where the output is NaN."""
     return logits.argmax(1).masked_fill(logits.isnan().any(1), -1)

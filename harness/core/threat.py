@@ -39,6 +39,10 @@ class Threat:
     """Whether one budget is a different threat to images of another size."""
     attacks: ClassVar[tuple[str, ...]] = ()
     """The attacks that the presets add under this threat."""
+    adversarial: ClassVar[bool] = True
+    """False if nobody chooses the change. It then has no target, and stays out of the union."""
+    discrete: ClassVar[bool] = False
+    """The attacker chooses among separate options, so queries may beat sound gradients."""
 
     def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
         """The images that an attack's proposal stands for, brought within `eps` if need be."""
@@ -108,12 +112,7 @@ class Ball(Threat):
         return float(self.size(torch.ones_like(images[:1])).item())
 
     def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
-        if proposal.shape != clean.shape:
-            raise ModelError(
-                f"the attack must return a tensor of shape {tuple(clean.shape)}, as task.images "
-                f"has, not {tuple(proposal.shape)}."
-            )
-        images = proposal.to(clean)
+        images = require_images(proposal, clean)
         size, flat = self.size(images - clean), images.flatten(1)
         within = size <= eps * (1 + 1e-5) + self.rounding / min(self.scale)
         legal = within & (flat.amin(1) >= 0) & (flat.amax(1) <= 1)
@@ -122,6 +121,15 @@ class Ball(Threat):
             images = pick(legal, images, mended)
             size = self.size(images - clean)
         return Legal(images, size, ~legal)
+
+
+def require_images(proposal: Tensor, clean: Tensor) -> Tensor:
+    if proposal.shape != clean.shape:
+        raise ModelError(
+            f"the attack must return a tensor of shape {tuple(clean.shape)}, as task.images "
+            f"has, not {tuple(proposal.shape)}."
+        )
+    return proposal.to(clean)
 
 
 @cache

@@ -41,6 +41,8 @@ class Traits:
     """It stops at the boundary unless `task.past_boundary` is set."""
     minimises: bool = False
     """One search for the smallest perturbation serves all budgets."""
+    tries_all: bool = False
+    """It tries every proposal on a fine grid, so gradients would add nothing."""
 
     def __post_init__(self) -> None:
         if self.needs is not None:

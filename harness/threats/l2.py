@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from harness import Ball, DatasetInfo, InputError
+from harness.threats.image_sizes import is_small
 from harness.toolkit import movable, per_image, unit_length
 
-_LARGEST_SMALL_SIDE = 64
 _MOST_VALUES = 3 * 4096**2
 _BELOW_ONE = 1 - 1e-7
 
@@ -48,7 +48,7 @@ class L2(Ball):
         return L2(tuple(std))
 
     def default_budgets(self, data: DatasetInfo) -> Sequence[float]:
-        if max(data.shape[1:]) > _LARGEST_SMALL_SIDE:
+        if not is_small(data):
             return (0.5, 1.0, 3.0)
         return (1.0, 2.0) if data.shape[0] == 1 else (0.25, 0.5, 1.0)
 

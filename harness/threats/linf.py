@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from harness import Ball, DatasetInfo, InputError
+from harness.threats.image_sizes import is_small
 from harness.toolkit import per_image
-
-_LARGEST_SMALL_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Linf(Ball):
         return Linf(tuple(std))
 
     def default_budgets(self, data: DatasetInfo) -> Sequence[float]:
-        if data.shape[0] == 1 and max(data.shape[1:]) <= _LARGEST_SMALL_SIDE:
+        if data.shape[0] == 1 and is_small(data):
             return (0.1, 0.3)
         return (2 / 255, 4 / 255, 8 / 255)
 

@@ -6,6 +6,7 @@ from harness.core.extras import import_extra
 from harness.core.framing import frame
 from harness.core.losses import likeliest_rivals, log_odds, of_class, rivals
 from harness.core.tensors import movable, per_image, pick, unit_length
+from harness.toolkit.aiming import aimed_lead, aimed_odds, lead_gradient
 from harness.toolkit.frontier import Frontier
 from harness.toolkit.search import (
     Best,
@@ -15,17 +16,23 @@ from harness.toolkit.search import (
     require_counts,
     side_by_side,
 )
+from harness.toolkit.threat_kinds import Enumerable, PixelSet
 
 __all__ = [
     "Best",
+    "Enumerable",
     "Frontier",
     "Normalize",
+    "PixelSet",
     "SearchAttack",
     "Walk",
+    "aimed_lead",
+    "aimed_odds",
     "came_near",
     "describe",
     "frame",
     "import_extra",
+    "lead_gradient",
     "likeliest_rivals",
     "log_odds",
     "movable",

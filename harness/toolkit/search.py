@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ Eps = TypeVar("Eps", float, Tensor)
 class Walk(Generic[Eps]):
     """One run of an attack. Every tensor field has a row for each image still in the run."""
 
-    task: AttackTask
+    task: AttackTask[Any]
     eps: Eps
     steps: int
     clean: Tensor
@@ -42,7 +42,8 @@ class Walk(Generic[Eps]):
         return step > _LATE * self.steps
 
     def project(self, images: Tensor) -> Tensor:
-        return self.task.threat.project(images, self.clean, self.eps)
+        projected: Tensor = self.task.threat.project(images, self.clean, self.eps)
+        return projected
 
     def keep(self, kept: Tensor) -> None:
         for item in fields(self):
@@ -60,7 +61,7 @@ class Reached(NamedTuple):
 class Best:
     """For each image of a task, the candidate with the highest score so far."""
 
-    def __init__(self, task: AttackTask, clean_score: Tensor) -> None:
+    def __init__(self, task: AttackTask[Any], clean_score: Tensor) -> None:
         self.clean_score = clean_score
         self.images = task.images.clone()
         self.score = clean_score.clone()
@@ -138,18 +139,18 @@ class SearchAttack(Attack):
     def __init__(self, exhaustive: bool = False) -> None:
         self.exhaustive = exhaustive
 
-    def search(self, task: AttackTask, eps: float, best: Best) -> None:
+    def search(self, task: AttackTask[Any], eps: float, best: Best) -> None:
         raise NotImplementedError
 
-    def gives_up(self, task: AttackTask) -> bool:
+    def gives_up(self, task: AttackTask[Any]) -> bool:
         """Whether images that stay far from the boundary get less effort."""
         return not (self.exhaustive or task.never_give_up)
 
-    def needed(self, task: AttackTask, closed: float) -> float:
+    def needed(self, task: AttackTask[Any], closed: float) -> float:
         """The share of its gap that an image must have closed to earn a longer run."""
         return closed if self.gives_up(task) else 0
 
-    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
+    def sweep(self, task: AttackTask[Any], budgets: Sequence[float]) -> Iterator[Proposal]:
         clean_score = task.goal.margin(task.model.logits(task.images))
         best = Best(task, clean_score)
         for eps in budgets:
@@ -157,7 +158,7 @@ class SearchAttack(Attack):
                 best = Best(task, clean_score)
             yield self.propose(task, eps, best)
 
-    def propose(self, task: AttackTask, eps: float, best: Best) -> Proposal:
+    def propose(self, task: AttackTask[Any], eps: float, best: Best) -> Proposal:
         best.late.zero_()
         self.search(task, eps, best)
         return Proposal(best.images.clone(), best.late.clone())
@@ -177,7 +178,7 @@ def rows_where(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
 
 
-def side_by_side(task: AttackTask, rows: Tensor, runs: int) -> Iterator[Tensor]:
+def side_by_side(task: AttackTask[Any], rows: Tensor, runs: int) -> Iterator[Tensor]:
     """Groups of these rows, as runs × rows, that take no more memory than the task or a batch."""
     size = max(1, max(len(task.images), task.model.batch_size) // runs)
     for group in rows.split(size):
