@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness import Attack, AttackTask, Ball, Prediction, Proposal, Traits
+from harness.attacks.grid import try_all
 from harness.toolkit import (
     Best,
+    Enumerable,
+    PixelSet,
     Walk,
-    likeliest_rivals,
-    log_odds,
-    of_class,
+    aimed_odds,
     pick,
     require_counts,
-    rivals,
     unit_length,
 )
 
@@ -53,23 +54,43 @@ class _Evasion(Walk[float]):
             wanted = wanted - other * (wanted * other).sum((1, 2, 3), keepdim=True).clamp_max(0)
         wanted = unit_length(wanted)
         self.velocity = wanted.lerp(self.velocity, _MOMENTUM) if step else wanted
-        size = self.eps * (0.01 + 0.3 * (1 - step / self.steps) ** 2)
-        self.current = self.project(
-            images + size * self.task.threat.steepest(self.velocity, images)
-        )
+        self.current = self.moved(step, 0.01 + 0.3 * (1 - step / self.steps) ** 2)
         return images, _score(lead, -hidden)
 
+    def moved(self, step: int, share: float) -> Tensor:
+        """The next images, about this share of the way across what the threat allows."""
+        direction = self.task.threat.steepest(self.velocity, self.current)
+        return self.project(self.current + share * self.eps * direction)
+
     def _losses(self, prediction: Prediction, labels: Tensor, targets: Tensor) -> list[Tensor]:
-        logits = prediction.logits
-        aimed = of_class(logits, targets) - rivals(logits, targets).logsumexp(1)
-        fool = torch.where(targets == labels, log_odds(logits, labels), aimed)
+        fool = aimed_odds(prediction.logits, labels, targets)
         return [fool, -_excess(prediction.signals, self.task.limits)]
 
 
-class Adaptive(Attack):
-    """A selective run, an orthogonal one, then orthogonal runs at the likeliest `targets`."""
+@dataclass
+class _PixelEvasion(_Evasion):
+    """Every pixel keeps a colour of its own, and those whose colours have helped most are shown."""
 
-    traits = Traits({"gradients", "signals"}, (Ball,), iterative=True)
+    colours: Tensor = field(init=False)
+    worth: Tensor = field(init=False)
+
+    def moved(self, step: int, share: float) -> Tensor:
+        if step == 0:
+            self.colours = (self.clean + self.velocity.sign()).clamp(0, 1)
+            self.worth = torch.zeros_like(self.clean[:, :1])
+        self.colours = (self.colours + share * self.velocity.sign()).clamp(0, 1)
+        gain = (self.velocity * (self.colours - self.clean)).sum(1, keepdim=True)
+        self.worth = self.worth.lerp(gain, share)
+        return torch.where(self.task.threat.choose(self.worth, self.eps), self.colours, self.clean)
+
+
+class Adaptive(Attack):
+    """A selective run, an orthogonal one, then orthogonal runs at the likeliest `targets`.
+
+    Under a threat whose proposals can all be tried, it tries them all.
+    """
+
+    traits = Traits({"gradients", "signals"}, (Ball, PixelSet, Enumerable), iterative=True)
     passes = 600
 
     def __init__(self, steps: int = 60, targets: int = 2, signal: str | None = None) -> None:
@@ -78,17 +99,29 @@ class Adaptive(Attack):
         self.signal = signal
         """The one signal to evade; all at once by default. The plan sets the limits from it."""
 
-    def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
-        clean = task.model.predict(task.images)
+    def sweep(self, task: AttackTask[Any], budgets: Sequence[float]) -> Iterator[Proposal]:
+        def score(images: Tensor, rows: Tensor) -> Tensor:
+            prediction = task.model.predict(images)
+            lead = task.goal[rows].margin(prediction.logits)
+            return _score(lead, _excess(prediction.signals, task.limits))
+
+        if isinstance(task.threat, Enumerable):
+            return try_all(task, budgets, score, stop_early=True)
+        return self._descend(task, budgets)
+
+    def _descend(self, task: AttackTask[Any], budgets: Sequence[float]) -> Iterator[Proposal]:
+        clean, aim = task.model.predict(task.images), task.goal.aim
         clean_score = _score(task.goal.margin(clean.logits), _excess(clean.signals, task.limits))
-        ranked = likeliest_rivals(clean.logits, task.labels, self.targets)
-        runs = [(task.labels, False), (task.labels, True), *((aim, True) for aim in ranked)]
+        ranked = task.goal.aims(clean.logits, self.targets)
+        others = [(rival, True) for rival in ranked if task.targets is None]
+        runs = [(aim, False), (aim, True), *others]
+        evasion = _PixelEvasion if isinstance(task.threat, PixelSet) else _Evasion
         for eps in budgets:
             best = Best(task, clean_score)
             for targets, orthogonal in runs:
                 rows = best.standing()
                 images, goal = task.images[rows], task.goal[rows]
-                walk = _Evasion(
+                walk = evasion(
                     task, eps, self.steps, images, goal, images, targets[rows], orthogonal
                 )
                 best.pursue(walk, rows, stop_early=True)

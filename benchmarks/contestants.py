@@ -49,7 +49,7 @@ class Contest:
         self.plan = make_plan(inputs, groups, journal)
         self.subject, protocol = groups[0].subjects[0], groups[0].protocol
         self.model, self.batch_size = self.subject.built.adapter, self.subject.model.batch_size
-        self.device, self.budgets = inputs.device, list(protocol.budgets)
+        self.device, self.budgets = inputs.device, list(protocol.sweeps[0].budgets)
         self.images = protocol.data.test.read(protocol.indices).to(self.device)
         self.labels = self.subject.labels(protocol.data.test, protocol.indices).to(self.device)
 
@@ -94,7 +94,7 @@ class Contest:
         )
 
     def autoattack(self) -> float:
-        norm = self.inputs.threat.name.capitalize()
+        norm = self.inputs.threats[0].threat.name.capitalize()
         attack = AutoAttack(self.model, norm=norm, eps=self.budgets[0], seed=0, device=self.device)
         _, predictions = attack.run_standard_evaluation(
             self.images, self.labels, batch_size=self.batch_size

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from harness.api import evaluate
     from harness.core.adapter import ModelAdapter, Prediction
     from harness.core.attack import Attack, AttackTask, Proposal
+    from harness.core.straight_through import bpda
     from harness.core.threat import Ball, Legal, Threat
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Attack",
     "AttackTask",
@@ -36,6 +37,7 @@ __all__ = [
     "Results",
     "Threat",
     "Traits",
+    "bpda",
     "evaluate",
     "register_attack",
     "register_model",
@@ -53,6 +55,7 @@ _LAZY = {
     "Proposal": "core.attack",
     "Results": "analysis.results",
     "Threat": "core.threat",
+    "bpda": "core.straight_through",
     "evaluate": "api",
 }
 

@@ -27,6 +27,8 @@ for _name, _source, _summary in [
     ("finite-difference", "finite_difference:FiniteDifference", "Gradients estimated by queries"),
     ("min-norm", "min_norm:MinNorm", "The smallest perturbation for each image"),
     ("adaptive", "adaptive:Adaptive", "Misclassify and stay under the detector's threshold"),
+    ("grid", "grid:Grid", "Every rotation or translation on a fine grid"),
+    ("corrupt", "corrupt:Corrupt", "No search: one seeded draw of a corruption for each image"),
 ]:
     ATTACKS.register(_name, f"harness.attacks.{_source}", summary=_summary)
 
@@ -36,6 +38,23 @@ for _name, _source, _summary in [
     ("l0", "l0:L0", "Up to ε pixels may take any value"),
 ]:
     THREATS.register(_name, f"harness.threats.{_source}", summary=_summary)
+
+for _name, _source, _summary in [
+    ("rotation", "rotation:Rotation", "An image may turn by up to ε degrees either way"),
+    ("translation", "translation:Translation", "An image may shift by up to ε pixels each way"),
+    ("corruptions", "corruptions:Corruptions", "All fifteen below, at severities ε from 1 to 5"),
+]:
+    THREATS.register(_name, f"harness.threats.{_source}", summary=_summary)
+
+for _kind, _names in {
+    "noise": ["gaussian_noise", "shot_noise", "impulse_noise"],
+    "blur": ["defocus_blur", "glass_blur", "motion_blur", "zoom_blur"],
+    "weather": ["snow", "frost", "fog", "brightness"],
+    "digital": ["contrast", "elastic_transform", "pixelate", "jpeg_compression"],
+}.items():
+    for _name in _names:
+        _summary = f"A common corruption ({_kind})"
+        THREATS.register(_name, "harness.threats.corruptions:Corruption", summary=_summary)
 
 # The names of release 0.2.0. A plugin may be older than any other, so those give way to it.
 MODELS.give_way_except(["kcn", "kcn-gp", "capsnet", "capsnet-sabour", "cnn", "cnn-adv"])

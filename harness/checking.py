@@ -47,7 +47,7 @@ def check_contract(inputs: Inputs, journal: Journal) -> Iterator[tuple[str, list
 
 def _verdicts(subject: Subject, protocol: Protocol) -> Iterator[Verdict]:
     trained, model = subject.weights.load_cached(), subject.model
-    subject.examine(protocol.threat)
+    subject.examine(protocol.threats)
     view, indices = subject.view(protocol.data.test), protocol.indices[:_IMAGES]
     images, outputs = view.read(indices).to(subject.device), len(subject.classes.names)
     signals = ", ".join(subject.signals) or "none"

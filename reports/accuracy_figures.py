@@ -24,7 +24,7 @@ def curves(view: View) -> Iterator[Figure]:
     if direct and not any(model.has_worst_case for model in view.models):
         solid = direct[0]
     canvas, (axes,) = panels(1, (5.6, 3.7))
-    keys = _model_keys(view)
+    keys = model_keys(view)
     for attack, line in {solid: "-", **dict.fromkeys(sorted(transfer), "--")}.items():
         _draw(view, axes, attack, line)
         keys.append((attack, {"color": GREY, "linestyle": line}))
@@ -46,7 +46,7 @@ def curves(view: View) -> Iterator[Figure]:
         for axes, attack in zip(grid, view.attacks, strict=True):
             _draw(view, axes, attack, "--" if attack in transfer else "-")
             axes.set_title(shorten(attack) + _cumulative_mark(view, attack))
-        legend(canvas, _model_keys(view))
+        legend(canvas, model_keys(view))
         caption = f"Accuracy on {view.name} under each attack.{view.cumulative_note}"
         yield finish(canvas, view.file("attacks"), caption, view.name)
 
@@ -58,13 +58,15 @@ def radius_curves(view: View) -> Iterator[Figure]:
     canvas, (axes,) = panels(1, (5.6, 3.4))
     for model in view.models:
         for attack in rows["attack"][rows["model"] == model.entry.model]:
-            radii = np.sort(model.at(attack, model.budgets[-1])["radius"].to_numpy())
+            radii = np.sort(model.at(attack, model.budgets[-1])["radius"].to_numpy()[model.aimed])
             found = radii[np.isfinite(radii)]
             left = 1 - np.arange(len(found) + 1) / len(radii)
             axes.step([0, *found], left, where="post", color=view.colours[model.entry.model])
     _label(view, axes)
     legend(canvas, [(name, {"color": view.colours[name]}) for name in rows["model"]])
-    caption = f"The whole accuracy curve on {view.name}, from each image's smallest perturbation."
+    curve = "share of images short of the target" if view.is_targeted else "whole accuracy curve"
+    axes.set_ylabel("Short of the target" if view.is_targeted else "Accuracy")
+    caption = f"The {curve} on {view.name}, from each image's smallest perturbation."
     yield finish(canvas, view.file("radii"), caption, view.name)
 
 
@@ -100,7 +102,7 @@ def by_class(view: View) -> Figure:
     axes.set_yticks(range(len(names)), [shorten(name) for name in names])
     axes.set(xlim=(-0.03, 1.03), ylim=(len(names) - 0.5, -0.5), xlabel="Accuracy", ylabel="Class")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    legend(canvas, _model_keys(view))
+    legend(canvas, model_keys(view))
     which = f"The {_MOST_CLASSES} weakest of {len(means):,} classes" if cut else "Each class"
     worst = (
         f" and in the worst case at ε = {view.units.long(view.eps)} (filled)" if attacked else ""
@@ -145,6 +147,6 @@ def _label(view: View, axes: Axes) -> None:
     axes.grid(visible=True, axis="y", alpha=0.35)
 
 
-def _model_keys(view: View) -> list[tuple[str, dict[str, Any]]]:
+def model_keys(view: View) -> list[tuple[str, dict[str, Any]]]:
     names = [model.entry.model for model in view.models]
     return [(n, {"color": view.colours[n], "marker": marker_of(n, view.colours)}) for n in names]

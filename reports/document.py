@@ -23,7 +23,7 @@ class Text:
     """Empty, or one of verdict, notice, code, error, warning and info."""
     lead: str = ""
     dataset: str | None = None
-    """Shown only while this data set is picked."""
+    """Shown only while this data set, under this threat, is picked."""
 
 
 @dataclass
@@ -82,6 +82,7 @@ class Document:
     sections: list[Section]
     pickers: list[Picker] = field(default_factory=list)
     colours: dict[str, str] = field(default_factory=dict)
+    picker_label: str = "Data set"
 
     @property
     def blocks(self) -> list[Block]:

@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from harness.analysis.results import Results
 from harness.core.errors import short_list
 from harness.records.manifest import Manifest
-from harness.reports import accuracy_figures, detection_figures, tables, verdict
+from harness.reports import (
+    accuracy_figures,
+    all_threats,
+    corruptions,
+    detection_figures,
+    tables,
+    verdict,
+)
 from harness.reports.document import ABSENT, Block, Document, Picker, Section, Table, Text
 from harness.reports.gallery import galleries
 from harness.reports.paper_tables import beside_the_paper
@@ -16,55 +23,97 @@ _MOST_MAPPED_CLASSES = 50
 
 
 def views_of(results: Results) -> list[View]:
-    views = [View(results, dataset) for dataset in results.manifest.datasets]
+    """One for each data set under each adversarial threat."""
+    threats = results.manifest.threats
+    entries = (each for each in results.manifest.datasets if threats[each.threat].adversarial)
+    return [view for view in (View(results, dataset) for dataset in entries) if view.models]
+
+
+def dataset_views(results: Results) -> list[View]:
+    """One for each data set, for what does not depend on the threat."""
+    if not _is_joint(results):
+        return views_of(results)
+    views = (View(results, dataset, is_whole=True) for dataset in results.manifest.each_dataset)
     return [view for view in views if view.models]
 
 
 def run_document(results: Results) -> Document:
-    views, manifest = views_of(results), results.manifest
+    views, wholes, manifest = views_of(results), dataset_views(results), results.manifest
+    joint = wholes if _is_joint(results) else []
 
-    def each(blocks: Callable[[View], Iterable[Block]]) -> list[Block]:
-        return [block for view in views for block in blocks(view)]
+    def each(blocks: Callable[[View], Iterable[Block]], of: list[View] = views) -> list[Block]:
+        return [block for view in of for block in blocks(view)]
+
+    def by_dataset(
+        under_threat: Callable[[View], Iterable[Block]], whole: Callable[[View], Iterable[Block]]
+    ) -> list[Block]:
+        return each(lambda view: [*each(under_threat, _parts(view, views)), *whole(view)], wholes)
 
     with styled():
         sections = [
-            Section("Verdict", [*verdict.notices(results), *each(_verdict)]),
+            Section("Verdict", [*verdict.notices(results), *each(summary, wholes)]),
             Section(
                 "Findings", [*verdict.findings(results)] or [Text("No check found anything amiss.")]
             ),
             Section("Threat model", each(lambda view: [Text(verdict.threat_model(view))])),
-            Section("Beside the KCN paper", [*beside_the_paper(views)]),
+            Section("Beside the KCN paper", [*beside_the_paper(wholes)]),
+            Section("All threats", each(_all_threats, joint)),
+            Section("Corruptions", each(corruptions.blocks, joint)),
             Section("Accuracy", each(_accuracy)),
-            Section("Detection", each(_detection)),
+            Section("Detection", by_dataset(_detection, tables.other_data)),
             Section(
-                "Classes", each(lambda view: [accuracy_figures.by_class(view), *_mapping(view)])
+                "Classes", by_dataset(lambda view: [accuracy_figures.by_class(view)], _mapping)
             ),
             Section("Gallery", each(galleries)),
-            Section("Cost", each(tables.cost)),
+            Section("Cost", each(tables.cost, wholes)),
             Section("Settings", [*settings(manifest)]),
         ]
-    datasets = short_list(view.name for view in views)
+    datasets = short_list(view.name for view in wholes)
     return Document(
         f"Robustness of {short_list(manifest.models, 4)} on {datasets}",
         [section for section in sections if section.blocks],
         [Picker(v.name, {eps: v.units.long(eps) for eps in v.budgets}, v.eps) for v in views],
-        views[0].colours,
+        wholes[0].colours,
+        "Data set and threat" if joint else "Data set",
     )
 
 
-def _verdict(view: View) -> list[Block]:
-    return [Text(verdict.verdict(view), "verdict"), tables.headline(view)]
+def summary(view: View) -> tuple[Text, Table]:
+    """The verdict and its table, for one of `dataset_views`."""
+    if view.is_whole:
+        return Text(all_threats.verdict(view), "verdict"), all_threats.table(view)
+    return Text(verdict.verdict(view), "verdict"), tables.headline(view)
+
+
+def _is_joint(results: Results) -> bool:
+    """Whether the run is more than one adversarial threat."""
+    first, *others = results.manifest.threats.values()
+    return bool(others) or not first.adversarial
+
+
+def _parts(whole: View, views: list[View]) -> list[View]:
+    return [view for view in views if view.dataset.name == whole.dataset.name]
+
+
+def _all_threats(view: View) -> Iterator[Block]:
+    yield from all_threats.figure(view)
+    yield tables.clean_summary(view)
 
 
 def _accuracy(view: View) -> Iterator[Block]:
-    if not view.attacks:
+    is_alone = not _is_joint(view.results)
+    if not is_alone:
+        yield Text(verdict.verdict(view), dataset=view.name)
+    if view.attacks:
+        yield from accuracy_figures.curves(view)
+    if is_alone:
         yield tables.clean_summary(view)
+    if not view.attacks:
         return
-    yield from accuracy_figures.curves(view)
-    yield tables.clean_summary(view)
     yield tables.by_attack(view)
     yield from tables.radii(view)
     yield from accuracy_figures.radius_curves(view)
+    yield from tables.once_saved(view)
 
 
 def _detection(view: View) -> Iterator[Block]:
@@ -72,7 +121,6 @@ def _detection(view: View) -> Iterator[Block]:
     yield from detection_figures.histograms(view)
     yield from detection_figures.roc_curves(view)
     yield from tables.at_threshold(view)
-    yield from tables.other_data(view)
 
 
 def _mapping(view: View) -> Iterator[Block]:
@@ -95,7 +143,7 @@ def _mapping(view: View) -> Iterator[Block]:
         f"Class mapping: the output of each model that stands for each class of {view.name}.{rest}"
     )
     header = ["Class", *(entry.model for entry in entries)]
-    yield Table(view.file("mapping"), caption, header, rows, len(header), view.name)
+    yield Table(view.file("mapping"), caption, header, rows, len(header), view.scope)
 
 
 def settings(manifest: Manifest) -> Iterator[Block]:
@@ -115,14 +163,14 @@ def settings(manifest: Manifest) -> Iterator[Block]:
             if entry.history
             else ABSENT,
         ]
-        for entry in manifest.entries
+        for entry in manifest.each_model
     ]
     header = ["Model", "Data", "Weights hash", "Parameters", "Epochs", "Training minutes"]
     yield Table("models", "The models.", header, rows, 3)
     facts = {
         f"Data: {d.name}": f"{d.evaluated:,} of {d.test_images:,} test images, {d.train_images:,} "
         f"training images, shape {'×'.join(map(str, d.shape))}, hash {d.hash}"
-        for d in manifest.datasets
+        for d in manifest.each_dataset
     }
     facts |= {"Seed": str(manifest.seed), "Device": manifest.device, **manifest.versions}
     yield Table("settings", "Data and versions.", ["Item", "Value"], [*map(list, facts.items())], 2)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.core.traits import Kind
+from harness.records.saved_images import FILE_FORMATS, JPEG_QUALITY
 from harness.records.schema import BASELINES, WORST_CASE
 from harness.reports.document import ABSENT, Table
 from harness.reports.formatting import auc_interval, decimal, percent, percent_interval
@@ -22,15 +23,21 @@ def headline(view: View) -> Table:
     rows = []
     for model in (model.entry.model for model in view.models):
         cells = [view.row("robustness", model=model, attack=WORST_CASE, eps=eps) for eps in budgets]
-        rows.append([model, *map(_accuracy, [view.row("clean", model=model), *cells])])
+        rows.append([model, accuracy_cell(view.row("clean", model=model)), *map(goal_cell, cells)])
     smaller_too = " and all smaller ones" * view.models[0].threat.nested
     caption = (
         f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}: an image counts "
         f"only if it survives every attack at that budget{smaller_too}. {_INTERVALS}"
     )
+    if view.is_targeted:
+        caption = (
+            f"Clean accuracy on {view.dataset.evaluated:,} images of {view.name}, and how often "
+            f"any attack reached its target on those of other classes. {_INTERVALS}"
+        )
     if not budgets:
         caption = f"Accuracy on {view.dataset.evaluated:,} images of {view.name}. {_INTERVALS}"
-    header = ["Model", "Clean", *(f"ε = {view.units.long(eps)}" for eps in budgets)]
+    reached = "Reached at " * view.is_targeted
+    header = ["Model", "Clean", *(f"{reached}ε = {view.units.long(eps)}" for eps in budgets)]
     return Table(view.file("headline"), caption, header, rows)
 
 
@@ -48,7 +55,7 @@ def clean_summary(view: View) -> Table:
     ]
     header = ["Model", "Accuracy", *(f"Mean {signal}" for signal in signals), "Calibration error"]
     caption = f"Table 1. Clean images of {view.name}. {_INTERVALS}"
-    return Table(view.file("table1"), caption, header, rows, dataset=view.name)
+    return Table(view.file("table1"), caption, header, rows, dataset=view.scope)
 
 
 def by_attack(view: View) -> Table:
@@ -62,13 +69,15 @@ def by_attack(view: View) -> Table:
                 row = found[model.entry.model, attack, eps]
                 name = f"{attack} (cumulative)" if row["cumulative"] else attack
                 words = [model.entry.model, name, view.units.short(eps)]
-                rows.append([*words, _accuracy(row), percent(row["success_rate"])])
+                aimed = [goal_cell(row)] if view.is_targeted else []
+                rows.append([*words, accuracy_cell(row), percent(row["success_rate"]), *aimed])
                 budgets.append(eps)
     caption = (
         f"Each attack on {view.name}. Accuracy is over all images; success is over those that were "
         f"correct before the attack.{view.cumulative_note}"
     )
     header = ["Model", "Attack", "ε", "Accuracy", "Attack success"]
+    header += ["Target reached"] if view.is_targeted else []
     return Table(view.file("attacks"), caption, header, rows, 3, view.name, budgets, view.eps)
 
 
@@ -83,13 +92,45 @@ def radii(view: View) -> Iterator[Table]:
         yield Table(view.file("radii"), caption, header, rows, 2, view.name)
 
 
+def once_saved(view: View) -> Iterator[Table]:
+    def cell(count: int, fooled: int) -> str:
+        return f"{count:,} ({count / fooled:.1%})" if fooled else ABSENT
+
+    records = view.rows("saved").to_dict("records")
+    rows = [
+        [
+            row["model"],
+            view.units.short(row["eps"]),
+            f"{row['fooled']:,}",
+            *(cell(row[kind], row["fooled"]) for kind in FILE_FORMATS),
+        ]
+        for row in records
+    ]
+    if rows:
+        caption = (
+            f"Images of {view.name} that were correct until attacked, and how many still fool the "
+            f"model once saved as an 8-bit PNG, or as a JPEG of quality {JPEG_QUALITY}."
+        )
+        if not view.results.manifest.settings.get("full_budget"):
+            caption += " Those that stopped at the boundary are fragile; --full-budget goes on."
+        header = ["Model", "ε", "Fooled", "As PNG", "As JPEG"]
+        budgets = [row["eps"] for row in records]
+        yield Table(view.file("saved"), caption, header, rows, 2, view.name, budgets, view.eps)
+
+
 def cost(view: View) -> Iterator[Table]:
     def cells(model: str, work: str, forward: float, backward: float) -> list[str]:
         return [model, work, *(f"{n / view.dataset.evaluated:,.1f}" for n in (forward, backward))]
 
-    rows = []
-    for model, own in view.rows("cost").groupby("model", sort=False):
-        rows += [cells(str(model), *row) for row in own[["attack", "forward", "backward"]].values]
+    rows, threats = [], view.results.manifest.threats
+    costs = view.rows("cost")
+    if len(threats) > 1:
+        names = {name: each.group or each.label for name, each in threats.items()}
+        under = costs["threat"].map(lambda name: f" ({names[name]})" if name in names else "")
+        costs = costs.assign(attack=costs["attack"] + under)
+    for model, own in costs.groupby("model", sort=False):
+        sums = own.groupby("attack", sort=False)[["forward", "backward"]].sum().reset_index()
+        rows += [cells(str(model), *row) for row in sums.values]
         rows.append(cells(str(model), "total", own["forward"].sum(), own["backward"].sum()))
     if rows:
         caption = (
@@ -97,7 +138,7 @@ def cost(view: View) -> Iterator[Table]:
             "budgets and include the verdicts. Training and the surrogate's passes are left out."
         )
         header = ["Model", "Work", "Forward", "Backward"]
-        yield Table(view.file("passes"), caption, header, rows, 2, view.name)
+        yield Table(view.file("passes"), caption, header, rows, 2, view.scope)
 
 
 def pooled_auc(view: View) -> Iterator[Table]:
@@ -108,7 +149,7 @@ def pooled_auc(view: View) -> Iterator[Table]:
         for signal in model.detectors.names:
             cells = [auc_interval(found.get((name, attack, signal), {})) for attack in pair]
             if cells != [ABSENT, ABSENT]:
-                rows.append([name, _signal(signal), pair[0] or ABSENT, *cells])
+                rows.append([name, signal_cell(signal), pair[0] or ABSENT, *cells])
     if rows:
         caption = (
             f"Table 2. AUC of each signal on {view.name}, clean against attacked, pooled over all "
@@ -128,7 +169,7 @@ def at_threshold(view: View) -> Iterator[Table]:
         [
             row["model"],
             row["attack"],
-            _signal(row["signal"]),
+            signal_cell(row["signal"]),
             view.units.short(row["eps"]),
             auc_interval(row),
             decimal(row.get("auc_successful")),
@@ -158,7 +199,7 @@ def at_threshold(view: View) -> Iterator[Table]:
 def other_data(view: View) -> Iterator[Table]:
     records = view.rows("ood").to_dict("records")
     rows = [
-        [r["model"], _signal(r["signal"]), auc_interval(r), percent(r["detection_rate"])]
+        [r["model"], signal_cell(r["signal"]), auc_interval(r), percent(r["detection_rate"])]
         for r in records
     ]
     if rows:
@@ -166,7 +207,7 @@ def other_data(view: View) -> Iterator[Table]:
             f"Telling {records[0]['n']:,} images of {records[0]['other']} from clean {view.name}."
         )
         yield Table(
-            view.file("ood"), caption, ["Model", "Signal", "AUC", "Flagged"], rows, 2, view.name
+            view.file("ood"), caption, ["Model", "Signal", "AUC", "Flagged"], rows, 2, view.scope
         )
 
 
@@ -174,9 +215,16 @@ def _radius(view: View, median: float) -> str:
     return view.units.long(median) if math.isfinite(median) else "none found for most images"
 
 
-def _accuracy(row: Mapping[Any, Any]) -> str:
+def goal_cell(row: Mapping[Any, Any]) -> str:
+    """How often the target was reached, or with no target the accuracy."""
+    if not isinstance(row.get("target"), str):
+        return accuracy_cell(row)
+    return percent_interval(row["reached_rate"], row["reached_low"], row["reached_high"])
+
+
+def accuracy_cell(row: Mapping[Any, Any]) -> str:
     return percent_interval(row["accuracy"], row["low"], row["high"]) if row else ABSENT
 
 
-def _signal(name: str) -> str:
+def signal_cell(name: str) -> str:
     return f"{name} (baseline)" if name in BASELINES else name

@@ -6,12 +6,14 @@ from harness.analysis.comparison import why_not_alike
 from harness.analysis.findings.table import MASKING
 from harness.analysis.results import Results
 from harness.analysis.statistics import paired
+from harness.config.settings import RANDOM_TARGET
 from harness.core.errors import short_list
 from harness.core.traits import WHITE_BOX, Kind
 from harness.records.completeness import gaps
 from harness.records.model_records import ModelRecords
 from harness.records.schema import BASELINES, WORST_CASE, Array
 from harness.reports.document import Text
+from harness.reports.formatting import percent
 from harness.reports.view import View
 
 _KNOWLEDGE = {
@@ -33,20 +35,36 @@ def verdict(view: View) -> str:
     ]
     ranked = [model for model in view.models if model.has_worst_case]
     if not ranked:
-        return " ".join([_clean_only(view), *unranked])
+        return " ".join([clean_only(view), *unranked])
     unlike = [why_not_alike(ranked[0], other) for other in ranked]
     if any(unlike):
-        return " ".join([next(filter(None, unlike)), *unranked, _trust(view)])
-    return " ".join([_ranking(view, ranked), *unranked, *_detection(view), _trust(view)])
+        return " ".join([next(filter(None, unlike)), *unranked, trust(view)])
+    outcome = _targets_reached(view, ranked) if view.is_targeted else _ranking(view, ranked)
+    return " ".join([outcome, *unranked, *_detection(view), trust(view)])
 
 
-def _clean_only(view: View) -> str:
+def clean_only(view: View) -> str:
     rows = view.rows("clean").to_dict("records")
     figures = short_list((f"{row['model']} gets {row['accuracy']:.1%}" for row in rows), 12)
     return (
         f"On {view.name}, {figures} of clean images right. This run does not show how that holds "
         "up under attack."
     )
+
+
+def _targets_reached(view: View, ranked: list[ModelRecords]) -> str:
+    names = [model.entry.model for model in ranked]
+    rows = [view.row("robustness", model=n, attack=WORST_CASE, eps=view.eps) for n in names]
+    figures = (f"{percent(row['reached_rate'])} for {row['model']}" for row in rows)
+    return (
+        f"On {view.name} at ε = {view.units.long(view.eps)}, the share of images that the attacker "
+        f"gets taken for {goal_of(view)} is {short_list(figures, 12)}."
+    )
+
+
+def goal_of(view: View) -> str:
+    target = view.results.manifest.target
+    return "a wrong class drawn at random" if target == RANDOM_TARGET else f"the class {target}"
 
 
 def _ranking(view: View, ranked: list[ModelRecords]) -> str:
@@ -92,7 +110,7 @@ def _detection(view: View) -> Iterator[str]:
         )
 
 
-def _trust(view: View) -> str:
+def trust(view: View) -> str:
     findings = view.rows("findings")
     sentences = []
     if gaps(view.results.manifest):
@@ -101,8 +119,12 @@ def _trust(view: View) -> str:
         sentences.append(
             f"Gradients mislead on {short_list(masked, 3)}, so the true accuracy may be lower."
         )
-    if (findings["code"] == "upper-bound").any():
-        sentences.append(f"Only {short_list(view.attacks)} ran, so these are upper bounds.")
+    if loose := set(findings["threat"][findings["code"] == "upper-bound"]):
+        records = (m for models in view.under_each_threat for m in models)
+        ran = dict.fromkeys(name for m in records if m.entry.threat in loose for name in m.attacks)
+        under = f" under {short_list(sorted(loose))}" * view.is_whole
+        bounds = "the attacker may do better" if view.is_targeted else "these are upper bounds"
+        sentences.append(f"Only {short_list(ran)} ran{under}, so {bounds}.")
     if not sentences and (findings["severity"] == "warning").any():
         sentences.append("Read the warnings before relying on this.")
     return (
@@ -127,14 +149,20 @@ def threat_model(view: View) -> str:
             name.partition(":")[0]: None for model in view.models for name in model.of_kind(*kinds)
         }
         knowledge += [f"{knows} ({', '.join(names)})"] if names else []
+    goal = (
+        f"to have it taken for {goal_of(view)}" if view.is_targeted else "to cause any wrong answer"
+    )
     return (
-        f"On {view.name} the attacker may {reach} ({units.label}), within the valid range, "
-        f"to cause any wrong answer. ε: {span}. {scale}The attacker {'; or '.join(knowledge)}."
+        f"On {view.dataset.name} the attacker may {reach} ({units.label}), within the valid range, "
+        f"{goal}. ε: {span}. {scale}The attacker {'; or '.join(knowledge)}."
     )
 
 
 def notices(results: Results) -> list[Text]:
     texts = [Text(note, "notice") for note in results.manifest.notes]
+    if results.manifest.target is not None:
+        warning = "They ignore other wrong answers, so the accuracies here flatter the models."
+        texts.insert(0, Text(warning, "notice", "The attacks aim at a target."))
     if results.manifest.settings.get("quick"):
         warning = "Training was cut short and few images were used, so do not quote these figures."
         texts.insert(0, Text(warning, "notice", "This is a quick run."))
@@ -145,12 +173,14 @@ def findings(results: Results) -> list[Text]:
     """One paragraph for each message, however many models it was said of."""
     texts = []
     for (severity, message), rows in results.findings.groupby(["severity", "message"], sort=False):
-        several = len(results.manifest.datasets) > 1
+        several = len(results.manifest.each_dataset) > 1
         where = (
             f" on {short_list(filter(None, rows['dataset'].unique()))}"
             if several and rows["dataset"].any()
             else ""
         )
+        if results.manifest.norm is None and (threats := [*rows["threat"].dropna().unique()]):
+            where += f" under {short_list(threats)}"
         kind = str(severity).replace("info", "note").capitalize()
         lead = f"{kind}, {short_list(rows['model'].unique(), 12)}{where}:"
         texts.append(Text(str(message), str(severity), lead))

@@ -1,4 +1,4 @@
-"""One data set's part of the results, which is what each table and figure shows."""
+"""The results on one data set under one threat, which is what most tables and figures show."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,7 @@ from harness.analysis.results import Results, select
 from harness.analysis.units import Units
 from harness.core.traits import Kind
 from harness.records.manifest import DatasetEntry
-from harness.records.model_records import ModelRecords
+from harness.records.model_records import ModelRecords, by_model
 from harness.reports.document import slug
 from harness.reports.plotting import colours_of
 
@@ -18,14 +18,32 @@ from harness.reports.plotting import colours_of
 class View:
     results: Results
     dataset: DatasetEntry
+    is_whole: bool = False
+    """It is of the data set under all threats. `dataset` is then the entry of any one."""
 
     @property
     def name(self) -> str:
-        return self.dataset.name
+        """The data set's, with the threat's where the run has several."""
+        return self.dataset.name + f" ({self.units.label})" * self._names_its_threat
+
+    @property
+    def scope(self) -> str | None:
+        """The choice in the page's picker under which its blocks show. None stands for any."""
+        return None if self.is_whole else self.name
 
     @cached_property
     def models(self) -> list[ModelRecords]:
-        return [model for model in self.results.model_records if model.dataset.name == self.name]
+        return [model for model in self.results.model_records if model.dataset == self.dataset]
+
+    @cached_property
+    def under_each_threat(self) -> list[list[ModelRecords]]:
+        """For each model, its records under all threats."""
+        records = self.results.model_records
+        return by_model(model for model in records if model.dataset.name == self.dataset.name)
+
+    @property
+    def is_targeted(self) -> bool:
+        return self.results.manifest.target is not None
 
     @cached_property
     def attacks(self) -> list[str]:
@@ -38,7 +56,7 @@ class View:
     @property
     def eps(self) -> float:
         """The headline budget."""
-        return self.results.headline_budgets[self.name]
+        return self.results.headline_budgets[self.dataset.name, self.dataset.threat]
 
     @property
     def budgets(self) -> list[float]:
@@ -57,10 +75,14 @@ class View:
         )
 
     def file(self, stem: str) -> str:
-        return f"{stem}-{slug(self.name)}"
+        threat = f"-{slug(self.dataset.threat)}" * self._names_its_threat
+        return f"{stem}-{slug(self.dataset.name)}{threat}"
 
     def rows(self, table: str, **values: object) -> pd.DataFrame:
-        return select(self.results.tables()[table], dataset=self.name, **values)
+        rows = select(self.results.tables()[table], dataset=self.dataset.name, **values)
+        if self.is_whole or "threat" not in rows:
+            return rows
+        return rows[rows["threat"].isna() | (rows["threat"] == self.dataset.threat)]
 
     def row(self, table: str, **values: object) -> dict[str, float]:
         """The one matching row; empty if there is none."""
@@ -69,6 +91,10 @@ class View:
             for row in self.rows(table, **values).to_dict("records")
             for k, v in row.items()
         }
+
+    @property
+    def _names_its_threat(self) -> bool:
+        return self.results.manifest.norm is None and not self.is_whole
 
 
 def most_telling(model: ModelRecords) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from harness.analysis.statistics import calibration_error, wilson
+from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import MAX_SOFTMAX, WORST_CASE, Array, signal_column
 
@@ -18,6 +19,21 @@ def counted(correct: Array) -> Row:
     return {"n": count, "correct": hits, "accuracy": hits / count, "low": low, "high": high}
 
 
+def reached(model: ModelRecords, standing: Array, target: str | None) -> Row:
+    """How often the attacker got its target, on the images of other classes."""
+    if not model.is_targeted:
+        return {}
+    count, hits = int(model.aimed.sum()), int((~standing).sum())
+    low, high = wilson(hits, count)
+    rate = {"reached_rate": hits / count if count else None, "reached_low": low}
+    return {"target": target, "n_targeted": count, "reached": hits} | rate | {"reached_high": high}
+
+
+def success_rate(model: ModelRecords, correct: Array) -> Row:
+    before = is_correct(model.clean)
+    return {"success_rate": float((~correct[before]).mean()) if before.any() else None}
+
+
 def clean_row(model: ModelRecords) -> Row:
     clean = model.clean
     correct, confidence = is_correct(clean), 1 - clean[signal_column(MAX_SOFTMAX)].to_numpy()
@@ -26,19 +42,19 @@ def clean_row(model: ModelRecords) -> Row:
     return model.names | counted(correct) | {"calibration_error": error, "signals": means}
 
 
-def robustness_rows(model: ModelRecords, attack: str, units: str) -> Iterator[Row]:
+def robustness_rows(model: ModelRecords, attack: str, manifest: Manifest) -> Iterator[Row]:
     """`accuracy` is over all images; `success_rate` over those that were correct unattacked."""
-    before = is_correct(model.clean)
-    for eps, correct in zip(model.budgets, model.correct(attack), strict=True):
-        success = float((~correct[before]).mean()) if before.any() else None
-        budget = {"attack": attack, "threat": model.entry.threat, "eps": eps, "eps_units": units}
-        budget["cumulative"] = model.is_cumulative(attack)
-        yield model.names | budget | counted(correct) | {"success_rate": success}
+    grids = zip(model.budgets, model.correct(attack), model.standing(attack), strict=True)
+    for eps, correct, standing in grids:
+        row: Row = model.names | {"attack": attack, "threat": model.entry.threat}
+        row |= {"eps": eps, "eps_units": manifest.eps_units}
+        row |= {"cumulative": model.is_cumulative(attack)} | counted(correct)
+        yield row | success_rate(model, correct) | reached(model, standing, manifest.target)
 
 
 def radius_rows(model: ModelRecords, attack: str, units: str) -> Iterator[Row]:
     """The median smallest perturbation. An image that is wrong unattacked has the radius 0."""
-    radii = model.records(attack)["radius"][-1].astype(np.float64)
+    radii = model.records(attack)["radius"][-1][model.aimed].astype(np.float64)
     if not np.isnan(radii).all():
         about = {"attack": attack, "threat": model.entry.threat, "eps_units": units}
         summary = {

@@ -8,13 +8,17 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.accuracy import Row
+from harness.analysis.across_threats import in_union, union_correct
 from harness.analysis.statistics import paired
 from harness.core.errors import InputError, short_list
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import ModelRecords, each_model, is_correct
-from harness.records.schema import CLEAN
+from harness.records.model_records import ModelRecords, by_model, each_model, is_correct
+from harness.records.schema import CLEAN, UNION, WORST_CASE, Array
+
+Records = Sequence[ModelRecords]
+"""One model on one data set, under each threat."""
 
 
 def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
@@ -22,21 +26,23 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
 
     Also returns sentences on what is left out or may mislead.
     """
-    first = list(each_model(folders[0]))
+    first = by_model(each_model(folders[0]))
     rows: list[Row] = []
     pairs = list(combinations(first, 2)) if len(folders) == 1 else []
     for folder in folders[1:]:
         require_comparable(folders[0], folder)
-        crossed = [(old, new) for old in first for new in each_model(folder)]
+        crossed = [(old, new) for old in first for new in by_model(each_model(folder))]
         # A model that failed on one side still has its name there, and is paired with no other.
         shared = set(folders[0].manifest().models) & set(folder.manifest().models)
-        pairs += [pair for pair in crossed if pair[0].names == pair[1].names or not shared]
+        pairs += [(old, new) for old, new in crossed if old[0].names == new[0].names or not shared]
     caveats = [
         f"In {folder.path}, {gap.message}" for folder in folders for gap in gaps(folder.manifest())
     ]
-    for old, new in pairs:
-        if old.dataset.hash == new.dataset.hash:
-            rows += differences(old, new)
+    for olds, news in (
+        pair for pair in pairs if pair[0][0].dataset.hash == pair[1][0].dataset.hash
+    ):
+        rows += differences(olds, news)
+        for old, new in by_threat(olds, news):
             caveats += [why_not_alike(old, new), unequal_attacks(old, new)]
             caveats += [why_not_paired(old, new, attack) for attack in old.attacks]
             if old.gaps or new.gaps:
@@ -52,6 +58,10 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
     return pd.DataFrame(rows), list(dict.fromkeys(filter(None, caveats)))
 
 
+def by_threat(olds: Records, news: Records) -> list[tuple[ModelRecords, ModelRecords]]:
+    return [(old, new) for old in olds for new in news if old.entry.threat == new.entry.threat]
+
+
 def why_not_alike(one: ModelRecords, other: ModelRecords) -> str:
     """A sentence if the same ε is another threat to each of them, or else nothing."""
     shapes = one.entry.shape, other.entry.shape
@@ -62,8 +72,8 @@ def why_not_alike(one: ModelRecords, other: ModelRecords) -> str:
     )
     return (
         f"The models see images of different sizes ({first}, {second}). The same "
-        f"{one.threat.label} budget is a different threat to each, so they are not compared under "
-        "attack."
+        f"{one.threat.group or one.threat.label} budget is a different threat to each, so they are "
+        "not compared under attack."
     )
 
 
@@ -97,39 +107,51 @@ def why_not_paired(one: ModelRecords, other: ModelRecords, attack: str) -> str:
     return ""
 
 
-def differences(old: ModelRecords, new: ModelRecords) -> Iterator[Row]:
+def differences(olds: Records, news: Records) -> Iterator[Row]:
     """`difference` is the second's accuracy minus the first's."""
-    cases = [(CLEAN, 0.0, is_correct(old.clean), is_correct(new.clean))]
-    shared = [name for name in old.scored_attacks if name in new.scored_attacks]
-    shared = [name for name in shared if not why_not_paired(old, new, name)]
-    for attack in [] if why_not_alike(old, new) else shared:
-        grids = zip(old.budgets, old.correct(attack), new.correct(attack), strict=True)
-        cases += [(attack, eps, before, after) for eps, before, after in grids if eps]
-    for attack, eps, before, after in cases:
+
+    def row(attack: str, threat: str | None, eps: float | None, before: Array, after: Array) -> Row:
         gap = asdict(paired(after, before))
         gap["only_first"], gap["only_second"] = gap["only_second"], gap["only_first"]
-        yield {
-            "dataset": old.dataset.name,
-            "first_run": str(old.folder.path),
-            "first": old.entry.model,
-            "second_run": str(new.folder.path),
-            "second": new.entry.model,
+        return {
+            "dataset": olds[0].dataset.name,
+            "first_run": str(olds[0].folder.path),
+            "first": olds[0].entry.model,
+            "second_run": str(news[0].folder.path),
+            "second": news[0].entry.model,
             "attack": attack,
-            "threat": old.entry.threat,
+            "threat": threat,
             "eps": eps,
-            "cumulative": attack != CLEAN and old.is_cumulative(attack),
+            "cumulative": False,
             "n": len(before),
             "first_accuracy": float(before.mean()),
             "second_accuracy": float(after.mean()),
             **gap,
         }
 
+    only_threat = olds[0].entry.threat if len(olds) == 1 else None
+    yield row(CLEAN, only_threat, 0.0, is_correct(olds[0].clean), is_correct(news[0].clean))
+    alike = [pair for pair in by_threat(olds, news) if not why_not_alike(*pair)]
+    for old, new in alike:
+        attacks = old.scored_attacks if old.threat.adversarial else old.scored_attacks[-1:]
+        for attack in attacks:
+            if attack in new.scored_attacks and not why_not_paired(old, new, attack):
+                grids = zip(old.budgets, old.correct(attack), new.correct(attack), strict=True)
+                mark = {"cumulative": old.is_cumulative(attack)}
+                yield from (
+                    row(attack, old.entry.threat, *each) | mark for each in grids if each[0]
+                )
+    joined = len(in_union([old for old, _ in alike]))
+    if joined and joined == len(in_union(olds)) == len(in_union(news)):
+        yield row(WORST_CASE, UNION, None, union_correct(olds), union_correct(news))
+
 
 def require_comparable(first: RunFolder, second: RunFolder) -> None:
-    problems = list(_mismatches(first.finished_manifest(), second.finished_manifest()))
+    problems = [*dict.fromkeys(_mismatches(first.finished_manifest(), second.finished_manifest()))]
     if not problems:
-        for old in each_model(first):
-            same_data = (new for new in each_model(second) if new.dataset.hash == old.dataset.hash)
+        olds, news = ([each[0] for each in by_model(each_model(run))] for run in (first, second))
+        for old in olds:
+            same_data = (new for new in news if new.dataset.hash == old.dataset.hash)
             if any(not np.array_equal(old.clean["index"], new.clean["index"]) for new in same_data):
                 problems = ["they evaluated different images (their --seed differs)"]
     if problems:
@@ -160,7 +182,8 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
         return short_list(f"{eps:.4g}" for eps in values)
 
     facts = [
-        ("the threats", one.norm, other.norm),
+        ("the threats", *(short_list(sorted(m.threats), 30) for m in (one, other))),
+        ("the targets", *(m.target or "none" for m in (one, other))),
         ("the units of ε", one.eps_units, other.eps_units),
         ("the surrogates", *(m.settings.get("surrogate", "cnn") for m in (one, other))),
     ]
@@ -178,9 +201,12 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
         facts.append(
             ("the numbers of images", str(ours[key].evaluated), str(theirs[key].evaluated))
         )
-        if ours[key].budgets != theirs[key].budgets:
-            a, b = budgets(ours[key].budgets), budgets(theirs[key].budgets)
-            yield f"the budgets differ ({a} against {b})"
+        for threat in (name for name in one.threats if name in other.threats):
+            first = one.dataset(ours[key].name, threat).budgets
+            second = other.dataset(theirs[key].name, threat).budgets
+            if first != second:
+                of = f" of {one.threats[threat].group or threat}" * (len(one.threats) > 1)
+                yield f"the budgets{of} differ ({budgets(first)} against {budgets(second)})"
         if one.eps_units == "normalized":
             facts.append(("the deviations behind ε", str(ours[key].std), str(theirs[key].std)))
     yield from (f"{what} differ ({a} against {b})" for what, a, b in facts if a != b)

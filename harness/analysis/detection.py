@@ -18,6 +18,7 @@ class Detection:
         self.clean = {s: self.detectors.scores(model.clean, s) for s in self.detectors.names}
         self.flagged = {s: self.detectors.flags(model.clean, s) for s in self.detectors.thresholds}
         wrong = np.tile(~is_correct(model.clean), (len(model.budgets), 1))
+        wrong &= model.threat.adversarial  # only an attacker can leave an image as it is
         self.evaded = {signal: wrong & ~flags for signal, flags in self.flagged.items()}
 
     def attack_rows(self, attack: str) -> Iterator[Row]:
@@ -34,7 +35,7 @@ class Detection:
             row = self._row(attack, signal, eps)
             row |= _area("auc", every.auc()) | _area("auc_successful", successful.auc())
             if signal in self.flagged:
-                row["detection_rate"] = float(flags[at][:, model.scored].mean())
+                row["detection_rate"] = _mean(flags[at][:, model.scored & model.aimed])
                 row |= self._unflagged(wrong[at] & ~flags[at])
             return row
 
@@ -47,7 +48,7 @@ class Detection:
                 self.evaded[signal][at] |= wrong[at] & ~flags[at]
             if eps and self._feeds_auc(attack):
                 hits = wrong[at] & before
-                every = Ranks.of(clean, scores, images)
+                every = Ranks.of(clean, scores[model.aimed], images[model.aimed])
                 successful = Ranks.of(clean, scores[hits], images[hits])
                 pooled, pooled_successful = pooled + every, pooled_successful + successful
                 attacked.append(at)
@@ -107,6 +108,10 @@ class Detection:
             low, high = wilson(int(evaded.sum()), evaded.size)
             row |= {"wrong_and_unflagged_low": low, "wrong_and_unflagged_high": high}
         return row
+
+
+def _mean(values: Array) -> float | None:
+    return float(values.mean()) if values.size else None
 
 
 def _area(name: str, area: tuple[float, float, float] | None) -> Row:

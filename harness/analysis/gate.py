@@ -3,8 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from harness.analysis.accuracy import Row
 from harness.analysis.comparison import (
+    Records,
+    by_threat,
     differences,
     release_caveat,
     require_comparable,
@@ -14,10 +18,11 @@ from harness.analysis.comparison import (
 )
 from harness.analysis.findings.table import MASKING
 from harness.analysis.results import Results, select
-from harness.analysis.units import Units
+from harness.analysis.units import number, place_of
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
-from harness.records.model_records import each_model
+from harness.records.manifest import Manifest
+from harness.records.model_records import by_model, each_model
 from harness.records.schema import CLEAN, WORST_CASE
 
 _SIGNIFICANCE = 0.05
@@ -33,11 +38,26 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Minimum:
+    """The least accuracy under a threat at a budget. None stands for every one."""
+
+    threat: str | None
+    eps: float | None
+    accuracy: float
+
+    def covers(self, row: dict[Any, Any]) -> bool:
+        if self.threat not in (None, row["threat"]):
+            return False
+        if self.eps is None:
+            return bool(row["eps"] != 0)
+        return math.isclose(row["eps"], self.eps, rel_tol=1e-6)
+
+
+@dataclass(frozen=True)
 class Gate:
     models: Sequence[str] = ()
     min_clean: Sequence[float] = ()
-    min_accuracy: Sequence[tuple[float | None, float]] = ()
-    """Pairs of a budget (None for every one) and the least accuracy there."""
+    min_accuracy: Sequence[Minimum] = ()
     attacks: Sequence[str] = ()
     """Those to judge in place of the worst case."""
     baselines: Sequence[RunFolder] = ()
@@ -51,8 +71,7 @@ class Gate:
         ]
         if outdated := RunFolder(results.path).outdated():
             checks.append(Check(str(results.path), "up to date", False, outdated))
-        for dataset in results.manifest.datasets:
-            units = Units.of(results.manifest, dataset)
+        for dataset in results.manifest.each_dataset:
             for model in self.models or results.manifest.models:
                 subject, names = (
                     f"{model} on {dataset.name}",
@@ -61,7 +80,7 @@ class Gate:
                 if select(results.clean, **names).empty:
                     checks.append(Check(subject, "present", False, _ABSENT))
                     continue
-                found = [*self._minimums(results, names, units), *self._findings(results, names)]
+                found = [*self._minimums(results, names), *self._findings(results, names)]
                 checks += [Check(subject, *check) for check in found]
         return checks + [c for old in self.baselines for c in self._against(old, results)]
 
@@ -72,9 +91,7 @@ class Gate:
     def _covers(self, model: str) -> bool:
         return not self.models or model in self.models
 
-    def _minimums(
-        self, results: Results, names: dict[str, str], units: Units
-    ) -> Iterator[tuple[str, bool, str]]:
+    def _minimums(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
         def at_least(name: str, accuracy: float, least: float) -> tuple[str, bool, str]:
             return name, accuracy >= least, f"{accuracy:.2%}, and the minimum is {least:.2%}"
 
@@ -85,18 +102,15 @@ class Gate:
             rows = select(results.robustness, **names, attack=attack)
             if rows.empty and self.attacks and not self.min_accuracy:
                 yield attack, False, _ABSENT
-            for wanted, least in self.min_accuracy:
-                matches = [
-                    (eps, accuracy)
-                    for eps, accuracy in zip(rows["eps"], rows["accuracy"], strict=True)
-                    if (eps > 0 if wanted is None else math.isclose(eps, wanted, rel_tol=1e-6))
-                ]
-                row = f"{attack} (cumulative)" if rows["cumulative"].any() else attack
-                for eps, accuracy in matches:
-                    yield at_least(f"{row} at ε = {units.short(eps)}", accuracy, least)
+            for wanted in self.min_accuracy:
+                matches = [*filter(wanted.covers, rows.to_dict("records"))]
+                for row in matches:
+                    place = place_of(results.manifest, row["dataset"], row["threat"], row["eps"])
+                    name = f"{attack} (cumulative)" if row["cumulative"] else attack
+                    aimed = f" aimed at {to}" if isinstance(to := row.get("target"), str) else ""
+                    yield at_least(f"{name}{aimed} {place}", row["accuracy"], wanted.accuracy)
                 if not matches:
-                    where = "" if wanted is None else f" at ε = {units.short(wanted)}"
-                    yield f"{attack}{where}", False, _ABSENT
+                    yield f"{attack}{_absent_place(wanted, results, names)}", False, _ABSENT
 
     def _findings(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
         rows = select(results.findings, **names)
@@ -109,43 +123,69 @@ class Gate:
     def _against(self, baseline: RunFolder, results: Results) -> Iterator[Check]:
         require_comparable(baseline, RunFolder(results.path))
         caveat = release_caveat(baseline.manifest(), results.manifest)
-        before = list(each_model(baseline))
+        now = by_model(results.model_records)
         # One model on each side is the same model under a new name, such as a checkpoint's.
         renamed = len(results.manifest.models) == len(baseline.manifest().models) == 1
         matched = []
-        for old in before:
+        for olds in by_model(each_model(baseline)):
+            old = olds[0]
             subject = f"{old.entry.model} on {old.dataset.name}"
-            same = [new for new in results.model_records if new.dataset.hash == old.dataset.hash]
-            same = [new for new in same if renamed or new.entry.model == old.entry.model]
+            same = [news for news in now if news[0].dataset.hash == old.dataset.hash]
+            same = [news for news in same if renamed or news[0].entry.model == old.entry.model]
             if not (renamed or self._covers(old.entry.model)):
                 continue
             if not same:
                 yield Check(subject, "present", False, "the baseline has it, and this run does not")
                 continue
-            matched.append(same[0].names)
-            rows = [r for r in differences(old, same[0]) if r["attack"] in (CLEAN, *self._judged)]
-            # Runs that asked for no attack are judged on their clean figures.
-            asked = self._judged if results.manifest.attacks else self.attacks
-            for attack in (name for name in asked if all(row["attack"] != name for row in rows)):
-                reason = why_not_alike(old, same[0]) or why_not_paired(old, same[0], attack)
-                yield Check(subject, attack, False, reason or "one of the runs has no such result")
-            units = Units.of(results.manifest, old.dataset)
-            for row in rows:
-                # Bonferroni's correction, or a sweep of many budgets would fail by chance.
-                dropped = row["difference"] < 0 and row["p"] < _SIGNIFICANCE / len(rows)
-                where = (
-                    CLEAN
-                    if row["attack"] == CLEAN
-                    else f"{row['attack']} at ε = {units.short(row['eps'])}"
-                )
-                detail = "{second_accuracy:.2%} against {first_accuracy:.2%}, p = {p:.2g}".format(
-                    **row
-                )
-                if dropped:
-                    causes = " ".join(filter(None, [caveat, unequal_attacks(old, same[0])]))
-                    detail += f". {causes}" if causes else ""
-                yield Check(subject, f"no drop: {where}", not dropped, detail)
-        for new in results.model_records:
+            matched.append(same[0][0].names)
+            drops = self._drops(olds, same[0], results.manifest, caveat)
+            yield from (Check(subject, *check) for check in drops)
+        for new, *_ in now:
             if new.names not in matched and self._covers(new.entry.model):
                 subject = f"{new.entry.model} on {new.dataset.name}"
                 yield Check(subject, "in the baseline", False, "the baseline has no such model")
+
+    def _drops(
+        self, olds: Records, news: Records, manifest: Manifest, caveat: str
+    ) -> Iterator[tuple[str, bool, str]]:
+        rows = [row for row in differences(olds, news) if row["attack"] in (CLEAN, *self._judged)]
+        yield from self._uncompared(olds, news, manifest, rows)
+        unequal = {
+            old.entry.threat: unequal_attacks(old, new) for old, new in by_threat(olds, news)
+        }
+        for row in rows:
+            # Bonferroni's correction, or a sweep of many budgets would fail by chance.
+            dropped = row["difference"] < 0 and row["p"] < _SIGNIFICANCE / len(rows)
+            where = row["attack"]
+            if where != CLEAN:
+                where += f" {place_of(manifest, news[0].dataset.name, row['threat'], row['eps'])}"
+            detail = "{second_accuracy:.2%} against {first_accuracy:.2%}, p = {p:.2g}".format(**row)
+            if dropped and (causes := " ".join(filter(None, [caveat, unequal.get(row["threat"])]))):
+                detail += f". {causes}"
+            yield f"no drop: {where}", not dropped, detail
+
+    def _uncompared(
+        self, olds: Records, news: Records, manifest: Manifest, rows: list[Row]
+    ) -> Iterator[tuple[str, bool, str]]:
+        compared = {(row["attack"], row["threat"]) for row in rows}
+        pairs = by_threat(olds, news)
+        for attack in self._judged:
+            wanted = [pair for pair in pairs if any(attack in m.scored_attacks for m in pair)]
+            # Runs that asked for no attack are judged on their clean figures.
+            if attack == WORST_CASE and manifest.attacks:
+                wanted = pairs
+            elif self.attacks and not wanted:
+                wanted = pairs[:1]
+            for old, new in wanted:
+                if (attack, old.entry.threat) not in compared:
+                    reason = why_not_alike(old, new) or why_not_paired(old, new, attack)
+                    name = attack + f" under {old.entry.threat}" * (len(pairs) > 1)
+                    yield name, False, reason or "one of the runs has no such result"
+
+
+def _absent_place(wanted: Minimum, results: Results, names: dict[str, str]) -> str:
+    manifest = results.manifest
+    if manifest.norm and wanted.eps is not None and wanted.threat in (None, manifest.norm):
+        return f" {place_of(manifest, names['dataset'], manifest.norm, wanted.eps)}"
+    under = f" under {wanted.threat}" if wanted.threat else ""
+    return under if wanted.eps is None else f"{under} at ε = {number(wanted.eps)}"

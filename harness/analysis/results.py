@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.accuracy import Row, class_rows, clean_row, radius_rows, robustness_rows
+from harness.analysis.across_threats import mean_rows, union_rows
+from harness.analysis.adversarial import AdversarialImages, adversarial_images, saved_rows
 from harness.analysis.cost import cost_rows
 from harness.analysis.detection import Detection
 from harness.analysis.findings.case import Case
@@ -18,7 +20,7 @@ from harness.analysis.units import Units
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import ModelRecords, each_model
+from harness.records.model_records import ModelRecords, by_model, each_model
 from harness.records.schema import OOD, WORST_CASE
 
 FORMAT = 1
@@ -31,10 +33,11 @@ _COLUMNS = {
     ],
     "detection": ["attack", "signal", "threat", "eps", "auc", "threshold", "wrong_and_unflagged"],
     "ood": ["other", "signal", "auc"],
-    "radii": ["attack", "median"],
+    "radii": ["attack", "threat", "median"],
     "classes": [],
-    "cost": ["attack", "n", "forward", "backward"],
-    "findings": ["code", "severity", "message"],
+    "cost": ["attack", "threat", "n", "forward", "backward"],
+    "saved": ["attack", "threat", "eps", "fooled", "png", "jpeg"],
+    "findings": ["threat", "code", "severity", "message"],
 }
 _SEVERITIES = ("error", "warning", "info")
 
@@ -43,7 +46,7 @@ _SEVERITIES = ("error", "warning", "info")
 class Results:
     """A run's results. The tables have the columns of the lists in `results.json`.
 
-    The tables, `path` and `report` are public. The rest serves the reports.
+    The tables, `path`, `report` and `adversarial` are public. The rest serves the reports.
     """
 
     clean: pd.DataFrame
@@ -53,15 +56,32 @@ class Results:
     radii: pd.DataFrame
     classes: pd.DataFrame
     cost: pd.DataFrame
+    saved: pd.DataFrame
     findings: pd.DataFrame
     path: Path
     manifest: Manifest
     model_records: list[ModelRecords]
-    headline_budgets: dict[str, float]
+    headline_budgets: dict[tuple[str, str], float]
+    """By data set and threat."""
 
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    def adversarial(
+        self,
+        model: str,
+        eps: float | str | None = None,
+        attack: str = WORST_CASE,
+        threat: str | None = None,
+        dataset: str | None = None,
+    ) -> AdversarialImages:
+        """The images that a run with `save_adversarial` kept, with their indices and labels.
+
+        The worst case has, for each image, its most harmful version from any attack within `eps`.
+        `eps`, `threat` and `dataset` may be left out where the run has only one.
+        """
+        return adversarial_images(self.model_records, model, eps, attack, threat, dataset)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {name: getattr(self, name) for name in _COLUMNS}
@@ -69,31 +89,53 @@ class Results:
     def as_json(self) -> dict[str, Any]:
         manifest = self.manifest
         kept = ("model", "dataset", "weights_hash", "code_hash", "parameters", "history")
-        about = ("settings", "command", "norm", "eps_units", "seed", "device", "versions", "notes")
+        about = (
+            "settings",
+            "command",
+            "norm",
+            "target",
+            "eps_units",
+            "seed",
+            "device",
+            "versions",
+            "notes",
+        )
         return {
             "format": FORMAT,
             **{name: strict(table.to_dict("records")) for name, table in self.tables().items()},
             **{name: getattr(manifest, name) for name in about},
             "datasets": [asdict(dataset) for dataset in manifest.datasets],
-            "models": [{name: getattr(entry, name) for name in kept} for entry in manifest.entries],
+            "models": [
+                {name: getattr(entry, name) for name in kept} for entry in manifest.each_model
+            ],
         }
 
     def _summary(self) -> pd.DataFrame:
         rows = self.robustness
-        rows = rows[rows["eps"] == rows["dataset"].map(self.headline_budgets)]
+        places = zip(rows["dataset"], rows["threat"], rows["eps"], strict=True)
+        shown = [self.headline_budgets.get((data, threat)) == eps for data, threat, eps in places]
+        rows = rows[rows["eps"].isna() | np.array(shown, bool)]
+        if self.manifest.norm is None:
+            rows = select(rows, attack=WORST_CASE)
+            rows = rows[~rows["threat"].map(self._is_in_a_group).astype(bool)]
         clean = self.clean[["model", "dataset", "accuracy"]].rename(columns={"accuracy": "clean"})
         columns = [
             "model",
             "dataset",
             "clean",
             "attack",
+            *(["threat"] if self.manifest.norm is None else []),
             "eps",
             "eps_units",
             "accuracy",
             "low",
             "high",
+            *(["reached_rate"] if "reached_rate" in rows else []),
         ]
         return clean.merge(rows, how="left")[columns]
+
+    def _is_in_a_group(self, threat: str) -> bool:
+        return threat in self.manifest.threats and self.manifest.threats[threat].group is not None
 
     def __repr__(self) -> str:
         notes = [
@@ -110,11 +152,14 @@ def analyse(folder: RunFolder) -> Results:
     manifest, models = folder.finished_manifest(), list(each_model(folder))
     rows: dict[str, list[Row]] = defaultdict(list)
     for gap in gaps(manifest):
-        rows["findings"].append({"model": gap.model, "dataset": gap.dataset} | asdict(of_gap(gap)))
-    for model in models:
-        _analyse_model(model, manifest, rows)
+        about = {"model": gap.model, "dataset": gap.dataset, "threat": gap.threat or None}
+        rows["findings"].append(about | asdict(of_gap(gap)))
+    for under_each_threat in by_model(models):
+        _analyse_model(under_each_threat, manifest, rows)
+
     headlines = _headline_budgets(_table("robustness", rows), manifest)
-    rows["classes"] = [row for m in models for row in class_rows(m, headlines[m.dataset.name])]
+    for model in models:
+        rows["classes"] += class_rows(model, headlines[model.dataset.name, model.entry.threat])
     rows["findings"].sort(key=lambda row: _SEVERITIES.index(row["severity"]))
     tables = {name: _table(name, rows) for name in _COLUMNS}
     return Results(
@@ -131,42 +176,58 @@ def _table(name: str, rows: dict[str, list[Row]]) -> pd.DataFrame:
     return pd.DataFrame(rows[name]) if rows[name] else empty
 
 
-def _analyse_model(model: ModelRecords, manifest: Manifest, rows: dict[str, list[Row]]) -> None:
-    units = Units.of(manifest, model.dataset)
+def _analyse_model(
+    models: list[ModelRecords], manifest: Manifest, rows: dict[str, list[Row]]
+) -> None:
+    """`models` are one model's records on one data set, under each threat."""
+    first = models[0]
+    rows["clean"].append(clean_row(first))
+    cases = [_analyse_threat(model, manifest, rows) for model in models]
+    rows["robustness"] += [*mean_rows(models, manifest), *union_rows(models, manifest)]
+    if OOD in first.entry.attacks and not manifest.settings.get("no_detection"):
+        rows["ood"] += Detection(first).ood_rows(Path(manifest.settings["ood"]).name)
+    rows["cost"] += (row for m in models for row in cost_rows(m, with_shared=m is first))
+    for threat, finding in of_model(cases):
+        rows["findings"].append(first.names | {"threat": threat} | asdict(finding))
+
+
+def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, list[Row]]) -> Case:
     detection = None if manifest.settings.get("no_detection") else Detection(model)
     detected: list[Row] = []
-    rows["clean"].append(clean_row(model))
     for attack in model.attacks:
-        rows["robustness"] += robustness_rows(model, attack, manifest.eps_units)
+        if model.threat.adversarial or len(model.attacks) > 1:  # else it is the worst case
+            rows["robustness"] += robustness_rows(model, attack, manifest)
         rows["radii"] += radius_rows(model, attack, manifest.eps_units)
         detected += detection.attack_rows(attack) if detection else []
     if model.has_worst_case:
-        rows["robustness"] += robustness_rows(model, WORST_CASE, manifest.eps_units)
-    if detection:
-        detected += detection.worst_case_rows()
-        if OOD in model.entry.attacks:
-            rows["ood"] += detection.ood_rows(Path(manifest.settings["ood"]).name)
+        rows["robustness"] += robustness_rows(model, WORST_CASE, manifest)
+        rows["saved"] += saved_rows(model, manifest)
+    detected += detection.worst_case_rows() if detection else []
     rows["detection"] += detected
-    rows["cost"] += cost_rows(model)
-    case = Case(model, units, pd.DataFrame(detected))
-    rows["findings"] += [model.names | asdict(finding) for finding in of_model(case)]
+    return Case(model, Units.of(manifest, model.dataset), pd.DataFrame(detected))
 
 
-def _headline_budgets(robustness: pd.DataFrame, manifest: Manifest) -> dict[str, float]:
+def _headline_budgets(robustness: pd.DataFrame, manifest: Manifest) -> dict[tuple[str, str], float]:
     """The paper's 0.3 σ where it was run; else the largest budget at which a model keeps 10%.
 
     Where a larger budget may do less harm, it is the one that does the most.
     """
     headlines = {}
     for dataset in manifest.datasets:
-        rows = select(robustness, dataset=dataset.name, attack=WORST_CASE)
+        rows = select(robustness, dataset=dataset.name, threat=dataset.threat, attack=WORST_CASE)
+        if (
+            manifest.target is not None
+            and manifest.threats[dataset.threat].adversarial
+            and len(rows)
+        ):
+            rows = rows.assign(accuracy=1 - rows["reached_rate"].astype(float))
         attacked = [eps for eps in dataset.budgets if eps] or dataset.budgets
         telling = rows["eps"][(rows["accuracy"] >= 0.1) & (rows["eps"] > 0)]
         if not manifest.threats[dataset.threat].nested:
             accuracies = rows[rows["eps"] > 0].groupby("eps")["accuracy"].mean()
             telling = accuracies.nsmallest(1).index.to_series()
         as_in_paper = manifest.eps_units == "normalized" and _PAPER_BUDGET in attacked
-        headlines[dataset.name] = (
+        headlines[dataset.name, dataset.threat] = (
             _PAPER_BUDGET if as_in_paper else max(telling, default=attacked[0])
         )
     return headlines

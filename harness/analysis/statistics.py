@@ -12,8 +12,10 @@ _Z = float(stats.norm.ppf(0.975))
 _CALIBRATION_BINS = 15
 
 
-def wilson(correct: int, count: int) -> tuple[float, float]:
+def wilson(correct: float, count: int) -> tuple[float, float]:
     """The 95% Wilson interval of a proportion."""
+    if not count:
+        return 0.0, 1.0
     centre = (correct + _Z**2 / 2) / (count + _Z**2)
     half = _Z * math.sqrt(correct * (count - correct) / count + _Z**2 / 4) / (count + _Z**2)
     return (centre - half if correct else 0.0), (centre + half if correct < count else 1.0)

@@ -1,8 +1,12 @@
 """Budgets in words. Every ε that a reader sees goes through here, so it carries its units."""
 
+import math
 from dataclasses import dataclass
 
 from harness.records.manifest import DatasetEntry, Manifest
+from harness.records.schema import UNION
+
+_SINGULARS = {"pixels": "pixel", "degrees": "degree"}
 
 
 def number(eps: float) -> str:
@@ -11,6 +15,17 @@ def number(eps: float) -> str:
     if abs(levels - round(levels)) < 1e-6 and round(eps, 4) != eps:
         return f"{round(levels)}/255"
     return f"{eps:.4g}"
+
+
+def place_of(manifest: Manifest, dataset: str, threat: str, eps: float | None) -> str:
+    """The threat and budget of a row, as in "under linf at ε = 0.1 pixel units"."""
+    if threat == UNION:
+        return "under all threats"
+    members = [name for name, each in manifest.threats.items() if threat in (name, each.group)]
+    under = f"under {threat} " * (len(manifest.threats) > 1)
+    if eps is None or math.isnan(eps):
+        return f"{under}at all budgets"
+    return f"{under}at ε = {Units.of(manifest, manifest.dataset(dataset, members[0])).short(eps)}"
 
 
 @dataclass(frozen=True)
@@ -33,7 +48,8 @@ class Units:
         return "standard deviations" if self.normalized else self.unit
 
     def short(self, eps: float) -> str:
-        return f"{eps:.3g} σ" if self.normalized else f"{number(eps)} {self.unit}".rstrip()
+        unit = _SINGULARS.get(self.unit, self.unit) if eps == 1 else self.unit
+        return f"{eps:.3g} σ" if self.normalized else f"{number(eps)} {unit}".rstrip()
 
     def long(self, eps: float) -> str:
         if not self.normalized:

@@ -1,6 +1,7 @@
 """Paired differences between the models of a run, or between runs."""
 
 import argparse
+from typing import Any
 
 from harness.cli.terminal import print_table
 
@@ -18,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     from pathlib import Path
 
     from harness.analysis.comparison import compare
-    from harness.analysis.units import Units
+    from harness.analysis.units import place_of
     from harness.core.storage import write_text
     from harness.records.folder import RunFolder
     from harness.records.schema import CLEAN, WORST_CASE
@@ -28,15 +29,21 @@ def run(arguments: argparse.Namespace) -> int:
     (table, caveats), manifest = compare(folders), folders[0].manifest()
     if arguments.csv is not None:
         write_text(Path(arguments.csv), csv_table(table))
+
+    def case(row: dict[Any, Any]) -> str:
+        if row["attack"] == CLEAN:
+            return CLEAN
+        place = place_of(manifest, row["dataset"], row["threat"], row["eps"])
+        return f"{row['attack']}, {place.removeprefix('at ')}"
+
     pair = ["dataset", "first_run", "first", "second_run", "second"]
     for (dataset, first_run, first, second_run, second), group in table.groupby(pair, sort=False):
         if WORST_CASE in set(group["attack"]):
             group = group[group["attack"].isin([CLEAN, WORST_CASE])]
-        units = Units.of(manifest, manifest.dataset(str(dataset)))
         print(f"On {dataset}: A is {first} in {first_run}, and B is {second} in {second_run}.")
         rows = [
             [
-                f"{row['attack']}, ε = {units.short(row['eps'])}" if row["eps"] else row["attack"],
+                case(row),
                 f"{row['first_accuracy']:.1%}",
                 f"{row['second_accuracy']:.1%}",
                 "{:+.1f} ({:+.1f} to {:+.1f})".format(

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from harness.core.errors import InputError
 from harness.core.registry import canonical_name
 
 if TYPE_CHECKING:
-    from harness.analysis.gate import Check
+    from harness.analysis.gate import Check, Minimum
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-clean", "the least clean accuracy, such as 0.95 or 95%%", metavar="A")
     add(
         "--min-accuracy",
-        "the least accuracy at that budget, or at every one",
-        metavar="[EPS=]A",
+        "the least accuracy at that budget, or at every one; union=A is for all threats together",
+        metavar="[THREAT:][EPS=]A",
         many=True,
     )
     add("--attack", "judge this attack (default: worst-case)", metavar="NAME")
@@ -46,7 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             "Nothing to check. Give --min-clean, --min-accuracy, --baseline or --fail-on."
         )
-    minimums = [text.rpartition("=") for text in arguments.min_accuracy]
     results = analyse(RunFolder(arguments.folder))
     ran = [attack for model in results.model_records for attack in model.scored_attacks]
     spelled = {canonical_name(name): name for name in [*results.manifest.models, *ran]}
@@ -54,8 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         models=[spelled.get(canonical_name(name), name) for name in arguments.models],
         min_clean=[*map(_accuracy, arguments.min_clean)],
         min_accuracy=[
-            (parse_budget(eps) if equals else None, _accuracy(least))
-            for eps, equals, least in minimums
+            _minimum(text, results.robustness["threat"]) for text in arguments.min_accuracy
         ],
         attacks=[spelled.get(canonical_name(name), name) for name in arguments.attack],
         baselines=[*map(RunFolder, arguments.baseline)],
@@ -70,6 +69,18 @@ def run(arguments: argparse.Namespace) -> int:
     failed = sum(not check.passed for check in checks)
     print(f"The gate failed {failed} of {len(checks)} checks." if failed else "The gate passed.")
     return 1 if failed else 0
+
+
+def _minimum(text: str, threats: Iterable[str]) -> "Minimum":
+    from harness.analysis.gate import Minimum
+
+    name, colon, rest = text.rpartition(":")
+    eps, equals, least = rest.rpartition("=")
+    if not colon and eps[:1].isalpha():  # union=0.5
+        name, equals = eps, ""
+    spelled = {canonical_name(threat): threat for threat in threats}
+    threat = spelled.get(canonical_name(name), name) or None
+    return Minimum(threat, parse_budget(eps) if equals else None, _accuracy(least))
 
 
 def _accuracy(text: str) -> float:

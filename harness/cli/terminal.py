@@ -31,14 +31,13 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: in
 
 
 def print_summary(results: "Results") -> None:
-    from harness.reports import tables, verdict
-    from harness.reports.run_report import views_of
+    from harness.reports import verdict
+    from harness.reports.run_report import dataset_views, summary
 
     screen = console()
     for text in [*verdict.notices(results), *verdict.findings(results)]:
         screen.print(f"\n{text.lead} {text.text}".replace("\n ", "\n"))
-    for view in views_of(results):
-        headline = tables.headline(view)
-        screen.print(f"\n{verdict.verdict(view)}\n\n{headline.caption}")
-        print_table(headline.header, headline.rows)
+    for text, table in map(summary, dataset_views(results)):
+        screen.print(f"\n{text.text}\n\n{table.caption}")
+        print_table(table.header, table.rows, table.labels)
     print(f"Report: {results.report}")

@@ -1,16 +1,18 @@
 """The options of a run: one table serves the command line, config files and Python."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from harness.config.budgets import parse_budgets
-from harness.core.errors import InputError, short_list, suggest
+from harness.core.errors import InputError, suggest
 from harness.core.registry import canonical_name
 
 Reader = Callable[[Any], Any]
+RANDOM_TARGET = "random"
 
 
 def _text(value: Any) -> str:
@@ -41,17 +43,29 @@ def _threats(value: Any) -> tuple[str, ...]:
     texts = [
         text for given in _texts(value) for text in ([given] if ":" in given else _names(given))
     ]
-    if len(texts) > 1:
-        raise InputError(
-            f"--threats names {short_list(texts)}, and a run takes one threat. Make a run for "
-            "each. Write budgets with no spaces, as in linf:0.1,0.3."
-        )
     for name, colon, budgets in (text.partition(":") for text in texts):
+        if re.fullmatch(r"[\d./,;]+", name):
+            raise InputError(
+                f"--threats has '{name}' in place of a threat. Write budgets after a colon and "
+                "with no spaces, as in linf:0.1,0.3."
+            )
         if not name or (colon and not budgets.strip(" ,;")):
             raise ValueError("NAME or NAME:B,B, as in linf:0.1,0.3")
         if colon:
             parse_budgets([budgets])
     return tuple(texts)
+
+
+def _class(value: Any) -> str:
+    value = value.item() if hasattr(value, "item") else value
+    is_number = isinstance(value, int) and not isinstance(value, bool)
+    if not (is_number or (isinstance(value, str) and value.strip())):
+        raise ValueError("the name or the number of a class, or random")
+    return RANDOM_TARGET if str(value).strip().lower() == RANDOM_TARGET else str(value).strip()
+
+
+def _detectors(value: Any) -> tuple[str, ...]:
+    return tuple(sorted(set(map(_one_of("squeezing", "mahalanobis"), _names(value)))))
 
 
 def _whole(least: int) -> Reader:
@@ -133,13 +147,23 @@ class Settings:
         (),
         _threats,
         "NAME[:B,B]...",
-        "a threat model and budgets, in place of --norm and --eps",
+        "threat models, each with its budgets or the usual ones, in place of --norm and --eps",
+    )
+    target: str | None = _option(
+        None, _class, "CLASS|random", "aim at this class, or at a random wrong one for each image"
+    )
+    full_budget: bool = _option(False, _flag, "", "attacks go on past the decision boundary")
+    draws: int | None = _option(
+        None, _whole(2), "N", "passes averaged on a model with random outputs (default: 16)"
     )
     samples: int | None = _option(None, _whole(1), "N", "a seeded random N test images")
     surrogate: str | None = _option(
         None, _text, "NAME", "source of transfer attacks (default: cnn)"
     )
     ood: str | None = _option(None, _text, "DATASET", "also score the signals on this other data")
+    detectors: tuple[str, ...] = _option(
+        (), _detectors, "NAME...", "give every model these signals: squeezing, mahalanobis"
+    )
     no_detection: bool = _option(False, _flag, "", "skip the signals, so that attacks stop early")
     plugin: tuple[str, ...] = _option(
         (),
@@ -175,7 +199,7 @@ class Settings:
     )
     out: str | None = _option(None, _text, "DIR", "the run folder; the same command resumes it")
     fresh: bool = _option(False, _flag, "", "reuse no records and no cached weights")
-    save_adversarial: bool = _option(False, _flag, "", "keep the attacked images, for verify")
+    save_adversarial: bool = _option(False, _flag, "", "keep the attacked images")
     workers: int | None = _option(None, _whole(1), "N", "use a local Dask cluster of N workers")
     scheduler: str | None = _option(None, _text, "ADDRESS", "use an existing Dask cluster")
     quick: bool = _option(False, _flag, "", "short training and few images, to try things out")
@@ -205,6 +229,8 @@ class Settings:
         settings = cls(**read)
         if settings.workers and settings.scheduler:
             raise InputError("--workers starts a cluster and --scheduler joins one. Give only one.")
+        if settings.detectors and settings.no_detection:
+            raise InputError(f"{origin}--no-detection would skip --detectors. Give only one.")
         if settings.threats and (beside := [name for name in ("norm", "eps") if name in read]):
             raise InputError(
                 f"{origin}--threats stands for --norm and --eps together, so remove "
@@ -213,15 +239,11 @@ class Settings:
         return settings
 
     @property
-    def threat(self) -> str:
-        """The threat model's name, from either way of giving it."""
-        return self.threats[0].partition(":")[0].strip() if self.threats else self.norm
-
-    @property
-    def budgets(self) -> tuple[float, ...]:
-        """Likewise the budgets. There are none if the usual ones are wanted."""
-        text = self.threats[0].partition(":")[2] if self.threats else ""
-        return parse_budgets([text]) if text else self.eps
+    def asked_threats(self) -> list[tuple[str, tuple[float, ...]]]:
+        """Each name with its budgets, from either way of giving them. None means the usual ones."""
+        parts = (text.partition(":") for text in self.threats)
+        asked = [(name.strip(), parse_budgets([text]) if text else ()) for name, _, text in parts]
+        return asked or [(self.norm, self.eps)]
 
     @property
     def downloads_off(self) -> bool:

@@ -1,6 +1,6 @@
 """The contract between a model and the harness."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,12 @@ class ModelAdapter(nn.Module):
         """Logits and detection signals from one pass."""
         return Prediction(self(images))
 
+    def fit_detector(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Fit what `predict` needs for its signals, with the classifier's weights fixed.
+
+        `batches` holds training images and their labels, and may be read more than once.
+        """
+
     def reconstruct(self, images: Tensor) -> Tensor | None:
         """The model's own picture of each image, in [0, 1], for the report's gallery."""
         return None
@@ -58,6 +64,10 @@ class ModelAdapter(nn.Module):
     def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         """The mean loss of a training batch."""
         return nn.functional.cross_entropy(logits_of(self, images), labels)
+
+
+def fits_a_detector(adapter: ModelAdapter) -> bool:
+    return type(adapter).fit_detector is not ModelAdapter.fit_detector
 
 
 def scores_in(model: nn.Module, output: Any, count: int) -> Tensor:

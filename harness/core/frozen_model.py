@@ -1,7 +1,7 @@
 """A model as attacks and the engine see it: frozen, batched, and averaged if it is random."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,8 @@ from harness.core.tally import Tally
 
 Loss = Callable[..., Tensor]
 """Takes logits, then one slice of each extra argument. Returns a loss for each image."""
+Detector = Callable[["FrozenModel", Tensor, Tensor], Tensor]
+"""Takes the model, one batch and its logits. Returns a signal for each image."""
 
 
 @dataclass
@@ -40,6 +42,10 @@ class FrozenModel:
     columns: int | None = None
     signals: tuple[str, ...] | None = None
     """With `columns`, what every pass must return, once the first ones have shown it."""
+    is_fitted: bool = True
+    """False until the adapter's `fit_detector` has run. Its `predict` is not called before."""
+    detectors: Mapping[str, Detector] = field(default_factory=dict)
+    """Signals that are added to the adapter's own."""
     tally: Tally = field(default_factory=Tally)
     _uses_cudnn: bool = True
 
@@ -220,6 +226,8 @@ class FrozenModel:
         return as_logits(self._scores(self._call(self.adapter, batch), len(batch)), self.output)
 
     def _predict(self, batch: Tensor) -> Prediction:
+        if not self.is_fitted:
+            return Prediction(self._logits(batch))
         prediction = self._call(self.adapter.predict, batch)
         if not isinstance(prediction, Prediction):
             raise ModelError("predict must return a harness.Prediction(logits=..., signals=...).")
@@ -229,12 +237,13 @@ class FrozenModel:
             )
             for name, values in prediction.signals.items()
         }
+        logits = as_logits(self._scores(prediction.logits, len(batch)), self.output)
+        signals |= {name: score(self, batch, logits) for name, score in self.detectors.items()}
         if self.signals is not None and (changed := signals.keys() ^ set(self.signals)):
             raise ModelError(
                 f"it returned the signal {short_list(sorted(changed))} for some batches only. "
                 "Return the same signals every time."
             )
-        logits = as_logits(self._scores(prediction.logits, len(batch)), self.output)
         return Prediction(logits, signals)
 
     def _averaged(self, one_pass: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:

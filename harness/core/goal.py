@@ -20,6 +20,9 @@ class Goal:
             return margin(logits, self.labels)
         return target_margin(logits, self.targets)
 
+    def is_met(self, predictions: Tensor) -> Tensor:
+        return predictions != self.labels if self.targets is None else predictions == self.targets
+
     @property
     def aim(self) -> Tensor:
         """The class that a run aims at. An image's own label stands for any other class."""

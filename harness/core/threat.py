@@ -44,6 +44,10 @@ class Threat:
     discrete: ClassVar[bool] = False
     """The attacker chooses among separate options, so queries may beat sound gradients."""
 
+    def _members(self) -> "Sequence[Threat]":
+        """For a name that stands for several threats: these, each with its own name."""
+        return ()
+
     def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
         """The images that an attack's proposal stands for, brought within `eps` if need be."""
         raise NotImplementedError(f"{type(self).__name__} must define realize")

@@ -43,6 +43,10 @@ class Split(ABC):
     def check(self, indices: Indices) -> None:  # noqa: B027
         """Refuse unreadable images now, before any long work."""
 
+    @property
+    def can_be_framed(self) -> bool:
+        return type(self).framed is not Split.framed
+
     def framed(self, framing: Framing) -> "Split":
         """The split as a model with this framing sees it. Only image files are reframed."""
         return self

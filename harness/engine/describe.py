@@ -9,7 +9,7 @@ from harness.core.traits import Traits
 from harness.engine.items import Item
 from harness.planning.inputs import Inputs
 from harness.planning.plan import ModelPlan
-from harness.planning.protocol import Protocol
+from harness.planning.protocol import Protocol, Sweep
 from harness.records.manifest import (
     AttackEntry,
     DatasetEntry,
@@ -25,7 +25,7 @@ HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")
 
 
 def new_manifest(inputs: Inputs, journal: Journal) -> Manifest:
-    given, objects, threat = inputs.settings.given(), inputs.objects, inputs.threat
+    given, objects, threats = inputs.settings.given(), inputs.objects, inputs.threats
     anchored = anchor(given, Path.cwd())
     settings = {name: value for name, value in anchored.items() if name not in HOW_IT_RAN}
     if objects.data is None and not inputs.settings.dataset:
@@ -38,29 +38,33 @@ def new_manifest(inputs: Inputs, journal: Journal) -> Manifest:
         command=as_command(settings | typed) if has_command else "",
         models=[source.name for source in inputs.sources],
         attacks=[attack.name for attack in inputs.requested],
-        norm=threat.name,
+        norm=threats[0].threat.name if len(threats) == 1 else None,
         eps_units=inputs.protocols[0].units,
         seed=inputs.settings.seed,
         device=describe_device(inputs.device),
         versions=versions(),
-        threats={threat.name: _threat_entry(threat)},
-        datasets=[*map(_dataset_entry, inputs.protocols)],
+        threats={each.threat.name: _threat_entry(each.threat, each.group) for each in threats},
+        datasets=[_dataset_entry(p, sweep) for p in inputs.protocols for sweep in p.sweeps],
+        target=inputs.settings.target,
         failures=journal.failures,
         notes=journal.notes,
     )
 
 
-def _threat_entry(threat: Threat) -> ThreatEntry:
+def _threat_entry(threat: Threat, group: str | None) -> ThreatEntry:
     return ThreatEntry(
         label=str(threat.label or threat.name),
         unit=str(threat.unit),
         description=str(threat.description),
         nested=bool(threat.nested),
         depends_on_size=bool(threat.depends_on_size),
+        adversarial=bool(threat.adversarial),
+        discrete=bool(threat.discrete),
+        group=group,
     )
 
 
-def _dataset_entry(protocol: Protocol) -> DatasetEntry:
+def _dataset_entry(protocol: Protocol, sweep: Sweep) -> DatasetEntry:
     data, info = protocol.data, protocol.data.info
     return DatasetEntry(
         name=info.name,
@@ -72,8 +76,8 @@ def _dataset_entry(protocol: Protocol) -> DatasetEntry:
         test_images=len(data.test),
         train_images=len(data.train or ()),
         evaluated=len(protocol.indices),
-        budgets=list(protocol.budgets),
-        threat=protocol.threat.name,
+        budgets=list(sweep.budgets),
+        threat=sweep.threat.name,
     )
 
 
@@ -82,7 +86,7 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
     return ModelEntry(
         model=subject.name,
         dataset=subject.data.info.name,
-        threat=plan.protocol.threat.name,
+        threat=plan.threat.name,
         seed=subject.settings.seed,
         weights_hash=subject.weights_hash,
         code_hash=subject.built.code,
@@ -99,8 +103,8 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
     )
 
 
-def attack_entry(item: Item) -> AttackEntry:
+def attack_entry(item: Item, threat: str) -> AttackEntry:
     declared = item.step.attack.traits if item.step else Traits()
-    traits = replace(declared, threats=[item.plan.protocol.threat.name])
+    traits = replace(declared, threats=[threat])
     after = None if item.after is None else list(item.after)
     return AttackEntry(traits, item.step.feeds_auc if item.step else True, after)

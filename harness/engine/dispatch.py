@@ -9,14 +9,11 @@ from torch import Tensor
 
 from harness.core.errors import InputError, is_full_disk
 from harness.engine.executors import Executor
-from harness.engine.items import Item
+from harness.engine.items import Item, Pass
 from harness.engine.work import Work, WorkResult
-from harness.planning.plan import ModelPlan
 from harness.records.folder import RunFolder
-from harness.records.model_records import is_correct
-from harness.records.schema import CARRIED
+from harness.records.schema import CARRIED, has_fallen
 from harness.runtime.journal import Journal
-from harness.subjects.subject import Subject
 
 
 class Pending(NamedTuple):
@@ -31,8 +28,7 @@ class Dispatcher:
     executor: Executor
     folder: RunFolder
     journal: Journal
-    failed: set[tuple[Subject, str]] = field(default_factory=set)
-    """Each model with the name of an attack, or of a clean pass, that failed on it."""
+    failed: set[Pass] = field(default_factory=set)
 
     def perform(self, title: str, pending: Sequence[Pending]) -> Iterator[tuple[Item, WorkResult]]:
         """The items that succeed."""
@@ -44,38 +40,39 @@ class Dispatcher:
                 if isinstance(result, WorkResult):
                     yield job.item, result
                 else:
-                    self.fail(job.item.plan, job.item.name, result)
+                    self.fail(job.item.of_pass, result)
                 done += _cost(job)
                 update(done, f"{job.item.name} on {job.item.subject.name}")
 
-    def fail(self, plan: ModelPlan, attack: str, error: Exception) -> None:
+    def fail(self, failed: Pass, error: Exception) -> None:
         if isinstance(error, InputError) or is_full_disk(error):
             raise error
-        if (plan.subject, attack) not in self.failed:
-            self.failed.add((plan.subject, attack))
-            self.journal.fail(plan.subject.name, plan.protocol.name, error, attack)
+        if failed not in self.failed:
+            self.failed.add(failed)
+            subject, threat, attack = failed
+            self.journal.fail(subject.name, subject.data.info.name, error, attack, threat)
 
     def _loaded(self, pending: Iterable[Pending]) -> Iterator[tuple[Pending, Work]]:
         last: tuple[tuple[str, bytes], Tensor] | None = None
         for job in pending:
             item = job.item
-            if (item.subject, item.name) not in self.failed:
+            if item.of_pass not in self.failed:
                 mark = (item.source.fingerprint, item.indices.tobytes())
                 if last is None or last[0] != mark:
                     last = mark, item.source.read(item.indices)
-                fallen = self._wrong_rows(job.earlier_files) if job.earlier_files else None
+                fallen = self._fallen_rows(job.earlier_files) if job.earlier_files else None
                 yield job, item.work(job.budgets, last[1], fallen)
 
-    def _wrong_rows(self, stems: Sequence[str]) -> pd.DataFrame:
+    def _fallen_rows(self, stems: Sequence[str]) -> pd.DataFrame:
         parts = []
         for records in (self.folder.read([stem]) for stem in stems):
             own = ~records.pop(CARRIED) if CARRIED in records else True
-            parts.append(records[~is_correct(records) & own].drop(columns="split"))
+            parts.append(records[has_fallen(records) & own].drop(columns="split"))
         return pd.concat(parts, ignore_index=True)
 
 
 def _cost(pending: Pending) -> float:
-    item, budgets = pending.item, len(pending.budgets)
-    attack = item.step and item.step.attack.attack
-    searching = attack.passes_for(budgets, item.subject.past_boundary) if attack else 0
-    return len(item.indices) * (budgets + searching)
+    item, budgets = pending.item, pending.budgets
+    attack, past_boundary = item.step and item.step.attack, item.subject.past_boundary
+    searching = attack.passes_for(item.plan.threat, budgets, past_boundary) if attack else 0
+    return len(item.indices) * (len(budgets) + searching)

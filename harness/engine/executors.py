@@ -31,7 +31,7 @@ class InProcess:
 
     def map(self, jobs: Iterable[tuple[Tag, Work]]) -> Iterator[tuple[Tag, WorkResult | Exception]]:
         for tag, work in jobs:
-            step = (work.model, work.dataset.name, work.attack)
+            step = (work.model, work.dataset.name, work.threat, work.attack)
             try:
                 yield (
                     tag,

@@ -5,14 +5,14 @@ import pandas as pd
 
 from harness.data.splits import Indices
 from harness.engine.work import Columns
-from harness.records.schema import CARRIED, Array
+from harness.records.schema import CARRIED, Array, has_fallen
 
 _NOT_COPIED: Columns = {"radius": np.float32(np.nan), "late": False, "repaired": False}
 
 
 class Fallen:
     def __init__(self, wrong: pd.DataFrame, indices: Indices, *, nested: bool) -> None:
-        """`wrong` holds records of these images in which the prediction is wrong."""
+        """`wrong` holds records of these images in which the attacker's goal is met."""
         self._wrong, self._indices, self._nested = wrong, indices, nested
 
     def standing(self, eps: float) -> Array:
@@ -26,7 +26,7 @@ class Fallen:
         if own is not None:
             new = pd.DataFrame(own | {CARRIED: False})
             parts.append(new)
-            if len(hits := new[new["prediction"] != new["label"]]):
+            if len(hits := new[has_fallen(new)]):
                 earlier = [self._wrong] if len(self._wrong) else []
                 self._wrong = pd.concat([*earlier, hits[self._wrong.columns]])
         rows = pd.concat(parts).set_index("index", drop=False).loc[self._indices]

@@ -3,22 +3,34 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from harness import __version__
 from harness.core.adapter import resize
-from harness.core.registry import THREATS
+from harness.core.goal import Goal
 from harness.core.storage import digest
 from harness.data.splits import Indices, Split, array_hash
+from harness.engine.guarding import is_plugin
 from harness.engine.work import Work
 from harness.planning.plan import ModelPlan, Step
-from harness.records.schema import CALIBRATION, OOD
+from harness.records.schema import CALIBRATION, NO_THREAT, OOD
 from harness.subjects.subject import Subject
+from harness.subjects.targets import translated
 
 _EXAMPLE_SHARES = (0.1, 0.2, 0.3, 0.5, 1.0)
 _SAMPLED_IMAGES = 8
+
+
+class Pass(NamedTuple):
+    """What all slices of one attack, or of one clean pass, have in common."""
+
+    subject: Subject
+    threat: str
+    name: str
 
 
 @dataclass(eq=False)
@@ -28,7 +40,7 @@ class Item:
     plan: ModelPlan
     name: str
     step: Step | None
-    """None for images that are not attacked."""
+    """None for images that are not attacked. Their records serve every threat."""
     split: str
     source: Split
     start: int
@@ -43,9 +55,13 @@ class Item:
         return self.plan.subject
 
     @property
+    def of_pass(self) -> Pass:
+        return Pass(self.subject, self.plan.threat.name if self.step else NO_THREAT, self.name)
+
+    @property
     def needs_replay(self) -> bool:
         """Whether users' code decides what the attack does."""
-        own_threat = not THREATS.choose(self.plan.protocol.threat.name).entry.is_built_in
+        own_threat = is_plugin(self.plan.threat)
         return self.step is not None and (own_threat or not self.step.attack.is_built_in)
 
     def sample(self) -> "Item":
@@ -54,7 +70,7 @@ class Item:
 
     @property
     def budgets(self) -> tuple[float, ...]:
-        return self.plan.protocol.budgets if self.step else (0.0,)
+        return self.plan.sweep.budgets if self.step else (0.0,)
 
     @property
     def has_examples(self) -> bool:
@@ -70,18 +86,25 @@ class Item:
         return self.plan.group.surrogate if transfers else None
 
     @property
+    def is_targeted(self) -> bool:
+        """The clean pass holds the targets too, for the analysis."""
+        aims = self.plan.threat.adversarial if self.step else self.name not in (CALIBRATION, OOD)
+        return aims and self.subject.settings.target is not None
+
+    @property
     def key(self) -> str:
         subject, protocol, info = self.subject, self.plan.protocol, self.plan.protocol.data.info
         return digest(
             __version__,
             (subject.fingerprint, subject.revision, subject.signals, subject.settings.seed),
             (subject.past_boundary, subject.diagnosis.random, subject.diagnosis.gradients_mislead),
-            subject.settings.no_detection,
+            (subject.settings.no_detection, subject.model.draws),
+            self.is_targeted and subject.settings.target,
             (info.name, info.mean, info.std, self.split, self.source.fingerprint),
             array_hash(self.indices),
-            (self.name, self.step and (self.step.attack.identity, protocol.threat_identity)),
+            (self.name, self.step and (self.step.attack.identity, self.plan.sweep.threat_identity)),
             (dict(self.limits), self.after),
-            (protocol.units, protocol.threat.name),
+            (protocol.units, self.of_pass.threat),
             self.surrogate and (self.surrogate.fingerprint, self.surrogate.revision),
         )
 
@@ -89,12 +112,13 @@ class Item:
         subject, protocol, surrogate = self.subject, self.plan.protocol, self.surrogate
         if self.name == OOD:
             images = _conform(images, subject.view(protocol.data.test).shape)
-            labels = images.new_full((len(images),), -1).long()
+            goal = Goal(images.new_full((len(images),), -1).long())
         else:
-            labels = subject.labels(self.source, self.indices)
+            goal = self._goal(subject)
         return Work(
             dataset=protocol.data.info,
             model=subject.name,
+            threat=self.plan.threat.name,
             attack=self.name,
             split=self.split,
             budgets=budgets,
@@ -102,15 +126,13 @@ class Item:
             seed=subject.settings.seed,
             indices=self.indices,
             images=images,
-            labels=labels,
+            goal=goal,
             with_signals=bool(subject.signals),
             with_baselines=not subject.settings.no_detection,
             past_boundary=subject.past_boundary,
             never_give_up=subject.diagnosis.gradients_mislead,
             limits=self.limits,
-            surrogate=(surrogate.name, surrogate.labels(self.source, self.indices))
-            if surrogate
-            else None,
+            surrogate=(surrogate.name, self._goal(surrogate)) if surrogate else None,
             example_budgets=_example_budgets(budgets) if self.has_examples else (),
             save_images=self.saves_images,
             draws=subject.model.draws,
@@ -118,6 +140,14 @@ class Item:
             minimises=bool(self.step and self.step.attack.traits.minimises),
             is_sample=self.is_sample,
         )
+
+    def _goal(self, model: Subject) -> Goal:
+        """In the outputs of this model, which is the subject or its surrogate."""
+        labels = model.labels(self.source, self.indices)
+        targets = self.subject.targets(self.source, self.indices) if self.is_targeted else None
+        if targets is not None and model is not self.subject:
+            targets = translated(targets, self.subject.classes, model.classes, labels.numpy())
+        return Goal(labels, None if targets is None else torch.from_numpy(targets))
 
 
 def unattacked_items(plan: ModelPlan) -> Iterator[Item]:

@@ -1,5 +1,7 @@
 """The judge: it makes a proposal legal, and asks the model. No attack reports its own success."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from harness.core.adapter import Prediction
@@ -54,6 +56,10 @@ def judge(
     elif rows is not None:
         images, rows = images[rows], None
     prediction = model.predict(images) if with_signals else Prediction(model.logits(images))
+    if model.draws > 1 and model.detectors and with_signals:
+        # Their passes use up draws, which must not change the verdict.
+        plain = replace(model, detectors={}, signals=None)
+        prediction = Prediction(judge(plain, images, seed, True).logits, prediction.signals)
     if rows is None:
         return prediction
     signals = {name: values[rows] for name, values in prediction.signals.items()}

@@ -18,14 +18,17 @@ from torch import Tensor
 from harness.core.adapter import Prediction
 from harness.core.attack import Attack, AttackTask
 from harness.core.frozen_model import FrozenModel
+from harness.core.goal import Goal
 from harness.core.losses import predicted
 from harness.core.repeatability import generator_states
 from harness.core.tally import Tally
+from harness.core.tensors import pick
 from harness.core.threat import Ball, Legal
 from harness.engine.fallen import Fallen
 from harness.engine.guarding import is_plugin, require_true_radii
 from harness.engine.judging import doubt, judge, realized
 from harness.engine.proposing import Proposed, Task, proposals
+from harness.engine.saving import predictions_once_saved
 from harness.engine.watching import observe
 from harness.engine.work import Columns, SharedObjects, Work, WorkResult
 from harness.records import saved_images
@@ -34,11 +37,14 @@ from harness.records.manifest import Observed
 from harness.records.schema import (
     INPUT_ENERGY,
     MAX_SOFTMAX,
+    NO_THREAT,
     OBSERVED,
+    TARGET,
     Array,
     signal_column,
 )
 from harness.subjects.behaviour import sketch
+from harness.toolkit import PixelSet
 
 _EXAMPLES = 6
 
@@ -60,7 +66,7 @@ def perform(
         with saved_images.writing(file, (len(work.budgets), *work.images.shape), others) as kept:
             recorder.kept = kept
             result = recorder.record_all(attack)
-            others |= recorder.kept_proposals
+            others |= recorder.kept_beside
         on_error.pop_all()
     file.seek(0)
     return replace(result, images=file)
@@ -72,8 +78,8 @@ class _Recorder:
     task: Task
     kept: IO[bytes] | None = None
     """Where the judged images go, if they are saved."""
-    kept_proposals: dict[str, Array] = field(default_factory=dict)
-    """Unless the threat is a ball, only these can show later that the images are legal."""
+    kept_beside: dict[str, Array] = field(default_factory=dict)
+    """The other arrays of that file."""
     _examples: list[Columns] = field(default_factory=list)
     _last: tuple[Tensor, Tensor] | None = None
     _drew: bool = False
@@ -88,7 +94,8 @@ class _Recorder:
             by_budget.append(fallen.complete(proposed.eps, own) if fallen else own or {})
         observed = observe(task.model, self._ask, self._last, drew=self._drew)
         examples = _npz(self._examples, index=work.indices[:_EXAMPLES])
-        return WorkResult(_parquet(work, task.threat.name, by_budget, observed), examples)
+        threat = work.threat if attack else NO_THREAT
+        return WorkResult(_parquet(work, threat, by_budget, observed), examples)
 
     def _record(self, proposed: Proposed, attack: Attack | None) -> Columns | None:
         """The rows of the images that were attacked at one budget, if there were any."""
@@ -105,12 +112,13 @@ class _Recorder:
         places = slice(None) if rows is None else rows.cpu().numpy()
         radius, late = (proposal.radius, proposal.late) if proposal else (None, None)
         if radius is not None and is_plugin(attack) and task.model.draws == 1:
-            is_wrong = predicted(prediction.logits) != task.labels[places]
-            require_true_radii(radius, eps, legal.size, is_wrong)
+            goal = task.goal if rows is None else task.goal[rows]
+            require_true_radii(radius, eps, legal.size, goal.is_met(predicted(prediction.logits)))
         columns = {
             "eps": np.full(count, eps),
             "index": work.indices[places],
-            "label": work.labels.numpy()[places],
+            "label": work.goal.labels.numpy()[places],
+            **({} if work.goal.targets is None else {TARGET: work.goal.targets.numpy()[places]}),
             "prediction": predicted(prediction.logits),
             "perturbation": legal.size,
             "radius": np.full(count, np.nan, np.float32) if radius is None else radius,
@@ -124,14 +132,19 @@ class _Recorder:
         return columns
 
     def _keep(self, images: Tensor, proposed: Proposed) -> None:
-        eps, _, proposal = proposed
+        eps, rows, proposal = proposed
         if eps in self.work.example_budgets:
             self._examples.append(_example(self.task.model, images[:_EXAMPLES], eps))
-        if self.kept:
-            self.kept.write(images.contiguous().cpu().numpy().data)
-            if proposal and not isinstance(self.task.threat, Ball):
-                name = saved_images.proposals_name(self.work.budgets.index(eps))
-                self.kept_proposals[name] = _to_numpy(proposal.images)
+        if not self.kept:
+            return
+        self.kept.write(images.contiguous().cpu().numpy().data)
+        place, threat = self.work.budgets.index(eps), self.task.threat
+        # Unless the proposals are the images, only they can show later that the images are legal.
+        if proposal and not isinstance(threat, Ball | PixelSet):
+            self.kept_beside[saved_images.proposals_name(place)] = _to_numpy(proposal.images)
+        if proposal and threat.adversarial:
+            saved = predictions_once_saved(self.task.model, images, self.work.seed, rows)
+            self.kept_beside |= {saved_images.verdicts_name(k, place): v for k, v in saved.items()}
 
     def _ask(self, images: Tensor) -> Tensor:
         return judge(self.task.model, images, self.work.seed, self.work.with_signals).logits
@@ -143,7 +156,12 @@ def _legal(task: Task, proposed: Proposed) -> Legal:
     if proposal is None:
         nothing = clean.new_zeros(len(clean))
         return Legal(clean, nothing, nothing.bool())
-    return realized(task.threat, clean, proposal.images, eps)
+    legal = realized(task.threat, clean, proposal.images, eps)
+    if task.targets is None:
+        return legal
+    # An image of the target's own class has nothing to be attacked for.
+    aimed = (task.targets != task.labels)[slice(None) if rows is None else rows]
+    return Legal(pick(aimed, legal.images, clean), legal.size * aimed, legal.repaired & aimed)
 
 
 def _sample(task: Task, by_budget: Iterator[Proposed]) -> Evidence:
@@ -154,22 +172,29 @@ def _sample(task: Task, by_budget: Iterator[Proposed]) -> Evidence:
 
 def _task(work: Work, shared: SharedObjects, device: torch.device) -> Task:
     name = work.dataset.name
+    labels, targets = _on(device, work.goal)
     task = AttackTask(
         shared.models[name, work.model],
         work.images.to(device),
-        work.labels.to(device),
-        shared.threats[name],
+        labels,
+        shared.threats[name, work.threat],
         work.indices,
         work.seed,
         work.past_boundary,
         work.never_give_up,
         work.limits,
+        targets=targets,
     )
     if work.surrogate is None:
         return task
-    model, labels = work.surrogate
-    source = replace(task, model=shared.models[name, model], labels=labels.to(device))
+    model, goal = work.surrogate
+    labels, targets = _on(device, goal)
+    source = replace(task, model=shared.models[name, model], labels=labels, targets=targets)
     return replace(task, surrogate=source)
+
+
+def _on(device: torch.device, goal: Goal) -> tuple[Tensor, Tensor | None]:
+    return goal.labels.to(device), None if goal.targets is None else goal.targets.to(device)
 
 
 def _signals(prediction: Prediction, images: Tensor, work: Work) -> Columns:

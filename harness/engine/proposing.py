@@ -80,11 +80,15 @@ def _checked(proposal: object, count: int) -> Proposal:
 def _own_copy(task: Task, rows: Tensor | None) -> Task:
     """So that an attack that works in place cannot move the point that it is measured from."""
     if rows is None:
-        return replace(task, images=task.images.clone(), labels=task.labels.clone())
+        targets = None if task.targets is None else task.targets.clone()
+        return replace(
+            task, images=task.images.clone(), labels=task.labels.clone(), targets=targets
+        )
     return replace(
         task,
         images=task.images[rows],
         labels=task.labels[rows],
+        targets=task.goal[rows].targets,
         indices=task.indices[rows.cpu().numpy()],
         surrogate=task.surrogate and _own_copy(task.surrogate, rows),
     )

@@ -17,7 +17,7 @@ from harness.data.splits import array_hash
 from harness.engine.dispatch import Dispatcher, Pending
 from harness.engine.items import Item, unattacked_items
 from harness.engine.work import WorkResult
-from harness.planning.plan import ModelPlan
+from harness.planning.plan import ModelPlan, one_for_each_model
 from harness.planning.protocol import Protocol
 from harness.records.evidence import Evidence, agrees
 from harness.records.folder import RunFolder
@@ -66,7 +66,7 @@ class StoredWork:
     def replay_clean_passes(self, plans: Sequence[ModelPlan], dispatcher: Dispatcher) -> None:
         pending = [
             Pending(item, item.budgets)
-            for plan in plans
+            for plan in one_for_each_model(plans)
             if not plan.subject.built.source.is_built_in
             for item in unattacked_items(plan)
             if item.name == CLEAN and self.holds(item)
@@ -83,7 +83,7 @@ class StoredWork:
         """Discard the records of users' attacks that changed. Returns the samples still wanted."""
 
         def slices(sample: Item) -> list[Item]:
-            return [i for i in items if (i.subject, i.name) == (sample.subject, sample.name)]
+            return [i for i in items if i.of_pass == sample.of_pass]
 
         samples = [item.sample() for item in items if item.start == 0 and item.needs_replay]
         earlier = {
@@ -98,14 +98,14 @@ class StoredWork:
             if agrees(earlier[sample], result.evidence or {})
         ]
         for sample in earlier:
-            if sample not in confirmed and (sample.subject, sample.name) not in dispatcher.failed:
+            if sample not in confirmed and sample.of_pass not in dispatcher.failed:
                 reason = f"{sample.name} does not repeat what it did on {sample.subject.name}"
                 self._discard(slices(sample), reason)
         return [sample for sample in samples if sample not in confirmed]
 
     def replay_model(self, subject: Subject, protocol: Protocol) -> None:
         if not subject.built.source.is_built_in and self._restore(subject):
-            subject.examine(protocol.threat, random=True)
+            subject.examine(protocol.threats, random=True)
 
     def _restore(self, subject: Subject) -> bool:
         """Give it its stored revision if it behaves as before. True if it was found random then."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 
@@ -11,14 +12,14 @@ from harness.core.storage import file_digest
 from harness.engine.describe import attack_entry, model_entry
 from harness.engine.dispatch import Dispatcher, Pending
 from harness.engine.executors import open_executor
-from harness.engine.items import Item, attack_items, unattacked_items
+from harness.engine.items import Item, Pass, attack_items, unattacked_items
 from harness.engine.reuse import StoredWork
 from harness.engine.work import SharedObjects
-from harness.planning.plan import ModelPlan, Plan, PlannedStage, plan_model
+from harness.planning.plan import ModelPlan, Plan, PlannedStage, one_for_each_model, plan_model
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest, ModelEntry
 from harness.records.model_records import records_of
-from harness.records.schema import CALIBRATION, CLEAN
+from harness.records.schema import CALIBRATION, CLEAN, NO_THREAT
 from harness.records.thresholds import calibrate
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
@@ -26,7 +27,7 @@ from harness.subjects.subject import Subject
 
 @dataclass
 class _Progress:
-    """How far one model has got."""
+    """How far one model has got under one threat."""
 
     plan: ModelPlan
     entry: ModelEntry
@@ -48,7 +49,7 @@ def run_plan(plan: Plan, stored: StoredWork, manifest: Manifest, journal: Journa
         {(g.protocol.name, s.name): s.model for g in groups for s in g.everyone},
         {step.attack.name: step.attack.attack for model in plan.models for step in model.steps}
         | {attack.name: attack.attack for attack in inputs.attacks.values()},
-        {group.protocol.name: group.protocol.threat for group in groups},
+        {(g.protocol.name, threat.name): threat for g in groups for threat in g.protocol.threats},
     )
     with open_executor(inputs.settings, shared, inputs.device, stored.folder.path) as executor:
         dispatcher = Dispatcher(executor, stored.folder, journal)
@@ -62,21 +63,35 @@ class _Runner:
         self.plan, self.stored, self.manifest, self.dispatcher = plan, stored, manifest, dispatcher
         self.folder: RunFolder = stored.folder
         self.journal = dispatcher.journal
-        self.progress: dict[Subject, _Progress] = {}
+        self.progress: dict[Subject, dict[str, _Progress]] = {}
 
     def run(self) -> None:
         self.stored.replay_clean_passes(self.plan.models, self.dispatcher)
         plans: Sequence[ModelPlan] = self.plan.models
         while plans:
             models = [_Progress(plan, model_entry(plan)) for plan in plans]
-            self.progress |= {model.plan.subject: model for model in models}
-            self._run_stages(models)
-            plans = [self._averaged(model.plan) for model in models if model.turned_out_random]
-        self._finish([model for model in self.progress.values() if self._has_clean(model)])
+            self.progress |= {plan.subject: {} for plan in plans}
+            for model in models:
+                self.progress[model.plan.subject][model.entry.threat] = model
+            self._run_threats(models)
+            random = [plan for plan in plans if self._turned_out_random(plan.subject)]
+            plans = self._averaged(random)
+        every = (model for models in self.progress.values() for model in models.values())
+        self._finish([*filter(self._has_clean, every)])
 
-    def _run_stages(self, models: Sequence[_Progress]) -> None:
-        self._run_items("Clean images", [i for m in models for i in unattacked_items(m.plan)])
-        for at, stages in enumerate(zip(*(model.plan.stages for model in models), strict=True)):
+    def _run_threats(self, models: Sequence[_Progress]) -> None:
+        firsts = one_for_each_model([model.plan for model in models])
+        self._run_items("Clean images", [item for p in firsts for item in unattacked_items(p)])
+        for name, threat in self.manifest.threats.items():
+            own = [model for model in models if model.entry.threat == name]
+            self._run_stages(own, "Attacks" if threat.adversarial else "Images", self._under(name))
+
+    def _under(self, threat: str) -> str:
+        return f" under {threat}" if self.journal.names_threats else ""
+
+    def _run_stages(self, models: Sequence[_Progress], first_title: str, under: str) -> None:
+        is_first = True
+        for stages in zip(*(model.plan.stages for model in models), strict=True):
             items = [
                 item
                 for model, stage in zip(models, stages, strict=True)
@@ -86,19 +101,32 @@ class _Runner:
             title = " and ".join(dict.fromkeys(item.name.partition(":")[0] for item in items))
             # Slice by slice, so that its images and its surrogate gradient serve every model.
             items.sort(key=lambda item: (item.plan.protocol.name, item.start))
-            self._run_items(f"Further attacks ({title})" if at else "Attacks", items)
+            self._run_items(
+                (first_title if is_first else f"Further attacks ({title})") + under, items
+            )
+            is_first = is_first and not items
 
-    def _averaged(self, plan: ModelPlan) -> ModelPlan:
-        """A model that turns out to be random starts again, with a plan that suits it."""
-        plan.subject.examine(plan.protocol.threat, random=True)
-        self.stored.remember(plan.subject, random=True)
-        return plan_model(self.plan.inputs, plan.group, plan.subject)
+    def _turned_out_random(self, subject: Subject) -> bool:
+        return any(model.turned_out_random for model in self.progress[subject].values())
+
+    def _averaged(self, plans: Sequence[ModelPlan]) -> list[ModelPlan]:
+        """A model that turns out to be random starts again, with plans that suit it."""
+        for plan in one_for_each_model(plans):
+            plan.subject.examine(plan.protocol.threats, random=True)
+            self.stored.remember(plan.subject, random=True)
+        return [plan_model(self.plan.inputs, p.group, p.subject, p.sweep) for p in plans]
+
+    def _served_by(self, item: Item) -> list[_Progress]:
+        models = self.progress[item.subject]
+        return [models[item.plan.threat.name]] if item.step else [*models.values()]
 
     def _has_clean(self, model: _Progress) -> bool:
-        return (model.plan.subject, CLEAN) not in self.dispatcher.failed
+        return Pass(model.plan.subject, NO_THREAT, CLEAN) not in self.dispatcher.failed
 
     def _is_due(self, model: _Progress, stage: PlannedStage) -> bool:
-        if not (stage.steps and self._has_clean(model)) or model.turned_out_random:
+        if not (stage.steps and self._has_clean(model)) or self._turned_out_random(
+            model.plan.subject
+        ):
             return False
         if stage.when is None:
             return True
@@ -106,7 +134,8 @@ class _Runner:
             return False
         reason = stage.when.reason.format(model=model.entry.model)
         added = " and ".join(step.attack.name for step in stage.steps)
-        self.journal.note(f"On {model.entry.dataset}, {reason}, so the run added {added}.")
+        under = self._under(model.entry.threat)
+        self.journal.note(f"On {model.entry.dataset}{under}, {reason}, so the run added {added}.")
         return True
 
     def _items(self, model: _Progress, stage: PlannedStage) -> Iterator[Item]:
@@ -131,21 +160,21 @@ class _Runner:
                 evidence = result.evidence | {"eps": np.array(item.budgets)}
                 self.folder.save_evidence(item.key, evidence)
         for item in (item for item in items if item.start == 0):
-            model = self.progress[item.subject]
-            if (item.subject, item.name) in self.dispatcher.failed:
-                model.entry.attacks.pop(item.name, None)
-            elif item.step:
-                model.revisions[item.name] = self.stored.revision_of(item)
+            for model in self._served_by(item):
+                if item.of_pass in self.dispatcher.failed:
+                    model.entry.attacks.pop(item.name, None)
+                elif item.step:
+                    model.revisions[item.name] = self.stored.revision_of(item)
 
     def _pending(self, title: str, items: list[Item]) -> list[Pending]:
         """List what is stored, and return the rest."""
         wanted = self.stored.replay_attacks(items, self.dispatcher)
-        samples = {(sample.subject, sample.name): sample for sample in wanted}
+        samples = {sample.of_pass: sample for sample in wanted}
         pending, reused = [], 0
         for item in items:
             stems, missing = self.stored.usable(item)
             self._list(item, stems)
-            if sample := samples.pop((item.subject, item.name), None):
+            if sample := samples.pop(item.of_pass, None):
                 pending.append(Pending(sample, sample.budgets))
             if missing:
                 pending.append(Pending(item, missing, self._earlier_files(item)))
@@ -155,14 +184,15 @@ class _Runner:
         return pending
 
     def _earlier_files(self, item: Item) -> list[str]:
-        files = self.progress[item.subject].files
+        files = self._served_by(item)[0].files
         names = () if item.after is None else (CLEAN, *item.after, item.name)
         return [stem for name in names for stem in files.get((name, item.start), [])]
 
     def _list(self, item: Item, stems: Sequence[str]) -> None:
-        model = self.progress[item.subject]
-        for stem in stems:
-            entry = model.entry.attacks.setdefault(item.name, attack_entry(item))
+        for model, stem in product(self._served_by(item), stems):
+            entry = model.entry.attacks.setdefault(
+                item.name, attack_entry(item, model.entry.threat)
+            )
             entry.files.append(stem)
             entry.observed += self.folder.observed(stem)
             model.files.setdefault((item.name, item.start), []).append(stem)
@@ -183,20 +213,23 @@ class _Runner:
         self.manifest.entries = entries
 
     def _completed_entry(self, model: _Progress) -> ModelEntry:
-        plan, entry, requested = model.plan, model.entry, self.plan.inputs.requested
-        for attack in requested:
+        plan, entry, inputs = model.plan, model.entry, self.plan.inputs
+        for attack in inputs.requested_under(plan.threat):
             if attack.traits.uses("surrogate") and plan.group.surrogate_failed:
-                self.dispatcher.fail(plan, attack.name, ModelError("its surrogate failed."))
+                lost = Pass(plan.subject, entry.threat, attack.name)
+                self.dispatcher.fail(lost, ModelError("its surrogate failed."))
         entry.not_applied = [
             name
-            for name in (attack.name for attack in requested)
-            if name not in entry.attacks and (plan.subject, name) not in self.dispatcher.failed
+            for name in (attack.name for attack in inputs.requested)
+            if name not in entry.attacks
+            and Pass(plan.subject, entry.threat, name) not in self.dispatcher.failed
         ]
         # The order in which items finished must not show.
         order = [*sorted(plan.protocol.unattacked), *model.revisions]
         entry.attacks = {name: entry.attacks[name] for name in order if name in entry.attacks}
         for each in entry.attacks.values():
             each.files.sort()
-        if any(each.observed.batch_dependent for each in entry.attacks.values()):
+        entries = (each.entry for each in self.progress[plan.subject].values())
+        if any(each.observed.batch_dependent for e in entries for each in e.attacks.values()):
             entry.diagnosis = replace(entry.diagnosis, batch_dependent=True)
         return entry

@@ -1,6 +1,6 @@
 """Whether a folder holds the run that is asked for, or one that this run extends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from harness.config.files import read_config
 from harness.config.settings import Settings, flag
@@ -11,19 +11,19 @@ from harness.records.manifest import (
     Manifest,
 )
 
-_MUST_MATCH = ("quick", "epochs", "no_detection")
+_MUST_MATCH = ("quick", "epochs", "no_detection", "target", "full_budget", "draws", "detectors")
 
 
 def require_same_run(folder: RunFolder, new: Manifest) -> None:
-    """A run may gain data sets, models, attacks and budgets. Any other change is another run."""
+    """A run may gain data sets, models, threats, attacks and budgets, and nothing else."""
     old = folder.earlier_manifest()
     if not folder.stems_by_key():
         return
     differences = _differences(old, new) if old else _differences_from_config(folder, new)
-    if listed := "; ".join(differences):
+    if listed := "; ".join(dict.fromkeys(differences)):
         raise InputError(
             f"{folder.path} holds a different run: {listed}. Give --out another folder. "
-            "To extend that run, repeat its command with more models, attacks or budgets."
+            "To extend that run, repeat its command with more models, threats, attacks or budgets."
         )
 
 
@@ -34,10 +34,11 @@ def _differences_from_config(folder: RunFolder, new: Manifest) -> Iterator[str]:
     except InputError:
         return
     now = Settings.read(new.settings)
-    if canonical_name(old.threat) != canonical_name(now.threat):
-        yield _threat_was(old.threat, old.threats)
-    if lost_budgets := sorted(set(old.budgets) - set(now.budgets)):
-        yield f"its --eps also has {short_list(lost_budgets)}"
+    before, after = _budgets_by_threat(old), _budgets_by_threat(now)
+    if before.keys() - after.keys():
+        yield _threats_were([name for name, _ in old.asked_threats], old.threats)
+    elif lost_budgets := sorted(eps for name in before for eps in before[name] - after[name]):
+        yield f"its {'--threats' if old.threats else '--eps'} also has {short_list(lost_budgets)}"
     for name in ("eps_units", "seed", "samples", *_MUST_MATCH):
         if getattr(old, name) != getattr(now, name):
             yield f"its {flag(name)} is {getattr(old, name) or 'not set'}"
@@ -46,19 +47,32 @@ def _differences_from_config(folder: RunFolder, new: Manifest) -> Iterator[str]:
             yield f"its {flag(name)} also has {short_list(sorted(lost))}"
 
 
-def _threat_was(name: str, by_threats: object) -> str:
-    return f"its {'--threats' if by_threats else '--norm'} is {name}"
+def _budgets_by_threat(settings: Settings) -> dict[str, set[float]]:
+    budgets: dict[str, set[float]] = {}
+    for name, given in settings.asked_threats:
+        budgets.setdefault(canonical_name(name), set()).update(given)
+    return budgets
+
+
+def _threats_were(names: Iterable[str], by_threats: object) -> str:
+    return f"its {'--threats' if by_threats else '--norm'} is {short_list(names, 8)}"
+
+
+def _as_text(value: object) -> str:
+    return " ".join(value) if isinstance(value, list | tuple) else str(value)
 
 
 def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
-    if old.norm != new.norm:
-        yield _threat_was(old.norm, old.settings.get("threats"))
+    if old.threats.keys() - new.threats.keys():
+        names = dict.fromkeys(each.group or name for name, each in old.threats.items())
+        yield _threats_were(names, old.settings.get("threats"))
     for name in ("eps_units", "seed"):
         if getattr(old, name) != getattr(new, name):
             yield f"its {flag(name)} is {getattr(old, name)}"
     for name in _MUST_MATCH:
-        if old.settings.get(name) != new.settings.get(name):
-            yield f"its {flag(name)} is {old.settings.get(name, 'not set')}"
+        before, after = (_as_text(each.settings.get(name, "not set")) for each in (old, new))
+        if before != after:
+            yield f"its {flag(name)} is {before}"
     for name in ("surrogate", "ood"):
         if old.settings.get(name, new.settings.get(name)) != new.settings.get(name):
             yield f"its {flag(name)} is {old.settings[name]}"
@@ -74,11 +88,14 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     yield from (
         f"it also has the {kind} {short_list(sorted(n))}" for kind, n in dropped.items() if n
     )
-    for before in old.datasets:
-        if now := datasets.get(before.name):
-            if before.hash != now.hash:
-                yield f"its {before.name} images or labels differ"
-            if before.evaluated != now.evaluated:
-                yield f"it evaluates {before.evaluated:,} images"
-            if lost := sorted(set(before.budgets) - set(now.budgets)):
-                yield f"it also has the budgets {short_list(f'{eps:.4g}' for eps in lost)}"
+    sweeps = {(dataset.name, dataset.threat): dataset for dataset in new.datasets}
+    for data in old.datasets:
+        if now := datasets.get(data.name):
+            if data.hash != now.hash:
+                yield f"its {data.name} images or labels differ"
+            if data.evaluated != now.evaluated:
+                yield f"it evaluates {data.evaluated:,} images"
+        kept = sweeps.get((data.name, data.threat), data).budgets
+        if lost := sorted(set(data.budgets) - set(kept)):
+            of = f" of {data.threat}" * (len(old.threats) > 1)
+            yield f"it also has the budgets {short_list(f'{eps:.4g}' for eps in lost)}{of}"

@@ -1,6 +1,6 @@
 """`verify`: replaying saved images. It needs the model, but not the data, and trains nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,18 +20,19 @@ from harness.core.repeatability import DRAWS
 from harness.core.storage import file_digest
 from harness.core.threat import Ball, Threat
 from harness.engine.judging import doubt, judge, realized
-from harness.planning.threats import in_units_of, make_threat
+from harness.planning.threats import asked_threats, in_units_of
 from harness.records import saved_images
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import ModelRecords, each_model
+from harness.records.model_records import ModelRecords, by_model, each_model
 from harness.records.schema import CARRIED, MAX_SOFTMAX, signal_column
 from harness.runtime.crashes import watched
 from harness.runtime.environment import choose_device
 from harness.runtime.plugins import load_plugins
 from harness.subjects.building import Source, build_adapter, named_source
 from harness.subjects.feeding import find_feeding
+from harness.toolkit import PixelSet
 from harness.training import cache
 
 _CONFIDENCE_ROUNDING = 0.01
@@ -70,8 +71,9 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
     }
     everyone = [*manifest.models, recorded.surrogate or "cnn"]
     keys = for_each_name("weights_key", given.weights_key or recorded.weights_key, everyone)
-    for model in each_model(folder):
-        entry = model.entry
+    threats = {each.threat.name: each.threat for each in asked_threats(recorded)}
+    for models in by_model(each_model(folder)):
+        entry = models[0].entry
         if entry.model not in sources:
             continue
         weights = files.get(canonical_name(entry.model))
@@ -87,8 +89,9 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
         )
         verdicts: list[tuple[bool, str]] = []
         title = f"{entry.model} on {entry.dataset}"
+        replay = _verdicts(source, models, threats, manifest, given)
         try:
-            watched((title,), partial(verdicts.extend, _verdicts(source, model, manifest, given)))
+            watched((title,), partial(verdicts.extend, replay))
         except InputError:
             raise
         except Exception as error:
@@ -97,19 +100,28 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
 
 
 def _verdicts(
-    source: Source, model: ModelRecords, manifest: Manifest, given: Settings
+    source: Source,
+    models: Sequence[ModelRecords],
+    threats: Mapping[str, Threat],
+    manifest: Manifest,
+    given: Settings,
 ) -> Iterator[tuple[bool, str]]:
-    frozen = _frozen(source, model, manifest, given)
-    if cache.state_hash(frozen.adapter.state_dict()) != model.entry.weights_hash:
+    frozen = _frozen(source, models[0], manifest, given)
+    if cache.state_hash(frozen.adapter.state_dict()) != models[0].entry.weights_hash:
         yield False, ": these weights are not the ones that the run used."
         return
-    for attack in model.attacks:
-        stems, count = model.entry.attacks[attack].files, model.correct(attack).size
-        if model.is_cumulative(attack):
-            count -= int(model.records(attack)[CARRIED].sum())
-        faults = [f for stem in stems for f in _faults(model, stem, frozen, manifest, given)]
-        fine = f"{count:,} images are within budget and give the recorded predictions."
-        yield not faults, f", {attack}: {' '.join(faults[:3]) or fine}"
+    for model in models:
+        threat = threats[model.entry.threat]
+        if manifest.eps_units == "normalized":
+            threat = in_units_of(threat, tuple(model.dataset.std))
+        under = f" under {threat.name}" * (len(threats) > 1)
+        for attack in model.attacks:
+            stems, count = model.entry.attacks[attack].files, model.correct(attack).size
+            if model.is_cumulative(attack):
+                count -= int(model.records(attack)[CARRIED].sum())
+            faults = [f for s in stems for f in _faults(model, threat, s, frozen, manifest, given)]
+            fine = f"{count:,} images are within budget and give the recorded predictions."
+            yield not faults, f", {attack}{under}: {' '.join(faults[:3]) or fine}"
 
 
 def _frozen(
@@ -124,19 +136,23 @@ def _frozen(
     grey = torch.full((2, shape[0], *size), 0.5, device=choose_device(given.device))
     batch_size = given.batch_size or manifest.settings.get("batch_size")
     frozen = find_feeding(source.name, adapter, grey, batch_size).model
-    return replace(frozen, output=seen.output, draws=DRAWS if seen.random else 1)  # type: ignore[arg-type]
+    draws = manifest.settings.get("draws", DRAWS) if seen.random else 1
+    return replace(frozen, output=seen.output, draws=draws)  # type: ignore[arg-type]
 
 
 def _faults(
-    model: ModelRecords, stem: str, frozen: FrozenModel, manifest: Manifest, given: Settings
+    model: ModelRecords,
+    threat: Threat,
+    stem: str,
+    frozen: FrozenModel,
+    manifest: Manifest,
+    given: Settings,
 ) -> Iterator[str]:
     path, device = model.folder.adversarial(stem), choose_device(given.device)
     if not path.is_file() or file_digest(path) != manifest.adversarial.get(stem):
         yield f"{path.name} is missing, or was changed after the run."
         return
-    threat, records = make_threat(model.entry.threat), model.folder.read([stem]).set_index("index")
-    if manifest.eps_units == "normalized":
-        threat = in_units_of(threat, tuple(model.dataset.std))
+    records = model.folder.read([stem]).set_index("index")
     with np.load(path) as file:
         budgets, index, clean = file["eps"].tolist(), file["index"], torch.from_numpy(file["clean"])
         names = [saved_images.proposals_name(at) for at in range(len(budgets))]
@@ -170,10 +186,14 @@ def _faults(
 def _is_legal(
     threat: Threat, clean: Tensor, images: Tensor, proposal: Tensor | None, eps: float
 ) -> bool:
-    if isinstance(threat, Ball):
+    if isinstance(threat, Ball | PixelSet):
         return not realized(threat, clean, images, eps).repaired.any()
     expected = clean if proposal is None else realized(threat, clean, proposal, eps).images
-    return torch.allclose(images, expected, atol=_ROUNDING)
+    # Under --target, the images of that class stay as they are.
+    as_proposed, as_clean = (
+        (images - each).abs().flatten(1).amax(1) <= _ROUNDING for each in (expected, clean)
+    )
+    return bool((as_proposed | (as_clean & threat.adversarial)).all())
 
 
 def _mismatches(logits: Tensor, recorded: pd.DataFrame) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from harness.core.attack import Attack
 from harness.core.frozen_model import FrozenModel
+from harness.core.goal import Goal
 from harness.core.info import DatasetInfo
 from harness.core.threat import Threat
 from harness.data.splits import Indices
@@ -26,16 +27,17 @@ class SharedObjects:
     models: Mapping[tuple[str, str], FrozenModel]
     """By data set and model."""
     attacks: Mapping[str, Attack]
-    threats: Mapping[str, Threat]
-    """By data set."""
+    threats: Mapping[tuple[str, str], Threat]
+    """By data set and name."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """One model, one attack and one slice of images, with everything loaded."""
+    """One model, one threat, one attack and one slice of images, with everything loaded."""
 
     dataset: DatasetInfo
     model: str
+    threat: str
     attack: str
     split: str
     budgets: tuple[float, ...]
@@ -43,18 +45,18 @@ class Work:
     seed: int
     indices: Indices
     images: Tensor
-    labels: Tensor
+    goal: Goal
     with_signals: bool
     with_baselines: bool
     past_boundary: bool
     never_give_up: bool
     limits: Mapping[str, float]
-    surrogate: tuple[str, Tensor] | None
+    surrogate: tuple[str, Goal] | None
     example_budgets: tuple[float, ...]
     save_images: bool
     draws: int
     fallen: pd.DataFrame | None
-    """For a cumulative attack: the earlier records in which one of these images is wrong."""
+    """For a cumulative attack: the earlier records in which one of these images has fallen."""
     minimises: bool
     is_sample: bool
     """Return only evidence of what the attack does, and no records."""

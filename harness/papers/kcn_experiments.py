@@ -102,7 +102,7 @@ class Experiment:
         inputs, (group,) = self.first.plan.inputs, self.first.plan.groups
         split, indices = group.protocol.data.test, group.protocol.indices[:count]
         images, labels = split.read(indices), subject.labels(split, indices)
-        threat, device = cast(Ball, group.protocol.threat), inputs.device
+        threat, device = cast(Ball, group.protocol.threats[0]), inputs.device
         task = AttackTask(subject.model, images.to(device), labels.to(device), threat, indices)
         if group.surrogate:
             task = replace(task, surrogate=replace(task, model=group.surrogate.model))

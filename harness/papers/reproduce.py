@@ -101,6 +101,6 @@ def _summary(results: Results) -> dict[str, Any]:
     values["robustness"] = [
         row
         for row in values["robustness"]
-        if row["eps"] == results.headline_budgets[row["dataset"]]
+        if row["eps"] == results.headline_budgets[row["dataset"], row["threat"]]
     ]
     return {name: value for name, value in values.items() if name != "classes"}

@@ -1,6 +1,7 @@
 """From the name of an attack to the object, with all that a plan must know of it."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from harness.core.traits import Traits, traits_of_family
 from harness.records.schema import RESERVED_ATTACKS
 from harness.runtime.crashes import watched
 from harness.subjects.building import require_options
+from harness.toolkit import Enumerable
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class NamedAttack:
 
     def fits(self, threat: Threat) -> bool:
         return self.traits.fits(threat.name, type(threat))
+
+    def passes_for(self, threat: Threat, budgets: Sequence[float], past_boundary: bool) -> float:
+        """Roughly the forward passes for one image."""
+        if self.is_built_in and isinstance(threat, Enumerable):
+            return len(threat.candidates(budgets[-1]))
+        return self.attack.passes_for(len(budgets), past_boundary)
 
     @property
     def signal(self) -> str | None:

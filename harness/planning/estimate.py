@@ -1,23 +1,27 @@
 """`--dry-run`: the plan, with times scaled up from a few timed passes. Nothing is written."""
 
 import copy
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from harness.core.attack import AttackTask
 from harness.data.splits import shuffled
 from harness.planning.inputs import Inputs
 from harness.planning.models import build_models, for_each_model, probe_models
-from harness.planning.plan import ModelPlan, make_plan
+from harness.planning.plan import ModelPlan, Step, make_plan
 from harness.planning.protocol import Protocol
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
+
+_CORRUPTED_IMAGES = 2
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def _training(subject: Subject, protocol: Protocol) -> Iterator[Estimate]:
 
 def _attacks(plan: ModelPlan) -> Iterator[Estimate]:
     subject, protocol, model = plan.subject, plan.protocol, plan.subject.model
-    images, count, budgets = _one_batch(subject)[0], len(protocol.indices), len(protocol.budgets)
+    images, count, budgets = _one_batch(subject)[0], len(protocol.indices), len(plan.sweep.budgets)
     forward = _seconds(lambda: model.logits(images).cpu()) / len(images)
     verdict = _seconds(lambda: model.predict(images).logits.cpu()) / len(images)
     # With few images, the fixed cost of a call outweighs that of the images in it.
@@ -68,11 +72,30 @@ def _attacks(plan: ModelPlan) -> Iterator[Estimate]:
     one_pass = count * forward + math.ceil(count / model.batch_size) * call
     for stage in plan.stages:
         for step in stage.steps:
-            passes = step.attack.attack.passes_for(budgets, subject.past_boundary)
+            passes = step.attack.passes_for(
+                plan.sweep.threat, plan.sweep.budgets, subject.past_boundary
+            )
             which = f"the survivors of {count:,}" if step.cumulative else f"{count:,}"
-            work = f"{step.attack.name}: {which} images at {budgets} budgets"
+            under = f" under {plan.threat.name}" * (len(protocol.sweeps) > 1)
+            at = "1 budget" if budgets == 1 else f"{budgets} budgets"
+            work = f"{step.attack.name}{under}: {which} images at {at}"
             seconds = count * budgets * verdict + passes * one_pass
+            if not plan.threat.adversarial and subject is plan.group.subjects[0]:
+                seconds += count * _corrupting(plan, step, images[:_CORRUPTED_IMAGES])
             yield Estimate(protocol.name, subject.name, work, seconds, stage.when is None)
+
+
+def _corrupting(plan: ModelPlan, step: Step, images: Tensor) -> float:
+    """The seconds for one image at all budgets. They are spent once, for all models."""
+    labels, seeds = images.new_zeros(len(images)).long(), itertools.count()
+    task = AttackTask(plan.subject.model, images, labels, plan.threat, shuffled(len(images), 0))
+
+    def corrupt() -> None:
+        sweep = step.attack.attack.sweep(replace(task, seed=next(seeds)), plan.sweep.budgets)
+        for eps, proposal in zip(plan.sweep.budgets, sweep, strict=False):
+            plan.threat.realize(images, proposal.images, eps)
+
+    return _seconds(corrupt) / len(images)
 
 
 def _one_batch(subject: Subject) -> tuple[Tensor, Tensor]:

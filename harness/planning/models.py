@@ -69,7 +69,7 @@ def train_models(groups: Groups, journal: Journal) -> Groups:
 
 
 def probe_models(groups: Groups, journal: Journal) -> Groups:
-    groups = for_each_model(groups, journal, lambda s, protocol: s.examine(protocol.threat))
+    groups = for_each_model(groups, journal, lambda s, protocol: s.examine(protocol.threats))
     for surrogate in (group.surrogate for group in groups if group.surrogate):
         if surrogate.diagnosis.lacks_gradients:
             journal.note(f"The surrogate {surrogate.name} hides its gradients: transfer is weak.")
@@ -77,18 +77,29 @@ def probe_models(groups: Groups, journal: Journal) -> Groups:
 
 
 def check_before_training(inputs: Inputs, groups: Groups) -> None:
-    """Refuse unreadable images and unknown signals."""
+    """Refuse budgets that do not fit the images, unreadable images and unknown signals."""
     checked = set()
     for group in groups:
+        for subject in group.subjects:
+            seen = replace(subject.data.info, shape=subject.view(subject.data.test).shape)
+            for sweep in group.protocol.sweeps:
+                sweep.check_budgets(seen)
         for subject in group.everyone:
             selections = group.protocol.unattacked.values()
             needed = [(subject.view(each.split), each.indices) for each in selections]
             if (job := subject.built.job) and not subject.weights.load_cached():
                 needed.append((job.split, shuffled(len(job.split), 0)))
+            if batches := subject.fitting_batches():
+                needed.append((batches.split, batches.indices))
             for split, indices in needed:
                 if (mark := (split.fingerprint, array_hash(indices))) not in checked:
                     checked.add(mark)
                     split.check(indices)
+    if not any(subject.awaits_fitting for group in groups for subject in group.subjects):
+        require_known_signals(inputs, groups)
+
+
+def require_known_signals(inputs: Inputs, groups: Groups) -> None:
     signals = {name for group in groups for subject in group.subjects for name in subject.signals}
     for attack in inputs.requested:
         if attack.signal not in {None, *signals}:
@@ -126,5 +137,7 @@ def _with_surrogate(group: DatasetModels, inputs: Inputs, journal: Journal) -> D
         journal.note(f"No transfer attack was run: {advice}")
         return group
     else:
-        surrogate = _built(source, protocol, inputs, journal)
+        # Only its gradients are used.
+        plain = replace(settings, no_detection=True, detectors=(), target=None)
+        surrogate = _built(source, protocol, replace(inputs, settings=plain), journal)
     return replace(group, surrogate=surrogate, surrogate_failed=surrogate is None)

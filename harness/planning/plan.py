@@ -1,13 +1,14 @@
-"""The plan: which attacks each ready model faces, in which order, and on which images."""
+"""The plan: the attacks that each ready model faces under each threat, in order, and on what."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from harness.core.threat import Threat
 from harness.planning.attacks import NamedAttack
 from harness.planning.inputs import Inputs
-from harness.planning.models import DatasetModels, Groups
+from harness.planning.models import DatasetModels, Groups, require_known_signals
 from harness.planning.presets import Condition, Stage
-from harness.planning.protocol import Protocol
+from harness.planning.protocol import Protocol, Sweep
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 
@@ -29,14 +30,21 @@ class PlannedStage:
 
 @dataclass(frozen=True, eq=False)
 class ModelPlan:
+    """One model under one threat."""
+
     group: DatasetModels
     subject: Subject
+    sweep: Sweep
     stages: tuple[PlannedStage, ...]
-    """One for each stage of the run. It has no steps if none of them applies to this model."""
+    """One for each stage of the threat. It has no steps if none of them applies to this model."""
 
     @property
     def protocol(self) -> Protocol:
         return self.group.protocol
+
+    @property
+    def threat(self) -> Threat:
+        return self.sweep.threat
 
     @property
     def steps(self) -> list[Step]:
@@ -51,19 +59,39 @@ class Plan:
 
 
 def make_plan(inputs: Inputs, groups: Groups, journal: Journal) -> Plan:
-    models = [plan_model(inputs, group, subject) for group in groups for subject in group.subjects]
-    for attack in inputs.requested if inputs.settings.attacks else ():
-        for subject in (model.subject for model in models):
-            if attack.traits.uses("signals") and not subject.signals:
-                journal.note(
-                    f"{attack.name} was not run on {subject.name}, which has no signals in use."
-                )
+    require_known_signals(inputs, groups)
+    models = [
+        plan_model(inputs, group, subject, sweep)
+        for group in groups
+        for subject in group.subjects
+        for sweep in group.protocol.sweeps
+    ]
+    journal.note(*(note for model in models for note in _unmet_wishes(inputs, model.subject)))
     return Plan(inputs, tuple(groups), tuple(models))
 
 
-def plan_model(inputs: Inputs, group: DatasetModels, subject: Subject) -> ModelPlan:
+def one_for_each_model(plans: Sequence[ModelPlan]) -> list[ModelPlan]:
+    """For work that is the same under every threat."""
+    return [plan for plan in plans if plan.sweep is plan.protocol.sweeps[0]]
+
+
+def _unmet_wishes(inputs: Inputs, subject: Subject) -> Iterator[str]:
+    settings = inputs.settings
+    if settings.draws and not subject.diagnosis.random:
+        yield f"The outputs of {subject.name} do not look random, so it needs no --draws."
+    for attack in inputs.requested if settings.attacks else ():
+        if attack.traits.uses("signals") and not subject.signals:
+            yield f"{attack.name} was not run on {subject.name}, which has no signals in use."
+        if settings.full_budget and attack.traits.stops_at_boundary:
+            yield f"{attack.name} stops at the decision boundary, even with --full-budget."
+    for attack in inputs.requested if settings.target is not None else ():
+        if not attack.is_built_in:
+            yield f"{attack.name} aims at the target only if it reads task.goal."
+
+
+def plan_model(inputs: Inputs, group: DatasetModels, subject: Subject, sweep: Sweep) -> ModelPlan:
     stages, planned = [], set[str]()
-    for stage in inputs.stages:
+    for stage in inputs.stages[sweep.threat.name]:
         certain = stage.when.settled_by_probe(subject.diagnosis) if stage.when else True
         after_others, steps = bool(planned) and stage.on == "survivors", []
         for attack in () if certain is False else _applying(inputs, stage, group, subject):
@@ -74,14 +102,14 @@ def plan_model(inputs: Inputs, group: DatasetModels, subject: Subject) -> ModelP
                 planned.add(attack.name)
                 steps.append(Step(attack, cumulative, feeds_auc))
         stages.append(PlannedStage(tuple(steps), None if certain else stage.when))
-    return ModelPlan(group, subject, tuple(stages))
+    return ModelPlan(group, subject, sweep, tuple(stages))
 
 
 def _applying(
     inputs: Inputs, stage: Stage, group: DatasetModels, subject: Subject
 ) -> Iterator[NamedAttack]:
     offered = {"surrogate": group.surrogate, "signals": subject.signals}
-    for attack in (inputs.attacks[text] for text in stage.attacks if text in inputs.attacks):
+    for attack in (inputs.attacks[text] for text in stage.attacks):
         if all(present or not attack.traits.uses(need) for need, present in offered.items()):
             yield attack
             yield from attack.for_each_signal(subject.signals)

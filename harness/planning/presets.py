@@ -13,6 +13,7 @@ from harness.records.model_records import TELLING_SHARE, ModelRecords
 PAPER_SWEEP = tuple(step / 30 for step in range(31))
 QUICK_SAMPLES = {"paper": 1000, "standard": 100}
 _GRADIENT_FREE = ("square", "finite-difference")
+_GRADIENT_FREE_UNDER = {"l0": ("sparse-rs",), "patch": ("patch-rs",)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def stages_of(preset: str, threat: Threat) -> list[Stage]:
     """Attacks that do not fit the threat or the model are left out by the plan."""
     if preset == "paper":
         attacks = ("fgsm", "fgsm-transfer") if threat.name in ("linf", "l2") else threat.attacks
-        return stages_for(attacks or ("fgsm", "fgsm-transfer"))
+        return stages_for(attacks or ("fgsm", "fgsm-transfer"), threat)
     stages = [
         Stage(("noise", "fgsm", "fgsm-transfer", "pgd")),
         Stage(("apgd",), "survivors"),
@@ -54,10 +55,11 @@ def stages_of(preset: str, threat: Threat) -> list[Stage]:
     return stages
 
 
-def stages_for(attacks: Sequence[str]) -> list[Stage]:
+def stages_for(attacks: Sequence[str], threat: Threat) -> list[Stage]:
     """For attacks that the user named. Each sees all images."""
     running = {canonical_name(name.partition(":")[0]) for name in attacks}
-    others = tuple(name for name in _GRADIENT_FREE if canonical_name(name) not in running)
+    own = (name for name in _GRADIENT_FREE_UNDER.get(threat.name, ()) if name in threat.attacks)
+    others = tuple(name for name in (*_GRADIENT_FREE, *own) if canonical_name(name) not in running)
     return [Stage(tuple(attacks)), Stage(others, when=_GRADIENTS_ARE_MISSING)] if attacks else []
 
 

@@ -1,15 +1,17 @@
-"""What the settings mean for one data set: the threat, its budgets, and which images are used."""
+"""What the settings mean for one data set: the threats, their budgets and the images used."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.config.budgets import parse_budgets
 from harness.config.settings import Settings
 from harness.core.errors import InputError
+from harness.core.info import DatasetInfo
 from harness.core.threat import Threat
 from harness.data.splits import Dataset, Indices, Split, hold_out, shuffled
 from harness.planning.attacks import identity
 from harness.planning.presets import PAPER_SWEEP, QUICK_SAMPLES, has_paper_sweep
-from harness.planning.threats import in_units_of
+from harness.planning.threats import AskedThreat, in_units_of
 from harness.records.schema import CALIBRATION, CLEAN, OOD
 
 _CALIBRATION_IMAGES = 2000
@@ -25,12 +27,23 @@ class Selection:
     indices: Indices
 
 
-@dataclass(frozen=True)
-class Protocol:
-    data: Dataset
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One threat, at its budgets for one data set."""
+
     threat: Threat
     threat_identity: str
     budgets: tuple[float, ...]
+
+    def check_budgets(self, data: DatasetInfo) -> None:
+        for eps in reversed(self.budgets):
+            self.threat.check_budget(eps, data)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    data: Dataset
+    sweeps: tuple[Sweep, ...]
     units: str
     unattacked: dict[str, Selection]
     """The clean images, and those for calibration and from other data if the run has them."""
@@ -40,27 +53,23 @@ class Protocol:
         return self.data.info.name
 
     @property
+    def threats(self) -> list[Threat]:
+        return [sweep.threat for sweep in self.sweeps]
+
+    @property
     def indices(self) -> Indices:
         """The evaluated test images, in a seeded random order."""
         return self.unattacked[CLEAN].indices
 
 
 def protocol_for(
-    settings: Settings, threat: Threat, data: Dataset, ood: Dataset | None
+    settings: Settings, asked: Sequence[AskedThreat], data: Dataset, ood: Dataset | None
 ) -> Protocol:
-    sweep = has_paper_sweep(settings.preset, threat) and not settings.budgets
-    units = settings.eps_units or ("normalized" if sweep else "pixel")
-    if units == "normalized":
-        threat = in_units_of(threat, data.info.std)
-        if not (settings.budgets or sweep):
-            raise InputError(
-                "This preset's budgets are in pixel units. Give --eps with --eps-units."
-            )
-    budgets = settings.budgets or (
-        PAPER_SWEEP if sweep else parse_budgets(threat.default_budgets(data.info))
-    )
-    for eps in reversed(budgets):
-        threat.check_budget(eps, data.info)
+    # A run has one unit, so beside other threats ℓ∞ is in pixel units too.
+    alone = len(asked) == 1 and not asked[0].budgets
+    as_in_paper = alone and has_paper_sweep(settings.preset, asked[0].threat)
+    units = settings.eps_units or ("normalized" if as_in_paper else "pixel")
+    sweeps = tuple(_sweep(each, data, units, as_in_paper=as_in_paper) for each in asked)
 
     samples = settings.samples or (QUICK_SAMPLES[settings.preset] if settings.quick else None)
     order = shuffled(len(data.test), settings.seed)
@@ -71,7 +80,26 @@ def protocol_for(
     if ood:
         chosen = shuffled(len(ood.test), settings.seed)[: len(indices)]
         unattacked[OOD] = Selection(OOD, ood.test, chosen)
-    return Protocol(data, threat, identity(threat), budgets, units, unattacked)
+    return Protocol(data, sweeps, units, unattacked)
+
+
+def _sweep(asked: AskedThreat, data: Dataset, units: str, *, as_in_paper: bool) -> Sweep:
+    threat, budgets = asked.threat, asked.budgets
+    if units == "normalized":
+        threat = in_units_of(threat, data.info.std)
+        if asked.wants_usual and not as_in_paper:
+            raise InputError(
+                "This preset's budgets are in pixel units. Give --eps with --eps-units."
+            )
+    if as_in_paper:
+        budgets = PAPER_SWEEP
+    elif asked.wants_usual:
+        budgets = parse_budgets([*budgets, *threat.default_budgets(data.info)])
+    sweep = Sweep(threat, identity(threat), budgets)
+    # Image files get their size from each model, so those budgets are checked once it is built.
+    if not (threat.depends_on_size and data.test.can_be_framed):
+        sweep.check_budgets(data.info)
+    return sweep
 
 
 def _calibration(data: Dataset, evaluated: Indices, spare: Indices) -> Selection:

@@ -1,11 +1,50 @@
-"""From the name of a threat model to the object."""
+"""From the names of threat models to the objects."""
 
+from dataclasses import dataclass
 from typing import cast
 
+from harness.config.settings import Settings
 from harness.core.errors import InputError, describe
 from harness.core.registry import THREATS
 from harness.core.threat import Threat
 from harness.runtime.crashes import watched
+
+
+@dataclass(frozen=True)
+class AskedThreat:
+    threat: Threat
+    budgets: tuple[float, ...]
+    """Those that were given."""
+    wants_usual: bool
+    """It was named without budgets."""
+    group: str | None
+    """The name that stood for it and for others, if one did."""
+
+
+def asked_threats(settings: Settings) -> list[AskedThreat]:
+    """In the order given. One that is named twice gets all the budgets."""
+    asked: dict[str, AskedThreat] = {}
+    for name, budgets in settings.asked_threats:
+        named = make_threat(name)
+        for threat in named._members() or [named]:
+            old = asked.get(threat.name, AskedThreat(threat, (), False, None))
+            if type(old.threat) is not type(threat):
+                raise InputError(
+                    f"Two threats of this run are called '{threat.name}': a plugin's, and one of "
+                    f"the {old.group or named.name}. Rename the plugin's, or run them apart."
+                )
+            asked[threat.name] = AskedThreat(
+                old.threat,
+                tuple(sorted({*old.budgets, *budgets})),
+                old.wants_usual or not budgets,
+                old.group if threat is named else named.name,
+            )
+    if settings.target is not None and not any(each.threat.adversarial for each in asked.values()):
+        raise InputError(
+            "--target needs an attacker, and nobody chooses a corruption. Remove it, or add a "
+            "threat such as linf."
+        )
+    return [*asked.values()]
 
 
 def make_threat(name: str) -> Threat:

@@ -8,7 +8,7 @@ that asked for no attack is complete with its clean figures.
 from dataclasses import dataclass
 
 from harness.records.manifest import Manifest, ModelEntry
-from harness.records.schema import OOD, RESERVED_ATTACKS
+from harness.records.schema import NO_THREAT, OOD, RESERVED_ATTACKS
 
 
 @dataclass(frozen=True)
@@ -20,23 +20,25 @@ class Gap:
     attack: str
     """Empty if the whole model is missing."""
     message: str
+    threat: str = NO_THREAT
+    """Empty if it is missing under all of them."""
+
+    def touches(self, entry: ModelEntry) -> bool:
+        same_model = (self.model, self.dataset) == (entry.model, entry.dataset)
+        return same_model and self.threat in (NO_THREAT, entry.threat)
 
 
 def gaps(manifest: Manifest) -> list[Gap]:
     found = [Gap(**failure) for failure in manifest.failures]
     for entry in manifest.entries:
-        if not any((gap.model, gap.dataset) == (entry.model, entry.dataset) for gap in found):
+        if not any(gap.touches(entry) for gap in found):
             found += _unrecorded_gaps(manifest, entry)
     return found
 
 
 def gaps_in_worst_case(manifest: Manifest, entry: ModelEntry) -> list[Gap]:
     """With any of these, a worst case over the attacks that did finish would flatter the model."""
-    return [
-        gap
-        for gap in gaps(manifest)
-        if (gap.model, gap.dataset) == (entry.model, entry.dataset) and gap.attack != OOD
-    ]
+    return [gap for gap in gaps(manifest) if gap.touches(entry) and gap.attack != OOD]
 
 
 def _unrecorded_gaps(manifest: Manifest, entry: ModelEntry) -> list[Gap]:
@@ -44,8 +46,10 @@ def _unrecorded_gaps(manifest: Manifest, entry: ModelEntry) -> list[Gap]:
     model, dataset = entry.model, entry.dataset
     if manifest.attacks and set(entry.attacks) <= set(RESERVED_ATTACKS):
         names = ", ".join(manifest.attacks)
-        message = f"{model} was not attacked: none of the attacks ({names}) applies to it."
-        return [Gap(model, dataset, names, f"{message} Add one that does, such as pgd.")]
+        under = f" under {entry.threat}" * (len(manifest.threats) > 1)
+        message = f"{model} was not attacked{under}: none of the attacks ({names}) applies to it."
+        advice = "Add one that does, such as pgd."
+        return [Gap(model, dataset, names, f"{message} {advice}", entry.threat)]
     # In format 1, a surrogate's failure was recorded under its own name alone.
     return [
         Gap(model, dataset, "transfer", f"{model} had no transfer attack: {failure['message']}")

@@ -11,11 +11,10 @@ from harness.records.schema import CLEAN
 def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
     """`stored` names the record files that are in the folder."""
     settings = manifest.settings
-    typed = [text.partition(":")[0] for text in settings.get("threats", [])]
-    threats = [manifest.norm, *manifest.threats, *(typed or [settings.get("norm", "linf")])]
-    threats += [each.threat for each in manifest.datasets] + [e.threat for e in manifest.entries]
-    if len(set(map(canonical_name, threats))) > 1:
-        yield "it gives two values of norm"
+    if not _names_the_same_threats(manifest):
+        yield "it gives two values of norm" if manifest.norm else "it gives two lists of threats"
+    if manifest.target != settings.get("target"):
+        yield "it gives two values of target"
     if len({manifest.seed, settings.get("seed", 0), *(e.seed for e in manifest.entries)}) > 1:
         yield "it gives two values of seed"
     present = {(entry.model, entry.dataset) for entry in manifest.entries}
@@ -25,6 +24,10 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
         yield f"it names {model} on {dataset}, which has no records"
     for model, dataset in sorted(present - asked):
         yield f"it leaves out {model} on {dataset}, which has records"
+    for model, dataset in sorted(present):
+        found = [e.threat for e in manifest.entries if (e.model, e.dataset) == (model, dataset)]
+        if manifest.norm is None and sorted(found) != sorted(manifest.threats):
+            yield f"it does not list {model} on {dataset} once under each threat"
     for entry in manifest.entries:
         if CLEAN not in entry.attacks or not all(a.files for a in entry.attacks.values()):
             yield f"it lists no records for a part of {entry.model}"
@@ -39,3 +42,18 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
     # After a failure, earlier records stay for the next attempt.
     if not manifest.failures and (unlisted := set(stored) - listed):
         yield f"it leaves out the records {short_list(sorted(unlisted), 2)}"
+
+
+def _names_the_same_threats(manifest: Manifest) -> bool:
+    settings, threats = manifest.settings, manifest.threats
+    texts = settings.get("threats") or [settings.get("norm", "linf")]
+    typed = {canonical_name(text.partition(":")[0]) for text in texts}
+    spellings = [{canonical_name(name), each.group} for name, each in threats.items()]
+    as_typed = all(typed & each for each in spellings) and typed <= set().union(*spellings)
+    sweeps = {(data.name, data.threat) for data in manifest.datasets}
+    return (
+        as_typed
+        and manifest.norm == (next(iter(threats)) if len(threats) == 1 else None)
+        and sweeps == {(data.name, name) for data in manifest.datasets for name in threats}
+        and all(entry.threat in threats for entry in manifest.entries)
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.core.traits import Traits
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass
@@ -51,6 +51,10 @@ class ThreatEntry:
     description: str
     nested: bool
     depends_on_size: bool
+    adversarial: bool = True
+    discrete: bool = False
+    group: str | None = None
+    """The name that stood for it and for others. Their mean is reported under it."""
 
 
 @dataclass
@@ -125,7 +129,7 @@ class AttackEntry:
 class ModelEntry:
     """One model from one seed, on one data set under one threat.
 
-    `attacks` also lists the clean, calibration and ood passes.
+    `attacks` also lists the clean, calibration and ood passes, whose files all threats share.
     """
 
     model: str
@@ -162,8 +166,8 @@ class Manifest:
     command: str
     models: list[str]
     attacks: list[str]
-    norm: str
-    """The name of the threat."""
+    norm: str | None
+    """The name of the threat, if there is only one."""
     eps_units: str
     seed: int
     device: str
@@ -197,16 +201,24 @@ class Manifest:
     def beyond_this_release(self) -> list[str]:
         """What the format has room for, and no table here could show rightly."""
         uses = {
-            "several threats": len(self.threats) > 1,
-            "a target": self.target is not None,
             "several seeds": len({entry.seed for entry in self.entries}) > 1,
             "a time limit": any(entry.finished is not None for entry in self.entries),
             "certificates": any(entry.certificates for entry in self.entries),
         }
         return [name for name, used in uses.items() if used]
 
-    def dataset(self, name: str) -> DatasetEntry:
-        return next(dataset for dataset in self.datasets if dataset.name == name)
+    def dataset(self, name: str, threat: str) -> DatasetEntry:
+        return next(each for each in self.datasets if (each.name, each.threat) == (name, threat))
+
+    @property
+    def each_dataset(self) -> list[DatasetEntry]:
+        """Each data set once, under the first threat."""
+        return [each for each in self.datasets if each.threat == self.datasets[0].threat]
+
+    @property
+    def each_model(self) -> list[ModelEntry]:
+        """Each model on each data set once, likewise."""
+        return [each for each in self.entries if each.threat == self.datasets[0].threat]
 
 
 def _model_entry(values: dict[str, Any]) -> ModelEntry:

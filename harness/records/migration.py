@@ -5,6 +5,7 @@ from typing import Any
 
 from harness.core.traits import traits_of_family
 from harness.records.manifest import ThreatEntry
+from harness.records.schema import NO_THREAT
 
 Json = dict[str, Any]
 
@@ -18,7 +19,15 @@ _MINIMISING_IN_FORMAT_1 = ("fab", "min-norm")
 
 
 def upgraded(manifest: Json) -> Json:
-    return _from_format_1(manifest) if manifest["format"] == 1 else manifest
+    if manifest["format"] == 1:
+        manifest = _from_format_1(manifest)
+    return _from_format_2(manifest) if manifest["format"] == 2 else manifest
+
+
+def _from_format_2(manifest: Json) -> Json:
+    """It had one threat, so a failure named none."""
+    failures = [failure | {"threat": NO_THREAT} for failure in manifest["failures"]]
+    return manifest | {"format": 3, "failures": failures}
 
 
 def _from_format_1(manifest: Json) -> Json:

@@ -1,6 +1,6 @@
-"""The records of one model on one data set, lined up image by image."""
+"""The records of one model on one data set under one threat, lined up image by image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +12,15 @@ from harness.records.columns import Columns
 from harness.records.completeness import Gap, gaps_in_worst_case
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, Manifest, ModelEntry, ThreatEntry
-from harness.records.schema import CALIBRATION, CARRIED, CLEAN, RESERVED_ATTACKS, WORST_CASE, Array
+from harness.records.schema import (
+    CALIBRATION,
+    CARRIED,
+    CLEAN,
+    RESERVED_ATTACKS,
+    TARGET,
+    WORST_CASE,
+    Array,
+)
 from harness.records.thresholds import Detectors, calibrate
 
 TELLING_SHARE = 0.002
@@ -34,7 +42,7 @@ class ModelRecords:
     gaps: Sequence[Gap] = ()
     units: str | None = None
     _records: dict[str, Columns] = field(default_factory=dict, repr=False)
-    _unbroken: dict[str, Array] = field(default_factory=dict, repr=False)
+    _verdicts: dict[tuple[str, bool], Array] = field(default_factory=dict, repr=False)
 
     @property
     def names(self) -> dict[str, str]:
@@ -66,6 +74,10 @@ class ModelRecords:
     def minimising(self) -> list[str]:
         return [name for name in self.attacks if self.entry.attacks[name].traits.minimises]
 
+    @property
+    def tried_all(self) -> bool:
+        return any(self.entry.attacks[name].traits.tries_all for name in self.attacks)
+
     def kind(self, attack: str) -> Kind:
         return self.entry.attacks[attack].traits.kind
 
@@ -91,7 +103,8 @@ class ModelRecords:
 
     def unattacked(self, name: str) -> pd.DataFrame:
         """The records of the clean, the calibration or the out-of-distribution images."""
-        return self.folder.read(self.entry.attacks[name].files, self._names(name))
+        names = {key: value for key, value in self._names(name).items() if key != "threat"}
+        return self.folder.read(self.entry.attacks[name].files, names)
 
     @cached_property
     def clean(self) -> pd.DataFrame:
@@ -117,38 +130,67 @@ class ModelRecords:
             return np.ones(len(self.clean), bool)
         return ~np.isin(self.clean["index"], used["index"][used["split"] == "test"])
 
+    @property
+    def is_targeted(self) -> bool:
+        return self.threat.adversarial and TARGET in self.clean
+
+    @cached_property
+    def aimed(self) -> Array:
+        """The images that the attacker goes for: all but those of the target's own class."""
+        if not self.is_targeted:
+            return np.ones(len(self.clean), bool)
+        return np.asarray(self.clean[TARGET] != self.clean["label"])
+
     def correct(self, attack: str) -> Array:
         """Its row in the tables. A cumulative attack's counts the attacks before it too."""
-        if attack == WORST_CASE:
-            assert self.has_worst_case, "a worst case over missing attacks would flatter"
-            if attack not in self._unbroken:
-                self._unbroken[attack] = self.survivors(self.attacks)
-            return self._unbroken[attack]
-        if (earlier := self.after(attack)) is not None:
-            return self.survivors([*earlier, attack])
-        return self._unbroken_by(attack)
+        return self._row(attack, by_target=False)
+
+    def standing(self, attack: str) -> Array:
+        """Likewise where the attacker's goal is not met. With no target, that is `correct`."""
+        return self._row(attack, by_target=self.is_targeted)
 
     def survivors(self, attacks: list[str]) -> Array:
-        """Correct unattacked, and broken by none of these within this budget.
+        """Standing unattacked, and broken by none of these within this budget.
 
         A cumulative attack counts here only for the images that it broke itself.
         """
-        alive = np.tile(is_correct(self.clean), (len(self.budgets), 1))
-        for attack in attacks:
-            alive &= self._unbroken_by(attack)
-        return np.asarray(np.logical_and.accumulate(alive)) if self.threat.nested else alive
+        return self._left_by(attacks, by_target=self.is_targeted)
 
     def broken_only_by(self, attacks: list[str]) -> Array:
         left = self.survivors([name for name in self.attacks if name not in attacks])
         return left & ~self.survivors(attacks)
 
-    def _unbroken_by(self, attack: str) -> Array:
-        if attack not in self._unbroken:
+    def _row(self, attack: str, *, by_target: bool) -> Array:
+        if attack == WORST_CASE:
+            assert self.has_worst_case, "a worst case over missing attacks would flatter"
+            if (attack, by_target) not in self._verdicts:
+                self._verdicts[attack, by_target] = self._left_by(self.attacks, by_target=by_target)
+            return self._verdicts[attack, by_target]
+        if (earlier := self.after(attack)) is not None:
+            return self._left_by([*earlier, attack], by_target=by_target)
+        return self._unbroken_by(attack, by_target=by_target)
+
+    def _left_by(self, attacks: list[str], *, by_target: bool) -> Array:
+        before = self._holds(self.clean["prediction"].to_numpy(), by_target=by_target)
+        # Nobody can choose to leave an image uncorrupted, so its clean verdict does not count.
+        alive = np.tile(before | (not self.threat.adversarial), (len(self.budgets), 1))
+        for attack in attacks:
+            alive &= self._unbroken_by(attack, by_target=by_target)
+        return np.asarray(np.logical_and.accumulate(alive)) if self.threat.nested else alive
+
+    def _unbroken_by(self, attack: str, *, by_target: bool) -> Array:
+        if (attack, by_target) not in self._verdicts:
             records = self.records(attack)
-            self._unbroken[attack] = records["prediction"] == self.clean["label"].to_numpy()
+            unbroken = self._holds(records["prediction"], by_target=by_target)
             if self.is_cumulative(attack):
-                self._unbroken[attack] |= records[CARRIED]
-        return self._unbroken[attack]
+                unbroken |= records[CARRIED]
+            self._verdicts[attack, by_target] = unbroken
+        return self._verdicts[attack, by_target]
+
+    def _holds(self, predictions: Array, *, by_target: bool) -> Array:
+        if by_target:
+            return np.asarray((predictions != self.clean[TARGET].to_numpy()) | ~self.aimed)
+        return np.asarray(predictions == self.clean["label"].to_numpy())
 
     def _names(self, attack: str) -> dict[str, str]:
         names = self.names | {"attack": attack, "threat": self.entry.threat}
@@ -156,7 +198,7 @@ class ModelRecords:
 
 
 def records_of(folder: RunFolder, manifest: Manifest, entry: ModelEntry) -> ModelRecords:
-    dataset, threat = manifest.dataset(entry.dataset), manifest.threats[entry.threat]
+    dataset, threat = manifest.dataset(entry.dataset, entry.threat), manifest.threats[entry.threat]
     missing = gaps_in_worst_case(manifest, entry)
     return ModelRecords(folder, entry, dataset, threat, missing, manifest.eps_units)
 
@@ -164,3 +206,11 @@ def records_of(folder: RunFolder, manifest: Manifest, entry: ModelEntry) -> Mode
 def each_model(folder: RunFolder) -> Iterator[ModelRecords]:
     manifest = folder.finished_manifest()
     return (records_of(folder, manifest, entry) for entry in manifest.entries)
+
+
+def by_model(models: Iterable[ModelRecords]) -> list[list[ModelRecords]]:
+    """For each model on each data set, its records under every threat."""
+    grouped: dict[tuple[str, str], list[ModelRecords]] = {}
+    for model in models:
+        grouped.setdefault((model.entry.model, model.entry.dataset), []).append(model)
+    return [*grouped.values()]

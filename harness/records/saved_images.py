@@ -10,6 +10,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+FILE_FORMATS = ("png", "jpeg")
+JPEG_QUALITY = 75
 _IMAGES = "images.npy"
 
 
@@ -43,3 +45,8 @@ def each_budget(path: Path) -> Iterator[NDArray[np.float32]]:
 def proposals_name(budget_place: int) -> str:
     """The array of what the attack proposed at one budget, under a threat that is no ball."""
     return f"proposals_{budget_place}"
+
+
+def verdicts_name(file_format: str, budget_place: int) -> str:
+    """The array of the predictions at one budget, after each image was saved in this format."""
+    return f"{file_format}_{budget_place}"

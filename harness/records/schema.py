@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -12,6 +13,11 @@ OOD = "ood"
 WORST_CASE = "worst-case"
 RESERVED_ATTACKS = (CLEAN, CALIBRATION, OOD, WORST_CASE)
 
+NO_THREAT = ""
+"""The threat of the images that are not attacked."""
+UNION = "union"
+"""All adversarial threats together."""
+
 MAX_SOFTMAX = "max-softmax"
 INPUT_ENERGY = "input-energy"
 COMBINED = "combined"
@@ -21,8 +27,17 @@ RESERVED_SIGNALS = (*BASELINES, COMBINED)
 CARRIED = "carried"
 """A cumulative attack's column. Where it holds, the image had fallen and the row is a copy."""
 
+TARGET = "target"
+"""Under `--target`, the column of the output that the attacker aims at."""
 OBSERVED = b"observed"
 """The key, in a record file's metadata, of what the model did during that work item."""
+
+
+def has_fallen(records: Any) -> Array:
+    """Whether each row meets the attacker's goal: the target if it has one, or any wrong class."""
+    if TARGET in records:
+        return np.asarray(records["prediction"] == records[TARGET])
+    return np.asarray(records["prediction"] != records["label"])
 
 
 def signal_column(signal: str) -> str:

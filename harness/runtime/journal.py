@@ -13,6 +13,8 @@ class Journal:
     messenger: Messenger
     debug: bool = False
     """Raise a model's error, in place of noting it."""
+    names_threats: bool = False
+    """The run has several, so messages say which one they are about."""
     notes: list[str] = field(default_factory=list)
     failures: list[dict[str, str]] = field(default_factory=list)
 
@@ -22,14 +24,16 @@ class Journal:
                 self.notes.append(message)
                 self.messenger.say(message)
 
-    def fail(self, model: str, dataset: str, error: BaseException, attack: str = "") -> None:
+    def fail(
+        self, model: str, dataset: str, error: BaseException, attack: str = "", threat: str = ""
+    ) -> None:
         if self.debug:
             raise error
         under = f" under {attack}" if attack else ""
+        under += f" ({threat})" if threat and self.names_threats else ""
         message = f"{model} failed{under}: {describe(error)}"
-        self.failures.append(
-            {"model": model, "dataset": dataset, "attack": attack, "message": message}
-        )
+        where = {"model": model, "dataset": dataset, "attack": attack, "threat": threat}
+        self.failures.append(where | {"message": message})
         self.messenger.say(message)
 
     def attempt(self, model: str, dataset: str, action: Callable[[], object]) -> bool:

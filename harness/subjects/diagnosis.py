@@ -3,6 +3,7 @@
 The probe sees few images, so each work item goes on checking: see `engine/watching.py`.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -23,7 +24,13 @@ from harness.threats.linf import Linf
 
 
 def diagnose(
-    model: FrozenModel, images: Tensor, labels: Tensor, threat: Threat, *, random: bool = False
+    model: FrozenModel,
+    images: Tensor,
+    labels: Tensor,
+    threats: Sequence[Threat],
+    *,
+    random: bool = False,
+    draws: int = DRAWS,
 ) -> Diagnosis:
     """Also tells `model` how to read its outputs, and to average them if they are random."""
     model.draws, model.differentiable = 1, True
@@ -33,8 +40,9 @@ def diagnose(
     tolerance = rounding_of(model)
     finite = logits[logits.isfinite().all(1)]
     spread = (finite.amax(1) - finite.amin(1)).median().item() if len(finite) else 0.0
-    ball = threat if isinstance(threat, Ball) and threat.reaches_every_image else Linf()
-    task = AttackTask(model, images, labels, ball, shuffled(len(images), 0), never_give_up=True)
+    reaching = [each for each in threats if isinstance(each, Ball) and each.reaches_every_image]
+    balls = sorted(reaching, key=lambda ball: ball.name) or [Linf()]
+    task = AttackTask(model, images, labels, balls[0], shuffled(len(images), 0), never_give_up=True)
     scores = model.scores(torch.cat([images, (images + 0.2 * task.uniform()).clamp(0, 1)]))
     seen = Diagnosis(
         probed=len(images),
@@ -51,25 +59,28 @@ def diagnose(
         saturated=model.output == "logits" and _has_a_ceiling(scores),
         coarse=_takes_few_values(scores),
     )
-    model.draws = DRAWS if random else 1
+    model.draws = draws if random else 1
     try:
-        return _with_gradients(seen, task)
+        return _with_gradients(seen, task, balls)
     except ModelError as error:
         if not (error.__cause__ and has_no_derivative(error.__cause__)):
             # Gradient attacks meet the same error, and fail with it. The others can still run.
             return replace(seen, gradient_error=describe(error.__cause__ or error)[:300])
         model.differentiable = False
-        return replace(_with_gradients(seen, task), no_derivative=describe(error.__cause__)[:300])
+        return replace(
+            _with_gradients(seen, task, balls), no_derivative=describe(error.__cause__)[:300]
+        )
 
 
-def _with_gradients(seen: Diagnosis, task: AttackTask) -> Diagnosis:
+def _with_gradients(seen: Diagnosis, task: AttackTask, balls: Sequence[Ball]) -> Diagnosis:
     gradient = task.model.differentiate(task.images, None, task.labels, keep_nan=True)[2].flatten(1)
+    # With random outputs, an early stop would settle for one lucky draw.
+    unbounded = (replace(task, threat=ball, past_boundary=seen.random) for ball in balls)
     return replace(
         seen,
         zero_gradients=int((gradient == 0).all(1).sum()),
         nan_gradients=int(gradient.isnan().any(1).sum()),
-        # With random outputs, an early stop would settle for one lucky draw.
-        unbounded_survivors=_unbounded_survivors(replace(task, past_boundary=seen.random)),
+        unbounded_survivors=max(map(_unbounded_survivors, unbounded)),
         flat_signals=_flat_signals(task.model, task.images),
     )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from harness.core.adapter import ModelAdapter, expected_classes
+from harness.core.adapter import ModelAdapter, expected_classes, fits_a_detector
 from harness.core.errors import InputError, ModelError, describe, short_list
 from harness.core.frozen_model import FrozenModel
 from harness.core.outputs import OutputKind, candidates, output_kind, usual_place
@@ -25,7 +25,6 @@ class Feeding:
 
     model: FrozenModel
     outputs: int
-    signals: tuple[str, ...]
     notes: tuple[str, ...]
 
 
@@ -40,11 +39,16 @@ def find_feeding(
     model = _working_form(usual, images, batch_size)
     notes = [*_choose_output(name, model, images), *_describe_form(name, model)]
     model.columns = model.scores(images[:2]).shape[1]
-    prediction = model.predict(images)
-    model.signals = tuple(prediction.signals)
+    model.is_fitted = not fits_a_detector(adapter)
+    discover_signals(model, images)
+    return Feeding(model, max(model.columns, 2), tuple(notes))
+
+
+def discover_signals(model: FrozenModel, images: Tensor) -> None:
+    model.signals = None
+    model.signals = tuple(model.predict(images).signals)
     if taken := set(model.signals) & set(RESERVED_SIGNALS):
         raise ModelError(f"the signal name '{taken.pop()}' is the harness's own. Rename it.")
-    return Feeding(model, prediction.logits.shape[1], model.signals, tuple(notes))
 
 
 def kind_of_output(model: FrozenModel, images: Tensor) -> OutputKind:

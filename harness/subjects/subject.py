@@ -1,6 +1,7 @@
 """A model bound to a data set: its view of the images, its classes, and its weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,18 +10,23 @@ from torch import Tensor
 from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.core.frozen_model import FrozenModel
+from harness.core.repeatability import DRAWS
 from harness.core.storage import digest
 from harness.core.tally import Tally
 from harness.core.threat import Threat
 from harness.data.class_mapping import ClassMap, map_classes
-from harness.data.splits import Dataset, Indices, Split, shuffled
+from harness.data.splits import Dataset, Indices, Split, hold_out, shuffled
 from harness.records.manifest import Diagnosis
 from harness.runtime.environment import seed_everything
 from harness.subjects.building import Built
 from harness.subjects.diagnosis import diagnose
-from harness.subjects.feeding import find_feeding
+from harness.subjects.feeding import find_feeding, kind_of_output
+from harness.subjects.fitting import Batches, fit_detectors, needs_training_images
+from harness.subjects.targets import targets_of
 from harness.subjects.weights import Weights
 from harness.training.cache import state_hash
+
+_QUICK_FITTING_IMAGES = 2000
 
 
 @dataclass(eq=False)
@@ -32,7 +38,8 @@ class Subject:
     model: FrozenModel = field(init=False)
     probing: Tally = field(init=False)
     """Counts the passes that belong to no work item."""
-    signals: tuple[str, ...] = field(init=False)
+    awaits_fitting: bool = field(init=False)
+    """Its detectors are fitted after training, and only then are all its signals known."""
     classes: ClassMap = field(init=False)
     diagnosis: Diagnosis = field(init=False)
     weights: Weights = field(init=False)
@@ -46,7 +53,8 @@ class Subject:
         self.weights = Weights(built, self.device, fresh=self.settings.fresh)
         feeding = find_feeding(self.name, adapter, self.probe()[0], self.settings.batch_size)
         self.model, self.probing = feeding.model, feeding.model.tally
-        self.signals = () if self.settings.no_detection else feeding.signals
+        wants_fitting = bool(self.settings.detectors) or not self.model.is_fitted
+        self.awaits_fitting = wants_fitting and not self.settings.no_detection
         try:
             self.classes = map_classes(self.data, self.name, feeding.outputs, adapter.class_names)
         except InputError as error:  # another output may be the one that fits
@@ -57,15 +65,26 @@ class Subject:
                 f"{self.name} would be trained on the data's class order, but its class_names "
                 "give another. Remove them, or set them to dataset.class_names."
             )
+        if self._fits_on_images and not (self.data.train and len(self.data.train) > 1):
+            raise InputError(
+                f"The detector of {self.name} must be fitted, but {self.data.info.name} has no "
+                "training split. Add one (x_train and y_train, or a train/ folder), or pass "
+                + ("only --detectors squeezing." if self.model.is_fitted else "--no-detection.")
+            )
+        self.targets(self.data.test, shuffled(1, 0))  # an unknown class is refused now
 
     @property
     def name(self) -> str:
         return self.built.name
 
     @property
+    def signals(self) -> tuple[str, ...]:
+        return () if self.settings.no_detection else self.model.signals or ()
+
+    @property
     def past_boundary(self) -> bool:
         # With random outputs, an early stop would settle for one lucky draw.
-        return bool(self.signals) or self.diagnosis.random
+        return bool(self.signals) or self.diagnosis.random or self.settings.full_budget
 
     def view(self, split: Split) -> Split:
         framing = self.built.adapter.framing
@@ -75,6 +94,13 @@ class Subject:
 
     def labels(self, split: Split, indices: Indices) -> Tensor:
         return torch.from_numpy(self.classes.outputs[split.labels[indices]])
+
+    def targets(self, split: Split, indices: Indices) -> Indices | None:
+        """Under `--target`, the output that each image must be taken for."""
+        if (target := self.settings.target) is None:
+            return None
+        labels, seed = self.labels(split, indices).numpy(), self.settings.seed
+        return targets_of(target, self.data.info, self.classes, labels, indices, seed)
 
     def probe(self) -> tuple[Tensor, Indices]:
         """A few fixed test images on the device, and their indices."""
@@ -87,14 +113,44 @@ class Subject:
         images, indices = self.probe()
         return images, self.labels(self.data.test, indices).to(self.device)
 
-    def examine(self, threat: Threat, *, random: bool = False) -> None:
-        """Diagnose the trained model. `random` says that it is known to be."""
-        seed_everything(0)
+    def examine(self, threats: Sequence[Threat], *, random: bool = False) -> None:
+        """Fit and diagnose the trained model. `random` says that it is known to be."""
         self.model.tally = self.probing
-        self.diagnosis = diagnose(self.model, *self.labelled_probe(), threat, random=random)
-        self.weights_hash = state_hash(self.built.adapter.state_dict())
+        if self.awaits_fitting:
+            self._fit()
+        seed_everything(0)
+        draws = self.settings.draws or DRAWS
+        self.diagnosis = diagnose(
+            self.model, *self.labelled_probe(), threats, random=random, draws=draws
+        )
+        if not self._fits_on_images:
+            self.weights_hash = state_hash(self.built.adapter.state_dict())
+
+    def fitting_batches(self) -> Batches | None:
+        """The training images, less the validation ones, on which thresholds may be set."""
+        if not (self._fits_on_images and self.data.train):
+            return None
+        most = _QUICK_FITTING_IMAGES if self.settings.quick else None
+        indices, view = hold_out(self.data.train)[0][:most], self.view(self.data.train)
+        return Batches(view, indices, self.classes.outputs, self.model.batch_size, self.device)
 
     @property
     def fingerprint(self) -> str:
         """All that can be hashed of what decides its answers. `revision` stands for the rest."""
-        return digest(self.name, self.weights_hash, self.built.code, self.classes.outputs.tolist())
+        outputs, train = self.classes.outputs.tolist(), self.data.train
+        fitted_on = [train.fingerprint] if self._fits_on_images and train else []
+        return digest(self.name, self.weights_hash, self.built.code, outputs, *fitted_on)
+
+    @property
+    def _fits_on_images(self) -> bool:
+        settings = self.settings
+        return not settings.no_detection and needs_training_images(self.model, settings.detectors)
+
+    def _fit(self) -> None:
+        # `verify` fits nothing, so the hash is of the weights as they are loaded.
+        self.weights_hash = state_hash(self.built.adapter.state_dict())
+        seed_everything(self.settings.seed)
+        images = self.probe()[0]
+        self.model.output = kind_of_output(self.model, images)
+        fit_detectors(self.model, self.settings.detectors, images, self.fitting_batches())
+        self.awaits_fitting = False

@@ -42,7 +42,10 @@ def _was_continued(model: ModelRecords, attack: str) -> bool:
 
 def accuracy_rises(case: Case) -> Iterator[str]:
     model, units = case.model, case.units
-    for attack in model.of_kind(*WHITE_BOX) if model.threat.nested else ():
+    # A large step overshoots a target, whatever the model.
+    for attack in (
+        model.of_kind(*WHITE_BOX) if model.threat.nested and not model.is_targeted else ()
+    ):
         correct = model.correct(attack)
         accuracy, chance = correct.mean(1), 1 / len(model.entry.class_names)
         # Large budgets turn images into noise, and guessing brings accuracy back up to chance.
@@ -89,9 +92,10 @@ def _beats(case: Case, attacks: list[str], rivals: list[str], rivals_are: str) -
     at = int((held.mean(1) - left.mean(1)).argmax())
     if clearly_above(held[at], left[at]):
         then = "brings that down to" if went_on else "leaves"
+        state = "short of the target" if model.is_targeted else "correct"
         yield (
             f"{case.at(at)} {rivals_are} {' + '.join(rivals)} leaves {held[at].mean():.1%} "
-            f"correct, but {' + '.join(attacks)} {then} {left[at].mean():.1%}."
+            f"{state}, but {' + '.join(attacks)} {then} {left[at].mean():.1%}."
         )
 
 
@@ -99,6 +103,8 @@ def queries_break_more(case: Case) -> Iterator[str]:
     model, queries = case.model, case.model.of_kind(Kind.QUERY)
     # The verdicts on a random model differ between attacks by chance.
     if not (queries and model.of_kind(Kind.ITERATIVE)) or model.entry.diagnosis.random:
+        return
+    if model.threat.discrete:  # a few such images are usual there, on sound gradients too
         return
     broken = model.broken_only_by(queries).sum(1)
     if broken.max() > max(TELLING_SHARE * len(model.clean), 1):
@@ -109,7 +115,8 @@ def queries_break_more(case: Case) -> Iterator[str]:
 
 
 def upper_bound(case: Case) -> Iterator[str]:
-    if case.model.attacks and not case.model.of_kind(Kind.ITERATIVE):
+    model = case.model
+    if model.attacks and not (model.of_kind(Kind.ITERATIVE) or model.tried_all):
         yield (
             "No iterative white-box attack was run, so the accuracy under attack is only an upper "
             "bound, and often a loose one."

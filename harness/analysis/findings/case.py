@@ -14,7 +14,7 @@ _GAP = 0.02
 
 @dataclass(frozen=True)
 class Case:
-    """One model on one data set."""
+    """One model on one data set, under one threat."""
 
     model: ModelRecords
     units: Units

@@ -1,11 +1,11 @@
 """Putting a run, or a probe alone, to every test in the table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 
 from harness.analysis.findings.case import Case
-from harness.analysis.findings.table import RULES
+from harness.analysis.findings.table import RULES, Rule
 from harness.records.completeness import Gap
 from harness.records.manifest import Diagnosis
 from harness.records.schema import OOD
@@ -28,10 +28,21 @@ def of_probe(diagnosis: Diagnosis) -> Iterator[Finding]:
     )
 
 
-def of_model(case: Case) -> Iterator[Finding]:
+def of_model(cases: Sequence[Case]) -> Iterator[tuple[str | None, Finding]]:
+    """Each with its threat, or with None if it holds under any. `cases` are one model's."""
     for code, rule in RULES.items():
-        seen = filter(None, chain([rule.of_probe(case.model.entry.diagnosis)], rule.of_run(case)))
-        yield from (finding(code, each) for each in islice(seen, 1 if rule.once else None))
+        seen = islice(_sightings(rule, cases), 1 if rule.once else None)
+        yield from ((threat, finding(code, text)) for threat, text in seen)
+
+
+def _sightings(rule: Rule, cases: Sequence[Case]) -> Iterator[tuple[str | None, str]]:
+    if rule.masking or rule.of_attacker:
+        cases = [case for case in cases if case.model.threat.adversarial]
+    if cases and (text := rule.of_probe(cases[0].model.entry.diagnosis)):
+        yield None, text
+    for case in cases:
+        threat = None if rule.of_clean else case.model.entry.threat
+        yield from ((threat, text) for text in rule.of_run(case))
 
 
 def of_gap(gap: Gap) -> Finding:

@@ -24,7 +24,7 @@ def weak_detector(case: Case) -> Iterator[str]:
 
 
 def flat_signal(case: Case) -> Iterator[str]:
-    for signal in _challenged_signals(case):
+    for signal in [] if case.model.tried_all else _challenged_signals(case):
         if signal in case.model.entry.diagnosis.flat_signals:
             yield (
                 f"The signal {signal} has no gradient, so the adaptive attack could not aim at it "

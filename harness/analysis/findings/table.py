@@ -22,6 +22,10 @@ class Rule:
     """It points to masked gradients."""
     once: bool = False
     """It is a fault of the model, which is said once however many attacks met it."""
+    of_clean: bool = False
+    """Its `of_run` reads the clean images alone, so it belongs to no threat."""
+    of_attacker: bool = False
+    """It means nothing under a threat that nobody chooses."""
 
 
 _RULES = [
@@ -38,7 +42,8 @@ _RULES = [
         "zero-gradient",
         "warning",
         "That is not robustness. Look for no_grad, detach, rounding or a saturated softmax in "
-        "forward, or in training_loss if the attack raises that.",
+        "forward, or in training_loss if the attack raises that. Wrap a step that has no gradient "
+        "in harness.bpda.",
         of_probe=probe.zero_gradients,
         of_run=model.zero_gradients,
         masking=True,
@@ -134,6 +139,8 @@ _RULES = [
         "Likely causes: the model lacks its own normalisation (images arrive in [0, 1]), its "
         "class order differs from the data's, or it has no weights.",
         of_run=model.near_chance,
+        once=True,
+        of_clean=True,
     ),
     Rule(
         "class-order",
@@ -142,6 +149,7 @@ _RULES = [
         "the labels in its order.",
         of_run=model.class_order,
         once=True,
+        of_clean=True,
     ),
     Rule(
         "black-box-beats-white-box",
@@ -175,8 +183,9 @@ _RULES = [
     Rule(
         "upper-bound",
         "info",
-        "Under linf and l2, --preset standard gives a figure to rely on.",
+        "Under the built-in threats, --preset standard gives a figure to rely on.",
         of_run=attacks.upper_bound,
+        of_attacker=True,
     ),
     Rule(
         "weak-detector",
@@ -199,8 +208,9 @@ _RULES = [
     Rule(
         "detector-unchallenged",
         "info",
-        "Under linf and l2, --preset standard adds the adaptive attack.",
+        "Under the built-in threats, --preset standard adds the adaptive attack.",
         of_run=detection.detector_unchallenged,
+        of_attacker=True,
     ),
 ]
 RULES = {rule.code: rule for rule in _RULES}

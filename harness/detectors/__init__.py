@@ -1,0 +1,1 @@
+"""Detectors that any model can be given, with `--detectors`."""

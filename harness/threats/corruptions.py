@@ -1,0 +1,105 @@
+"""The common corruptions (Hendrycks and Dietterich, 2019). A proposal is a seed for each image."""
+
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness import DatasetInfo, InputError, Legal, Threat
+from harness.threats.proposals import require_shape
+from harness.toolkit import import_extra
+
+Pixels = NDArray[np.uint8]
+
+_SEVERITIES = (1, 2, 3, 4, 5)
+_SMALLEST_SIDE = 32  # of what the library takes
+_WITH_OWN_GENERATOR = ("impulse_noise", "glass_blur")
+
+
+class Corruption(Threat):
+    """The library's corruption of this threat's name."""
+
+    description = (
+        "corrupt an image at a severity ε from 1 to 5. The severities are those of ImageNet-C "
+        "(Hendrycks and Dietterich, 2019), which were set for images of 224 pixels. They are not "
+        "those of CIFAR-10-C or MNIST-C"
+    )
+    adversarial = False
+    nested = False
+    depends_on_size = True
+    attacks = ("corrupt",)
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        _library()  # a missing one is refused before any work
+
+    def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
+        seeds = require_shape(proposal, (len(clean),), "one seed").long() % 2**31
+        pixels = (clean * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+        corrupted = _corrupted_slice(
+            self.name, int(eps), pixels.tobytes(), pixels.shape, tuple(seeds.tolist())
+        )
+        images = torch.from_numpy(corrupted).permute(0, 3, 1, 2).contiguous().to(clean) / 255
+        size = clean.new_full((len(clean),), eps)
+        return Legal(images, size, torch.zeros_like(size, dtype=torch.bool))
+
+    def default_budgets(self, data: DatasetInfo) -> Sequence[float]:
+        return _SEVERITIES
+
+    def check_budget(self, eps: float, data: DatasetInfo) -> None:
+        if eps not in _SEVERITIES:
+            raise InputError(
+                f"A corruption has no severity {eps:g}. Give whole numbers from 1 to 5, as in "
+                "--threats corruptions:1,3,5."
+            )
+        if data.shape[0] not in (1, 3):
+            raise InputError(
+                f"The corruptions are for grey and colour images, and {data.name} has "
+                f"{data.shape[0]} channels. Leave them out of --threats."
+            )
+
+
+class Corruptions(Threat):
+    """One name for all fifteen."""
+
+    def _members(self) -> Sequence[Threat]:
+        return [Corruption(name) for name in _library().get_corruption_names("common")]
+
+
+def _library() -> Any:
+    return import_extra("imagecorruptions", "corruptions")
+
+
+# Corrupting costs more than a small model's pass, and a run's models see a slice one after another.
+@lru_cache(maxsize=len(_SEVERITIES))
+def _corrupted_slice(
+    name: str, severity: int, content: bytes, shape: tuple[int, ...], seeds: tuple[int, ...]
+) -> Pixels:
+    images, corrupted = np.frombuffer(content, np.uint8).reshape(shape), np.empty(shape, np.uint8)
+    state = np.random.get_state()  # noqa: NPY002  (the library draws from the global generator)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for at, seed in enumerate(seeds):
+                corrupted[at] = _corrupted(images[at], name, severity, seed)
+    finally:
+        np.random.set_state(state)  # noqa: NPY002
+    return corrupted
+
+
+def _corrupted(image: Pixels, name: str, severity: int, seed: int) -> Pixels:
+    """Mirroring a small image outwards keeps the noise and blur of a severity at their scale."""
+    height, width, channels = image.shape
+    down, across = (max(_SMALLEST_SIDE - side, 0) for side in (height, width))
+    top, left = down // 2, across // 2
+    padded = np.pad(image, ((top, down - top), (left, across - left), (0, 0)), mode="symmetric")
+    np.random.seed(seed)  # noqa: NPY002
+    options = {"seed": seed} if name in _WITH_OWN_GENERATOR else {}
+    corrupted: Pixels = _library().corrupt(padded, severity, name, **options)
+    # It returns colour. A mean over the channels would weaken the noise, so grey keeps the green.
+    kept = slice(1, 2) if channels == 1 else slice(None)
+    return corrupted[top : top + height, left : left + width, kept]

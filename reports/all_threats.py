@@ -1,0 +1,167 @@
+"""The joint answer of a run with several threats: its verdict, its table and its figure."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from matplotlib.ticker import PercentFormatter
+
+from harness.analysis.across_threats import costliest, in_union
+from harness.analysis.comparison import why_not_alike
+from harness.analysis.units import Units
+from harness.core.errors import short_list
+from harness.records.model_records import ModelRecords
+from harness.records.schema import UNION, WORST_CASE
+from harness.reports import verdict as one_threat
+from harness.reports.accuracy_figures import model_keys
+from harness.reports.document import Figure, Table
+from harness.reports.formatting import percent
+from harness.reports.plotting import finish, legend, marker_of, panels, shorten
+from harness.reports.tables import accuracy_cell, goal_cell
+from harness.reports.view import View
+
+_MOST_BUDGETS = 5
+
+
+class _Line(NamedTuple):
+    """One line of the table, with its row of the results for each model."""
+
+    threat: str
+    budget: str
+    rows: list[dict[str, Any]]
+
+
+def verdict(view: View) -> str:
+    sentences = [text for models in view.under_each_threat for text in _of_model(view, models)]
+    if not sentences:
+        return one_threat.clean_only(view)
+    first, *others = view.under_each_threat
+    pairs = (pair for models in others for pair in zip(first, models, strict=True))
+    unlike = next(filter(None, (why_not_alike(*pair) for pair in pairs)), "")
+    attacked = any(model.threat.adversarial and model.attacks for model in first)
+    trust = one_threat.trust(view) if attacked else "No attack was run."
+    return " ".join(filter(None, [f"On {view.name},", *sentences, unlike, trust]))
+
+
+def _of_model(view: View, models: list[ModelRecords]) -> Iterator[str]:
+    name = models[0].entry.model
+    attacked = [
+        model for model in models if model.threat.adversarial and (model.attacks or model.gaps)
+    ]
+    clean = percent(view.row("clean", model=name)["accuracy"])
+    if lacking := [model.threat.label for model in models if model.gaps]:
+        yield f"{name} has no worst case under {short_list(lacking)}."
+    if in_union(models):
+        row, worst = _row(view, name, UNION, None), costliest(models)
+        alone = _outcome(_row(view, name, worst[0].entry.threat, worst[0].budgets[-1]))
+        which = " and ".join(_at_largest(view, model) for model in worst)
+        verb = "costs it the most, and alone" if len(worst) == 1 else "cost it the most, and each"
+        yield (
+            f"{name} ({clean} unattacked) has {_outcome(row, view)} under the {len(attacked)} "
+            f"threats together; {which} {verb} gives {alone}."
+        )
+    elif len(attacked) == 1 and attacked[0].has_worst_case:
+        row = _row(view, name, attacked[0].entry.threat, attacked[0].budgets[-1])
+        where = _at_largest(view, attacked[0])
+        yield f"{name} ({clean} unattacked) has {_outcome(row, view)} under {where}."
+    yield from _of_corruptions(view, [m for m in models if not m.threat.adversarial], clean)
+
+
+def _of_corruptions(view: View, models: list[ModelRecords], clean: str) -> Iterator[str]:
+    means = {m.entry.threat: m.correct(WORST_CASE).mean() for m in models if m.has_worst_case}
+    if not means:
+        return
+    name, worst = models[0].entry.model, min(means, key=means.__getitem__)
+    for group in dict.fromkeys(filter(None, (model.threat.group for model in models))):
+        if row := _row(view, name, group, None):
+            yield (
+                f"{name} averages {percent(row['accuracy'])} under the {group}, and does worst "
+                f"under {worst} ({means[worst]:.1%})."
+            )
+            return
+    figures = short_list(f"{mean:.1%} under {threat}" for threat, mean in means.items())
+    yield f"{name} ({clean} on clean images) averages {figures}."
+
+
+def _outcome(row: dict[str, Any], view: View | None = None) -> str:
+    """The figure that counts, and with a view what it is a share of."""
+    if isinstance(row.get("target"), str):
+        what = f" of images taken for {one_threat.goal_of(view)}" if view else ""
+        return percent(row["reached_rate"]) + what
+    return percent(row["accuracy"]) + " of images correct" * bool(view)
+
+
+def _at_largest(view: View, model: ModelRecords) -> str:
+    units = Units.of(view.results.manifest, model.dataset)
+    return f"{units.label} at ε = {units.short(model.budgets[-1])}"
+
+
+def _row(view: View, model: str, threat: str, eps: float | None) -> dict[str, Any]:
+    return view.row("robustness", model=model, attack=WORST_CASE, threat=threat, eps=eps)
+
+
+def _lines(view: View, *, every_budget: bool) -> list[_Line]:
+    manifest, names = view.results.manifest, [model.entry.model for model in view.models]
+
+    def line(label: str, budget: str, threat: str, eps: float | None) -> _Line:
+        return _Line(label, budget, [_row(view, name, threat, eps) for name in names])
+
+    attacked, others = list[_Line](), list[_Line]()
+    for model in (model for model in view.under_each_threat[0] if not model.threat.group):
+        units, budgets = Units.of(manifest, model.dataset), [eps for eps in model.budgets if eps]
+        if not every_budget or len(budgets) > _MOST_BUDGETS:
+            budgets = budgets[-1:]
+        own = (line(units.label, units.short(eps), model.entry.threat, eps) for eps in budgets)
+        (attacked if model.threat.adversarial else others).extend(own)
+    for group in dict.fromkeys(filter(None, (each.group for each in manifest.threats.values()))):
+        others.append(line(group, "mean", group, None))
+    union = line(UNION, "the largest of each", UNION, None)
+    return [each for each in (*attacked, union, *others) if any(each.rows)]
+
+
+def table(view: View) -> Table:
+    names, lines = [model.entry.model for model in view.models], _lines(view, every_budget=True)
+    rows = [["none", "", *(accuracy_cell(view.row("clean", model=name)) for name in names)]]
+    rows += [[_marked(line), line.budget, *map(goal_cell, line.rows)] for line in lines]
+    caption = f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}."
+    if view.is_targeted:
+        caption += " Marked lines give how often the target was reached, on other classes' images."
+    if any(line.threat == UNION for line in lines):
+        counts = "any one of them succeeds" if view.is_targeted else "it stands under all of them"
+        caption += f" The union joins the adversarial threats: an image counts if {counts}."
+    caption += " Brackets hold 95% intervals."
+    return Table(view.file("threats"), caption, ["Threat", "ε", *names], rows, labels=2)
+
+
+def _marked(line: _Line) -> str:
+    is_targeted = any(isinstance(row.get("target"), str) for row in line.rows)
+    return line.threat + " (target reached)" * is_targeted
+
+
+def figure(view: View) -> Iterator[Figure]:
+    lines = _lines(view, every_budget=False)
+    keys = ("accuracy", "low", "high")
+    if view.is_targeted:
+        lines = [line for line in lines if _marked(line) != line.threat]
+        keys = ("reached_rate", "reached_low", "reached_high")
+    else:
+        clean = [view.row("clean", model=model.entry.model) for model in view.models]
+        lines.insert(0, _Line("clean", "", clean))
+    if len(lines) < 3:
+        return
+    count = len(view.models)
+    canvas, (axes,) = panels(1, (6.2, 0.9 + len(lines) * min(0.2 + 0.08 * count, 0.7)))
+    for place, line in enumerate(lines):
+        for at, row in ((at, row) for at, row in enumerate(line.rows) if row):
+            value, low, high = (row[key] for key in keys)
+            height, colour = place + 0.7 * ((at + 0.5) / count - 0.5), view.colours[row["model"]]
+            axes.hlines(height, low, high, colour, alpha=0.5)
+            axes.plot(value, height, color=colour, marker=marker_of(row["model"], view.colours))
+        axes.axhline(place - 0.5, color="black", alpha=0.08 * bool(place), linewidth=0.8)
+    labels = [", ".join(filter(None, [shorten(line.threat), line.budget])) for line in lines]
+    axes.set_yticks(range(len(lines)), labels)
+    measure = "Target reached" if view.is_targeted else "Accuracy"
+    axes.set(xlim=(-0.03, 1.03), ylim=(len(lines) - 0.5, -0.5), xlabel=measure)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    legend(canvas, model_keys(view))
+    caption = f"Each threat at its largest budget on {view.name}. Lines are 95% intervals."
+    yield finish(canvas, view.file("threats"), caption)
