@@ -45,6 +45,7 @@ MNIST_STD = next(named.info.std[0] for named in CATALOG if named.info.name == "m
 COMMANDS = {
     "startup": commands.startup,
     "scale": commands.scale,
+    "threats": commands.threats,
     "memory": commands.memory,
     "sharing": commands.sharing,
 }

@@ -25,6 +25,21 @@ class Tiny(harness.ModelAdapter):
         signals = {"spread": images.std((1, 2, 3)), "corner": images[:, 0, 0, 0]}
         return harness.Prediction(self(images), signals)
 """
+_LINEAR_MODEL = """
+import harness, torch
+
+@harness.register_model("linear")
+class Linear(harness.ModelAdapter):
+    def __init__(self, dataset):
+        super().__init__(dataset)
+        self.layer = torch.nn.Linear(784, 10)
+
+    def forward(self, images):
+        return self.layer(images.flatten(1))
+
+    def recipe(self):
+        return harness.Recipe(epochs=2)
+"""
 
 
 def _start(line: str, **variables: str) -> "subprocess.Popen[bytes]":
@@ -63,6 +78,19 @@ def scale(repeats: int) -> Iterator[list[str]]:
     for count in (1000, 10_000):
         line = f"evaluate --models kcn --dataset mnist --samples {count}"
         yield _row(line, line + " --out {out}", repeats)
+
+
+def threats(repeats: int) -> Iterator[list[str]]:
+    """Every kind of threat at once, on a model so small that the harness's own memory shows."""
+    kinds = "linf:0.1 l2:1 l1:5 l0:3 patch:2 rotation:10 corruptions:3"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "linear.py").write_text(_LINEAR_MODEL)
+        model = f"--plugin {folder}/linear.py --models linear --dataset mnist"
+        _run(f"train {model}")
+        model += " --surrogate linear"
+        for count in (1000, 10_000):
+            line = f"evaluate {model} --preset standard --threats {kinds} --samples {count}"
+            yield _row(f"seven threats, {count:,} images", line + " --out {out}", repeats)
 
 
 def memory(repeats: int) -> Iterator[list[str]]:

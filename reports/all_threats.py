@@ -20,6 +20,7 @@ from harness.reports.tables import accuracy_cell, goal_cell
 from harness.reports.view import View
 
 _MOST_BUDGETS = 5
+_UNION_BUDGET = "the largest of each"
 
 
 class _Line(NamedTuple):
@@ -114,7 +115,7 @@ def _lines(view: View, *, every_budget: bool) -> list[_Line]:
         (attacked if model.threat.adversarial else others).extend(own)
     for group in dict.fromkeys(filter(None, (each.group for each in manifest.threats.values()))):
         others.append(line(group, "mean", group, None))
-    union = line(UNION, "the largest of each", UNION, None)
+    union = line(UNION, _UNION_BUDGET, UNION, None)
     return [each for each in (*attacked, union, *others) if any(each.rows)]
 
 
@@ -157,7 +158,10 @@ def figure(view: View) -> Iterator[Figure]:
             axes.hlines(height, low, high, colour, alpha=0.5)
             axes.plot(value, height, color=colour, marker=marker_of(row["model"], view.colours))
         axes.axhline(place - 0.5, color="black", alpha=0.08 * bool(place), linewidth=0.8)
-    labels = [", ".join(filter(None, [shorten(line.threat), line.budget])) for line in lines]
+    labels = [
+        shorten(line.threat) + f", {line.budget}" * (line.budget not in ("", _UNION_BUDGET))
+        for line in lines
+    ]
     axes.set_yticks(range(len(lines)), labels)
     measure = "Target reached" if view.is_targeted else "Accuracy"
     axes.set(xlim=(-0.03, 1.03), ylim=(len(lines) - 0.5, -0.5), xlabel=measure)

@@ -18,7 +18,7 @@ from harness.reports.view import View
 
 _KNOWLEDGE = {
     WHITE_BOX: "knows the weights and gradients",
-    (Kind.ADAPTIVE,): "also knows the detector and its threshold",
+    (Kind.ADAPTIVE,): "knows the model, the detector and its threshold",
     (Kind.TRANSFER,): "has only a surrogate model",
     (Kind.QUERY,): "sees only the model's outputs",
     (Kind.NOISE,): "knows nothing",

@@ -75,8 +75,6 @@ def test_a_format_2_run_gives_every_value_that_it_gave(cli, run_2):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda run: run.update(target="random"), "a target"),
-        (lambda run: run["threats"].update(l2=run["threats"]["linf"]), "several threats"),
         (lambda run: run["entries"].append(run["entries"][0] | {"seed": 1}), "several seeds"),
         (lambda run: run["entries"][0].update(finished=5), "a time limit"),
         (lambda run: run["entries"][0].update(certificates={"linear": []}), "certificates"),

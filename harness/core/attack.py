@@ -30,7 +30,7 @@ class AttackTask(Generic[SomeThreat]):
     indices: NDArray[np.int64]
     seed: int = 0
     past_boundary: bool = False
-    """Go on after an image has fallen: its signals will be scored, or the model is random."""
+    """Go on after an image has fallen: for its signals, a random model or `--full-budget`."""
     never_give_up: bool = False
     """Spend full effort on every image, because the model hides how near it is to failing."""
     limits: Mapping[str, float] = field(default_factory=dict)
