@@ -17,7 +17,7 @@ MOST_IMAGES = 10_000
 _MOST_FEATURES = 4096
 
 
-@dataclass
+@dataclass(frozen=True)
 class Mahalanobis:
     """The distance to the nearest class mean, under one covariance that all classes share."""
 
@@ -54,11 +54,10 @@ class Mahalanobis:
 
     def __call__(self, model: FrozenModel, images: Tensor, logits: Tensor) -> Tensor:
         features = logits.float() if self.layer is None else _features(model, self.layer, images)
-        self.whitening, self.means = self.whitening.to(features), self.means.to(features)
-        whitened = features @ self.whitening
+        whitened, means = features @ self.whitening.to(features), self.means.to(features)
         with torch.no_grad():
-            nearest = torch.cdist(whitened, self.means).argmin(1)
-        return ((whitened - self.means[nearest]).square().sum(1) + 1e-12).sqrt()
+            nearest = torch.cdist(whitened, means).argmin(1)
+        return ((whitened - means[nearest]).square().sum(1) + 1e-12).sqrt()
 
 
 def _features(model: FrozenModel, layer: str | None, images: Tensor) -> Tensor:

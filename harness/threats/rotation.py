@@ -20,7 +20,9 @@ class Rotation(Enumerable):
     def candidates(self, eps: float) -> Tensor:
         steps = range(1, int(eps * _STEPS_IN_A_DEGREE) + 1)
         sizes = dict.fromkeys([*(step / _STEPS_IN_A_DEGREE for step in steps), eps])
-        return torch.tensor([0.0, *(sign * size for size in sizes for sign in (1, -1))])
+        return torch.tensor(
+            [0.0, *(sign * size for size in sizes for sign in (1, -1))], device="cpu"
+        )
 
     def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
         asked = require_shape(proposal, (len(clean),), "one angle in degrees").to(clean)

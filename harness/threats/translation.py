@@ -19,7 +19,8 @@ class Translation(Enumerable):
 
     def candidates(self, eps: float) -> Tensor:
         shifts = product(range(-int(eps), int(eps) + 1), repeat=2)
-        return torch.tensor(sorted(shifts, key=lambda shift: max(map(abs, shift)))).float()
+        mildest_first = sorted(shifts, key=lambda shift: max(map(abs, shift)))
+        return torch.tensor(mildest_first, dtype=torch.float32, device="cpu")
 
     def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
         asked = require_shape(proposal, (len(clean), 2), "a shift down and one right").to(clean)

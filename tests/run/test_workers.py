@@ -2,9 +2,11 @@ import os
 from pathlib import Path
 
 import distributed
+import pandas as pd
 import pytest
 import torch
 
+import harness
 from harness.engine import cluster
 from tests.support import (
     KNOWN_COUNTS,
@@ -12,7 +14,10 @@ from tests.support import (
     KNOWN_EPS,
     KNOWN_PLUGIN,
     counts,
+    digits,
+    first,
     known_model,
+    linear_model,
     measure,
     write_known,
 )
@@ -65,6 +70,18 @@ def test_awkward_models_run_on_a_worker_and_fatal_ones_fail_alone():
     assert "SystemExit(0)" in messages.pop("awkward:ending=exit")
     assert "ended its worker" in messages.pop("awkward:ending=crash")
     assert not messages
+
+
+def test_no_threat_depends_on_the_workers_or_the_batch_size():
+    data = {"train": digits()["train"], "test": first(digits()["test"], 12)}
+    threats = "l1:1.5 l0:2 patch:2 rotation:10 translation:1 impulse_noise:2"
+    options = {"threats": threats.split(), "preset": "standard", "detectors": "mahalanobis"}
+    # In double precision, so that rounding in a batch of another size flips no comparison.
+    model = torch.nn.Sequential(harness.bpda(lambda images: images), linear_model().double())
+    here = measure(model, data, surrogate="m", **options)
+    away = measure(model, data, surrogate="m", workers=1, batch_size=5, **options)
+    assert len(set(here.robustness["threat"])) == 7
+    pd.testing.assert_frame_equal(here.robustness, away.robustness)
 
 
 def test_a_cluster_whose_workers_never_come_back_is_not_waited_for(monkeypatch):
