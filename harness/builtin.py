@@ -27,6 +27,8 @@ for _name, _source, _summary in [
     ("finite-difference", "finite_difference:FiniteDifference", "Gradients estimated by queries"),
     ("min-norm", "min_norm:MinNorm", "The smallest perturbation for each image"),
     ("adaptive", "adaptive:Adaptive", "Misclassify and stay under the detector's threshold"),
+    ("patch-pgd", "patch_pgd:PatchPGD", "Gradient ascent on a patch, with a search for its place"),
+    ("patch-rs", "patch_rs:PatchRS", "Random search for a patch and its place, with no gradient"),
 ]:
     ATTACKS.register(_name, f"harness.attacks.{_source}", summary=_summary)
 
@@ -34,6 +36,7 @@ for _name, _source, _summary in [
     ("linf", "linf:Linf", "Every pixel may move by up to ε"),
     ("l2", "l2:L2", "An image may move by a Euclidean distance of up to ε"),
     ("l0", "l0:L0", "Up to ε pixels may take any value"),
+    ("patch", "patch:Patch", "One square of side ε pixels, anywhere, may hold anything"),
 ]:
     THREATS.register(_name, f"harness.threats.{_source}", summary=_summary)
 

@@ -1,0 +1,65 @@
+"""Where a patch may lie, and how it is put there. A corner is a top row and a left column."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The squares of one side in images of one size."""
+
+    height: int
+    width: int
+    side: int
+
+    @property
+    def last_corner(self) -> tuple[int, int]:
+        return self.height - self.side, self.width - self.side
+
+    def stride(self, most: int) -> int:
+        """The finest spacing, of half a side or more, that gives at most `most` places."""
+        stride = max(self.side // 2, 1)
+        while stride < max(self.last_corner) and math.prod(self._counts(stride)) > most:
+            stride += 1
+        return stride
+
+    def lattice(self, most: int) -> NDArray[np.int64]:
+        """Evenly spread corners that reach every edge of the image: places × 2."""
+        lines = [
+            np.linspace(0, last, count).round().astype(np.int64)
+            for last, count in zip(self.last_corner, self._counts(self.stride(most)), strict=True)
+        ]
+        return np.stack(np.meshgrid(*lines, indexing="ij"), 2).reshape(-1, 2)
+
+    def inside(self, corners: Tensor) -> Tensor:
+        """The nearest corners whose windows lie wholly in the image."""
+        top, left = self.last_corner
+        return torch.stack([corners[..., 0].clamp(0, top), corners[..., 1].clamp(0, left)], -1)
+
+    def cut(self, images: Tensor, corners: Tensor) -> Tensor:
+        """What each image holds in its window."""
+        content = images.flatten(2).gather(2, self._pixels(corners, images.shape[1]))
+        return content.unflatten(2, (self.side, self.side))
+
+    def paste(self, images: Tensor, corners: Tensor, content: Tensor) -> Tensor:
+        """Copies of the images, each with its content in its window."""
+        pixels = self._pixels(corners, images.shape[1])
+        return images.flatten(2).scatter(2, pixels, content.flatten(2)).view(images.shape)
+
+    def _counts(self, stride: int) -> list[int]:
+        return [math.ceil(last / stride) + 1 for last in self.last_corner]
+
+    def _pixels(self, corners: Tensor, channels: int) -> Tensor:
+        lines = corners[:, :, None] + torch.arange(self.side, device=corners.device)
+        pixels = lines[:, 0, :, None] * self.width + lines[:, 1, None, :]
+        return pixels.flatten(1)[:, None].expand(-1, channels, -1)
+
+
+def on_device_of(images: Tensor, array: NDArray[np.generic]) -> Tensor:
+    # Only CUDA has read a temporary by the time that a non-blocking copy returns.
+    return torch.from_numpy(array).to(images.device, non_blocking=images.is_cuda)
