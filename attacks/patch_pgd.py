@@ -4,7 +4,6 @@ Random starts come from the seed and the stage alone, and the runs of an image a
 whose size depends on the image's size alone. So an image's result does not depend on its batch.
 """
 
-import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,28 +18,25 @@ from harness.toolkit import (
     Best,
     SearchAttack,
     Walk,
+    aimed_lead,
     came_near,
     lead_gradient,
+    pick,
     require_counts,
     side_by_side,
 )
 
-_LATTICE_STEPS = 3
-_SHORT_STEPS = 8
-_PLACES_FOR_RIVALS = 6
-_CLIMBERS = 3
-_ROUNDS = 2
-_FULL_RUNS = 3
-_CLOSED_FOR_RIVALS = 0.0
-_CLOSED_FOR_NEIGHBOURS = 0.0
-_CLOSED_FOR_FULL_RUNS = 0.0
+_FIRST_STEP = 0.7
+_MOMENTUM = 0.5
+_SCAN_STEPS = 2
+_COARSE_RUNS = 324
+"""Places times rivals in the first scan: a lattice of 6×6 for nine rivals."""
+_RUNS_BESIDE_FINE_SCAN = 600
+_GREY_SPREAD = 0.3
+"""Short runs start near grey, from where two steps reach any value."""
+_CLOSED_FOR_FINE_SEARCH = 0.6
 _LARGEST_WAVE = 32
 _VALUES_IN_A_WAVE = 2**21
-_MOST_RUNS_HELD = 128
-_MOMENTUM = 0.5
-_POWER = 1
-_WARM = 0.5
-_NOISE = 1.0
 _AROUND = np.array([(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1) if down or right])
 
 
@@ -50,7 +46,8 @@ class _Patches(NamedTuple):
     corner: Tensor
     content: Tensor
     aim: Tensor
-    score: Tensor
+    lead: Tensor
+    """Of the aim. The margin would hide a run's progress until its aim is the likeliest rival."""
 
     def joined(self, other: "_Patches") -> "_Patches":
         return _Patches(*(torch.cat(pair) for pair in zip(self, other, strict=True)))
@@ -58,44 +55,59 @@ class _Patches(NamedTuple):
     def of_images(self, kept: Tensor) -> "_Patches":
         return _Patches(*(member[:, kept] for member in self))
 
-    def leaders(self, count: int, *, apart: int = 1, by_aim: bool = True) -> "_Patches":
-        """The best of each image, with no two that are alike while there are others to take."""
-        images = torch.arange(self.score.shape[1], device=self.score.device)
-        score, chosen = self.score.double(), []
-        for _ in range(min(count, len(score))):
-            chosen.append(run := score.argmax(0))
+    def leaders(self, count: int, apart: int = 1, *, for_each_aim: bool = True) -> "_Patches":
+        """Each image's best, passing over those that are less than `apart` from a better one."""
+        images = torch.arange(self.lead.shape[1], device=self.lead.device)
+        lead, chosen = self.lead, []
+        for _ in range(min(count, len(lead))):
+            chosen.append(run := lead.argmax(0))
             alike = (self.corner - self.corner[run, images]).abs().amax(2) < apart
-            if by_aim:
+            if for_each_aim:
                 alike &= self.aim == self.aim[run, images]
-            score = score.masked_fill(alike, -torch.inf)
+            lead = lead.masked_fill(alike, -torch.inf)
         return _Patches(*(member[torch.stack(chosen), images] for member in self))
 
 
 @dataclass
 class _Ascent(Walk[float]):
+    """Signed steps with momentum. Each run leaves its best in `patches`, at [`run`, `image`]."""
+
     windows: Windows
-    corner: Tensor
-    content: Tensor
-    aim: Tensor
-    first_size: float
+    patches: _Patches
+    run: Tensor
+    image: Tensor
+    content: Tensor = field(init=False)
     heading: Tensor = field(init=False)
 
+    def __post_init__(self) -> None:
+        self.content = self.patches.content[self.run, self.image]
+        self.heading = torch.zeros_like(self.content)
+
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
-        images = self.windows.paste(self.clean, self.corner, self.content)
+        patches, at, goal = self.patches, (self.run, self.image), self.goal
+        corner, content, aim = patches.corner[at], self.content, patches.aim[at]
+        images = self.windows.paste(self.clean, corner, content)
         if step == self.steps:
-            return images, self.goal.margin(self.task.model.logits(images))
-        logits, _, gradient = lead_gradient(self.task, images, self.goal, self.aim)
-        slope = self.windows.cut(gradient, self.corner)
-        slope = slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-30)
-        self.heading = slope.add(self.heading, alpha=_MOMENTUM) if step else slope
-        size = self.first_size * (1 - step / self.steps) ** _POWER
+            logits = self.task.model.logits(images)
+            lead = aimed_lead(logits, goal.labels, aim, must_win=goal.targets is not None)
+        else:
+            logits, lead, gradient = lead_gradient(self.task, images, goal, aim)
+            self._move(self.windows.cut(gradient, corner), step)
+        higher = lead > patches.lead[at]
+        patches.content[at] = pick(higher, content, patches.content[at])
+        patches.lead[at] = torch.where(higher, lead.float(), patches.lead[at])
+        return images, goal.margin(logits)
+
+    def _move(self, slope: Tensor, step: int) -> None:
+        slope = slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-37)
+        self.heading = slope.add(self.heading, alpha=_MOMENTUM)
+        size = _FIRST_STEP * (1 - step / self.steps)
         self.content = self.content.add(self.heading.sign(), alpha=size).clamp_(0, 1)
-        return images, self.goal.margin(logits)
 
 
 @dataclass
 class _Search:
-    """The search on some images at one budget."""
+    """The stages of the search, on some images at one budget. Each adds its runs to `found`."""
 
     task: AttackTask[Patch]
     windows: Windows
@@ -104,149 +116,130 @@ class _Search:
     rivals: Tensor
     """The classes to aim at, likeliest first: classes × images."""
     found: _Patches = field(init=False)
+    stream: int = 0
 
     def guess(self) -> None:
-        """For each rival, the best patch if the model were linear."""
-        task, windows = self.task, self.windows
+        """For each rival, the patch that would be best if the model were linear."""
+        task, side = self.task, self.windows.side
         clean, goal, corners, contents = task.images[self.rows], task.goal[self.rows], [], []
         for aim in self.rivals:
-            gradient = lead_gradient(task, clean, goal, aim)[2]
-            change = task.threat.extreme(gradient, clean, windows.side) - clean
-            corner = task.threat.best_corner(
-                (change != 0).any(1, keepdim=True).to(clean), windows.side
-            )
-            corners.append(corner)
-            contents.append(windows.cut(clean + change, corner).clamp(0, 1))
+            guessed = task.threat.extreme(lead_gradient(task, clean, goal, aim)[2], clean, side)
+            changed = (guessed != clean).any(1, keepdim=True).to(clean)
+            corners.append(task.threat.best_corner(changed, side))
+            contents.append(self.windows.cut(guessed, corners[-1]))
         self.found = self._run(
-            torch.stack(corners), torch.stack(contents), self.rivals, _SHORT_STEPS, _WARM
+            torch.stack(corners), torch.stack(contents), self.rivals, _SCAN_STEPS
         )
 
-    def scan(self, places: int) -> None:
-        """A very short run at each place of a lattice."""
-        corners = on_device_of(self.task.images, self.windows.lattice(places))
-        corners = corners[:, None].expand(-1, len(self.rows), -1)
-        aims = self.task.goal.aim[self.rows].expand(len(corners), -1)
-        self._try(corners, self._noise(len(corners), 0), aims, _LATTICE_STEPS, 1)
+    def lattice(self, most: int) -> Tensor:
+        corners = on_device_of(self.task.images, self.windows.lattice(most))
+        return corners[:, None].expand(-1, len(self.rows), -1)
 
-    def try_rivals(self) -> None:
-        """Every rival at each of the best places."""
-        places = self.found.leaders(_PLACES_FOR_RIVALS, by_aim=False).corner
+    def best_places(self, count: int) -> Tensor:
+        return self.found.leaders(count, for_each_aim=False).corner
+
+    def try_each_rival(self, places: Tensor, steps: int) -> None:
         corners = places.repeat_interleave(len(self.rivals), 0)
-        aims = self.rivals.repeat(len(places), 1)
-        self._try(corners, self._noise(len(corners), 1), aims, _SHORT_STEPS, 1)
+        self._start(corners, self.rivals.repeat(len(places), 1), steps)
 
-    def try_neighbours(self, distance: int, stream: int) -> None:
-        """The best patches, moved this far in each direction."""
-        leaders, windows = self.found.leaders(_CLIMBERS), self.windows
+    def try_any_rival(self, places: Tensor, steps: int) -> None:
+        self._start(places, self.task.goal.aim[self.rows].expand(len(places), -1), steps)
+
+    def try_neighbours(self, leaders: int, distance: int, steps: int) -> None:
+        """These start afresh: a leader's own content would hold them in its local optimum."""
+        distance = max(distance, 1)
+        chosen = self.found.leaders(leaders, apart=distance + 1)
         shifts = on_device_of(self.task.images, distance * _AROUND)
-        corners = windows.inside(leaders.corner[:, None] + shifts[:, None])
-        clean, contents = self.task.images[self.rows], []
-        for corner, content, around in zip(leaders.corner, leaders.content, corners, strict=True):
-            patched = windows.paste(clean, corner, content)
-            contents += [windows.cut(patched, moved) for moved in around]
-        aims = leaders.aim.repeat_interleave(len(shifts), 0)
-        self._try(corners.flatten(0, 1), torch.stack(contents), aims, _SHORT_STEPS, 1)
+        corners = self.windows.inside(chosen.corner[:, None] + shifts[:, None]).flatten(0, 1)
+        self._start(corners, chosen.aim.repeat_interleave(len(shifts), 0), steps)
 
-    def finish(self, steps: int) -> None:
-        leaders = self.found.leaders(_FULL_RUNS)
-        late = self._run(leaders.corner, leaders.content, leaders.aim, steps, 1, is_full=True)
-        del late
+    def restart(self, leaders: int, times: int, steps: int) -> None:
+        chosen = self.found.leaders(leaders)
+        self._start(chosen.corner.repeat(times, 1, 1), chosen.aim.repeat(times, 1), steps, spread=1)
 
-    def narrow(self, closed: float) -> bool:
-        """Keep the images that still call for work, and say whether there are any."""
+    def go_on(self, leaders: int, steps: int) -> None:
+        corner, content, aim, _ = self.found.leaders(leaders)
+        self.found = self.found.joined(self._run(corner, content, aim, steps))
+
+    def keep_standing(self, closed: float) -> None:
+        """Keep the unbroken images that have closed this share of their gap."""
         score, clean_score = self.best.score[self.rows], self.best.clean_score[self.rows]
-        kept = self._open(came_near(closed, score, clean_score))
+        kept = ((score <= 0) & came_near(closed, score, clean_score)).nonzero().squeeze(1)
         self.rows, self.rivals = self.rows[kept], self.rivals[:, kept]
         self.found = self.found.of_images(kept)
-        return len(kept) > 0
 
-    def _open(self, wanted: Tensor | bool = True) -> Tensor:
-        stands = self.best.score[self.rows] <= 0
-        return ((stands | self.task.past_boundary) & wanted).nonzero().squeeze(1)
-
-    def _noise(self, runs: int, stream: int) -> Tensor:
+    def _start(self, corner: Tensor, aim: Tensor, steps: int, spread: float = _GREY_SPREAD) -> None:
+        """Runs from random content."""
         images, side = self.task.images, self.windows.side
-        random = np.random.default_rng([self.task.seed, stream])
-        noise = random.random((runs, 1, images.shape[1], side, side), np.float32)
-        noise = 0.5 + _NOISE * (noise - 0.5)
-        return on_device_of(images, noise).to(images.dtype).expand(-1, len(self.rows), -1, -1, -1)
+        self.stream += 1
+        random = np.random.default_rng([self.task.seed, self.stream])
+        noise = random.random((len(aim), 1, images.shape[1], side, side), np.float32) - 0.5
+        content = on_device_of(images, 0.5 + spread * noise).to(images.dtype)
+        content = content.repeat(1, len(self.rows), 1, 1, 1)
+        self.found = self.found.joined(self._run(corner, content, aim, steps))
 
-    def _try(self, corner: Tensor, content: Tensor, aim: Tensor, steps: int, size: float) -> None:
-        self.found = self.found.joined(self._run(corner, content, aim, steps, size))
-
-    def _run(
-        self,
-        corner: Tensor,
-        content: Tensor,
-        aim: Tensor,
-        steps: int,
-        size: float,
-        is_full: bool = False,
-    ) -> _Patches:
-        task, windows, late = self.task, self.windows, self.best.late.clone()
-        ends = _Patches(
-            corner, content.clone(), aim, self.best.score.new_full(aim.shape, -torch.inf)
-        )
+    def _run(self, corner: Tensor, content: Tensor, aim: Tensor, steps: int) -> _Patches:
+        task, best, windows = self.task, self.best, self.windows
+        patches = _Patches(corner, content, aim, best.score.new_full(aim.shape, -torch.inf))
         width = min(max(_VALUES_IN_A_WAVE // task.images[0].numel(), 1), _LARGEST_WAVE)
         for wave in torch.arange(len(aim), device=aim.device).split(width):
-            for group in side_by_side(task, self._open(), len(wave)):
-                at = wave[:, None].expand_as(group).flatten(), group.flatten()
-                rows = self.rows[at[1]]
-                clean = task.images[rows]
+            wanted = ((best.score[self.rows] <= 0) | task.past_boundary).nonzero().squeeze(1)
+            if not len(wanted):
+                break
+            for group in side_by_side(task, wanted, len(wave)):
+                run, image = wave.repeat_interleave(group.shape[1]), group.flatten()
+                rows = self.rows[image]
+                clean, goal = task.images[rows], task.goal[rows]
                 walk = _Ascent(
-                    task,
-                    windows.side,
-                    steps,
-                    clean,
-                    task.goal[rows],
-                    clean,
-                    windows,
-                    corner[at],
-                    content[at],
-                    aim[at],
-                    size,
+                    task, windows.side, steps, clean, goal, clean, windows, patches, run, image
                 )
-                reached = self.best.pursue(walk, rows, stop_early=not task.past_boundary)
-                ends.content[at] = windows.cut(reached.images, corner[at])
-                ends.score[at] = reached.score
-        if not is_full:
-            self.best.late = late  # the end of a short run says nothing about convergence
-        return ends
+                best.pursue(walk, rows, stop_early=not task.past_boundary)
+        return patches
 
 
 class PatchPGD(SearchAttack):
+    """A coarse search on every image, then a fine one on those that came near the boundary.
+
+    `steps` is the length of the full runs, `places` the most places in the fine scan, and
+    `targets` the number of likeliest rival classes that are aimed at one by one.
+    """
+
     traits = Traits({"gradients"}, (Patch,), iterative=True, may_stop_early=True)
-    passes = 2000
+    passes = 4000
 
     def __init__(
-        self, steps: int = 50, places: int = 200, targets: int = 9, exhaustive: bool = False
+        self, steps: int = 100, places: int = 1024, targets: int = 9, exhaustive: bool = False
     ) -> None:
         super().__init__(exhaustive)
         require_counts(steps=steps, places=places, targets=targets)
         self.steps, self.places, self.targets = steps, places, targets
 
     def search(self, task: AttackTask[Patch], eps: float, best: Best) -> None:
-        height, width = task.images.shape[2:]
-        windows = Windows(height, width, task.threat.side(task.images, eps))
+        windows = Windows(*task.images.shape[1:], side=task.threat.side(task.images, eps))
         rows = best.every_row() if task.past_boundary else best.standing()
-        if not (windows.side and len(rows)):
-            return
-        images_held = math.ceil(_MOST_RUNS_HELD * windows.side**2 / (height * width))
-        for group in side_by_side(task, rows, images_held):
-            own = group[0]
-            rivals = task.goal[own].aims(task.model.logits(task.images[own]), self.targets)
-            self._carry_out(_Search(task, windows, best, own, rivals))
+        for group in windows.groups(rows, self.places + _RUNS_BESIDE_FINE_SCAN):
+            rivals = task.goal[group].aims(task.model.logits(task.images[group]), self.targets)
+            search = _Search(task, windows, best, group, rivals)
+            self._coarse(search)
+            search.keep_standing(self.needed(task, _CLOSED_FOR_FINE_SEARCH))
+            self._fine(search)
+            best.late[group] = False  # only the last runs say anything about convergence
+            search.go_on(leaders=2, steps=self.steps)
 
-    def _carry_out(self, search: _Search) -> None:
-        task = search.task
+    def _coarse(self, search: _Search) -> None:
         search.guess()
-        if search.narrow(0):
-            search.scan(self.places)
-        if search.narrow(self.needed(task, _CLOSED_FOR_RIVALS)):
-            search.try_rivals()
-        stride = search.windows.stride(self.places)
-        for turn in range(_ROUNDS):
-            if search.narrow(self.needed(task, _CLOSED_FOR_NEIGHBOURS)):
-                search.try_neighbours(max(stride >> turn + 1, 1), 2 + turn)
-        if search.narrow(self.needed(task, _CLOSED_FOR_FULL_RUNS)):
-            search.finish(self.steps)
+        search.go_on(leaders=1, steps=min(self.steps, 20))
+        places = min(max(_COARSE_RUNS // len(search.rivals), 1), self.places)
+        search.try_each_rival(search.lattice(places), _SCAN_STEPS)
+        stride = search.windows.stride(places)
+        search.try_neighbours(leaders=8, distance=stride // 2, steps=3)
+        search.try_neighbours(leaders=4, distance=stride // 4, steps=5)
+        # Short runs understate a large patch, so no image is given up before a full one.
+        search.go_on(leaders=1, steps=self.steps)
+
+    def _fine(self, search: _Search) -> None:
+        # Under strided layers the best place can be far better than the places one pixel away.
+        search.try_any_rival(search.lattice(self.places), _SCAN_STEPS)
+        search.try_each_rival(search.best_places(8), steps=6)
+        search.try_neighbours(leaders=2, distance=search.windows.stride(self.places) // 2, steps=8)
+        search.restart(leaders=4, times=4, steps=12)

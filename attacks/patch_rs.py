@@ -1,6 +1,6 @@
 """Sparse-RS for patches (Croce, Andriushchenko, Singh, Flammarion and Hein, 2022).
 
-Random search on scores: a step repaints a square inside the patch, or moves the patch. The paper
+Random search on scores: a step repaints a block inside the patch, or moves the patch. The paper
 follows one patch from a random place, and often stays near it. Here a lattice of places is scanned
 first, and the best patches race, with the worse half leaving after each round.
 
@@ -22,36 +22,41 @@ from harness.toolkit import Best, SearchAttack, Walk, pick, require_counts
 
 _QUERIES = 3000
 _QUERIES_IF_MASKED = 8000
-_SCAN_SHARE = 0.15
-_TRIES_AT_A_PLACE = 2
-_RACERS = 16
+_SCAN_SHARE = 0.25
+_TRIES_AT_A_PLACE = 3
+_BLOCKS_IN_AN_OPENING = 4
+_RACERS = 32
 _MOVE_SHARE = 0.2
-_CARRY_SHARE = 0.3
-_FIRST_SIDE = 0.6
-_SHRINK = 2
+_CARRY_SHARE = 0.8
+"""The share of the moves in which the content goes along with the window."""
+_FIRST_BLOCK = 0.4
+"""The longest side of the first blocks, against the patch's."""
 # The share of its gap that an image must have closed rises from the first value to the second.
-_PACE = (0.0, 0.9)
+_PACE = (0.2, 0.9)
 
 
 @dataclass
 class _Race(Walk[float]):
-    """`corners`, `contents` and `scores` are images × patches × …, and a step works on one patch."""
+    """`corners`, `contents` and `scores` are images × patches × …; a step works on one patch."""
 
     windows: Windows
+    most_places: int
     random: np.random.Generator
     gives_up: bool
     corners: Tensor = field(init=False)
     contents: Tensor = field(init=False)
     scores: Tensor = field(init=False)
+    scan_steps: int = field(init=False)
+    stride: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.most_places = max(int(_SCAN_SHARE * self.steps / _TRIES_AT_A_PLACE), 1)
         lattice = on_device_of(self.clean, self.windows.lattice(self.most_places))
         self.corners = lattice.repeat(len(self.clean), 1, 1)
-        channels, side = self.clean.shape[1], self.windows.side
+        channels, side = self.windows.channels, self.windows.side
         self.contents = self.clean.new_zeros(*self.corners.shape[:2], channels, side, side)
         self.scores = self.clean.new_full(self.corners.shape[:2], -torch.inf, dtype=torch.float32)
         self.scan_steps = _TRIES_AT_A_PLACE * len(lattice)
+        self.stride = self.windows.stride(self.most_places)
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         if step < self.scan_steps:
@@ -77,7 +82,7 @@ class _Race(Walk[float]):
         return images, score
 
     def pace(self, step: int) -> float:
-        if not self.gives_up or step < 2 * self.scan_steps:
+        if not self.gives_up or step < self.scan_steps:
             return 0
         return float(np.interp(step, (0, self.steps), _PACE))
 
@@ -96,12 +101,12 @@ class _Race(Walk[float]):
         if turn == 0:
             return (under < 0.5).to(under)
         content = self._colour().expand_as(under)
-        for _ in range(4):
+        for _ in range(_BLOCKS_IN_AN_OPENING):
             content = self._repainted(content, 0)
         return content
 
     def _moved(self, corner: Tensor, content: Tensor, progress: float) -> tuple[Tensor, Tensor]:
-        reach = max(round(self.windows.stride(self.most_places) * (1 - progress)), 1)
+        reach = max(round(self.stride * (1 - progress)), 1)
         shift = np.zeros(2, np.int64)
         while not shift.any():
             shift = self.random.integers(-reach, reach + 1, 2)
@@ -113,7 +118,7 @@ class _Race(Walk[float]):
 
     def _repainted(self, content: Tensor, progress: float) -> Tensor:
         side = self.windows.side
-        largest = max(_FIRST_SIDE * side * (1 - progress) ** _SHRINK, 1)
+        largest = max(_FIRST_BLOCK * side * (1 - progress) ** 2, 1)
         sizes = self.random.integers(1, round(largest) + 1, 2)
         # A block may overhang, or the edges of the patch would seldom be painted.
         top, left = self.random.integers(1 - sizes, side)
@@ -126,7 +131,7 @@ class _Race(Walk[float]):
 
     def _colour(self) -> Tensor:
         """A corner of the colour cube."""
-        bits = self.random.integers(2, size=(1, self.clean.shape[1], 1, 1))
+        bits = self.random.integers(2, size=(1, self.windows.channels, 1, 1))
         return on_device_of(self.clean, bits).to(self.clean.dtype)
 
 
@@ -134,7 +139,7 @@ class PatchRS(SearchAttack):
     """One run of `queries`, which an image leaves when it is broken or falls behind."""
 
     traits = Traits({"scores"}, (Patch,), iterative=True, stops_at_boundary=True)
-    passes = 1000
+    passes = 1500
 
     def __init__(self, queries: int | None = None, exhaustive: bool = False) -> None:
         super().__init__(exhaustive)
@@ -143,15 +148,15 @@ class PatchRS(SearchAttack):
         self.queries = queries
 
     def search(self, task: AttackTask[Patch], eps: float, best: Best) -> None:
-        height, width = task.images.shape[2:]
-        windows, rows = Windows(height, width, task.threat.side(task.images, eps)), best.standing()
-        if not (windows.side and len(rows)):
-            return
+        windows = Windows(*task.images.shape[1:], side=task.threat.side(task.images, eps))
         queries = self.queries or (_QUERIES_IF_MASKED if task.never_give_up else _QUERIES)
-        steps, random = math.ceil(queries / task.model.draws), np.random.default_rng(task.seed)
-        clean, goal = task.images[rows], task.goal[rows]
-        walk = _Race(task, eps, steps, clean, goal, clean, windows, random, self.gives_up(task))
-        best.pursue(walk, rows, stop_early=True)
+        steps, gives_up = math.ceil(queries / task.model.draws), self.gives_up(task)
+        places = max(int(_SCAN_SHARE * steps / _TRIES_AT_A_PLACE), 1)
+        for rows in windows.groups(best.standing(), len(windows.lattice(places))):
+            clean, goal = task.images[rows], task.goal[rows]
+            random = np.random.default_rng(task.seed)
+            walk = _Race(task, eps, steps, clean, goal, clean, windows, places, random, gives_up)
+            best.pursue(walk, rows, stop_early=True)
 
     def passes_for(self, budgets: int, past_boundary: bool) -> float:
         return budgets * self.passes * (self.queries or _QUERIES) / _QUERIES
