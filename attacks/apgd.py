@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness import AttackTask, Ball, Traits
+from harness.attacks.apgd_l1 import L1Runs
 from harness.toolkit import (
     Best,
     SearchAttack,
@@ -161,6 +162,9 @@ class APGD(SearchAttack):
         self.steps, self.targets = steps, targets
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
+        if task.threat.norm == "l1":
+            L1Runs(task, eps, best, self.steps, self.gives_up(task)).search(self.targets, 2)
+            return
         search = _Search(task, eps, best, self.steps)
         if task.past_boundary:
             rows = best.every_row()

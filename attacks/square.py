@@ -7,7 +7,7 @@ image, so an image's result does not depend on its batch.
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -16,7 +16,9 @@ from torch import Tensor
 
 from harness import AttackTask, Proposal, Traits
 from harness.attacks.pgd import PGD
-from harness.toolkit import Best, SearchAttack, Walk, movable, per_image, pick, require_counts
+from harness.attacks.random_search import QueryAttack, RandomSearch
+from harness.attacks.square_l1 import L1Squares
+from harness.toolkit import Best, movable, per_image, pick
 
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -24,42 +26,10 @@ _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _STEPS_IN_PAPER = 10_000
 _ADDED_SHARE = 0.7
 """The size of a pattern that is added, against a square's even share of the budget."""
-# The share of its gap that an image must have closed rises from the first value to the second.
-_PACE = (0.1, 0.9)
-_QUERIES_FOR_EVERY_IMAGE = 200
-_QUERIES = 2000
-_QUERIES_IF_MASKED = 5000
 
 
-@dataclass
-class _Squares(Walk[float]):
+class _Squares(RandomSearch):
     task: AttackTask
-    random: np.random.Generator
-    gives_up: bool
-    score: Tensor = field(init=False)
-
-    def advance(self, step: int) -> tuple[Tensor, Tensor]:
-        if step == 0:
-            self.current = self.first()
-            self.score = self.goal.margin(self.task.model.logits(self.current))
-            return self.current, self.score
-        candidates = self.mutate(step)
-        score = self.goal.margin(self.task.model.logits(candidates))
-        better = score > self.score
-        self.current = pick(better, candidates, self.current)
-        self.score = torch.where(better, score, self.score)
-        return self.current, self.score
-
-    def pace(self, step: int) -> float:
-        if not self.gives_up or step * self.task.model.draws < _QUERIES_FOR_EVERY_IMAGE:
-            return 0
-        return float(np.interp(step, (0, self.steps), _PACE))
-
-    def first(self) -> Tensor:
-        raise NotImplementedError
-
-    def mutate(self, step: int) -> Tensor:
-        raise NotImplementedError
 
     def side_at(self, step: float) -> int:
         """The side of the squares at this step of the paper's run."""
@@ -73,8 +43,7 @@ class _Squares(Walk[float]):
 
     def signs(self, width: int = 1) -> Tensor:
         signs = 2 * self.random.integers(2, size=(self.clean.shape[1], 1, width)) - 1
-        # Only CUDA has read a temporary by the time that a non-blocking copy returns.
-        return torch.from_numpy(signs).to(self.clean, non_blocking=self.clean.is_cuda)
+        return self.on_device(signs)
 
 
 class _LinfSquares(_Squares):
@@ -163,19 +132,15 @@ def _twin_peaks(side: int, device: torch.device) -> Tensor:
     return torch.from_numpy(pattern).to(device, torch.float32)
 
 
-class Square(SearchAttack):
+class Square(QueryAttack):
     """One run of `queries`, which an image leaves when it is broken or falls behind."""
 
-    traits = Traits({"scores"}, iterative=True, stops_at_boundary=True)
-    passes = 1000
+    traits = Traits({"scores"}, ("linf", "l2", "l1"), iterative=True, stops_at_boundary=True)
 
     def __init__(
         self, queries: int | None = None, exhaustive: bool = False, after_pgd: bool = False
     ) -> None:
-        super().__init__(exhaustive)
-        if queries is not None:
-            require_counts(queries=queries)
-        self.queries = queries
+        super().__init__(queries, exhaustive)
         self.after_pgd = after_pgd
         """Spend queries only on the images that PGD leaves. The result is that of both."""
 
@@ -189,13 +154,5 @@ class Square(SearchAttack):
             best.consider(proposal.images, task.goal.margin(task.model.logits(proposal.images)))
             yield self.propose(task, eps, best)
 
-    def search(self, task: AttackTask, eps: float, best: Best) -> None:
-        kind = _LinfSquares if task.threat.norm == "linf" else _L2Squares
-        queries = self.queries or (_QUERIES_IF_MASKED if task.never_give_up else _QUERIES)
-        steps, rows = math.ceil(queries / task.model.draws), best.standing()
-        clean, random = task.images[rows], np.random.default_rng(task.seed)
-        walk = kind(task, eps, steps, clean, task.goal[rows], clean, random, self.gives_up(task))
-        best.pursue(walk, rows, stop_early=True)
-
-    def passes_for(self, budgets: int, past_boundary: bool) -> float:
-        return budgets * self.passes * (self.queries or _QUERIES) / _QUERIES
+    def kind(self, task: AttackTask) -> type[RandomSearch]:
+        return {"linf": _LinfSquares, "l1": L1Squares}.get(task.threat.norm, _L2Squares)

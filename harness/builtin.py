@@ -26,6 +26,8 @@ for _name, _source, _summary in [
     ("square", "square:Square", "Random search that needs no gradient"),
     ("finite-difference", "finite_difference:FiniteDifference", "Gradients estimated by queries"),
     ("min-norm", "min_norm:MinNorm", "The smallest perturbation for each image"),
+    ("sigma-zero", "sigma_zero:SigmaZero", "Chooses the few pixels to change by their gradients"),
+    ("sparse-rs", "sparse_rs:SparseRS", "Random search for the few pixels to change"),
     ("adaptive", "adaptive:Adaptive", "Misclassify and stay under the detector's threshold"),
 ]:
     ATTACKS.register(_name, f"harness.attacks.{_source}", summary=_summary)
@@ -33,6 +35,7 @@ for _name, _source, _summary in [
 for _name, _source, _summary in [
     ("linf", "linf:Linf", "Every pixel may move by up to ε"),
     ("l2", "l2:L2", "An image may move by a Euclidean distance of up to ε"),
+    ("l1", "l1:L1", "The changes of an image's values may add up to ε"),
     ("l0", "l0:L0", "Up to ε pixels may take any value"),
 ]:
     THREATS.register(_name, f"harness.threats.{_source}", summary=_summary)
