@@ -30,6 +30,7 @@ _FIRST_PROBE_STREAM = 1_000_000  # past the random streams of the full runs
 _CLOSED_FOR_FULL_RUN = 0.5
 _CLOSED_FOR_TARGETED_RUNS = 0.75
 _FULL_TARGETED_RUNS = 3
+_L1_RESTARTS = 3
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes logits, labels and target classes."""
@@ -150,7 +151,8 @@ class APGD(SearchAttack):
     """Cross-entropy, then each of the `targets` likeliest rival classes.
 
     Every loss gets a short run on every standing image. The full `steps` go to those that came
-    near the boundary, and to the few targets that brought them nearest.
+    near the boundary, and to the few targets that brought them nearest. Under ℓ1 the runs are
+    those of `apgd_l1`.
     """
 
     traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
@@ -163,7 +165,8 @@ class APGD(SearchAttack):
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
         if task.threat.norm == "l1":
-            L1Runs(task, eps, best, self.steps, self.gives_up(task)).search(self.targets, 2)
+            runs = L1Runs(task, eps, best, self.steps, self.gives_up(task))
+            runs.search(self.targets, _L1_RESTARTS)
             return
         search = _Search(task, eps, best, self.steps)
         if task.past_boundary:

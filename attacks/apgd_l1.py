@@ -1,62 +1,91 @@
-"""APGD in the ℓ1 ball, after Croce and Hein (2021): sparse steps in a ball that shrinks to ε."""
+"""APGD in the ℓ1 ball, after Croce and Hein (2021): sparse steps in a ball that shrinks to ε.
+
+As in the paper, a step moves the values with the steepest slopes by equal amounts, and their
+number follows that of the values changed so far. The ball starts far larger than the paper's 3ε
+and shrinks in every step, and noise shuffles the slopes at first. Both carry a run across the flat
+regions of a model that was trained against ℓ∞.
+"""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from harness import AttackTask
-from harness.attacks.sparse_runs import Loss, SparseRuns, cooling, jitter, peak_scaled
-from harness.toolkit import Walk, movable, per_image
+from harness.attacks.sparse_runs import AimedWalk, Loss, SparseRuns, peak_scaled
+from harness.toolkit import movable
 
-P = dict(wide=24, noise=2.5, lr=1.5, end=0.03, shrink=0.75, sup=1.5, short=10, slr=0.5, pol=0.3, plr=0.3, alt=3)
+_SHORT_STEPS = 10
+_SHRINKING = 0.75
+"""The share of a run after which the ball has shrunk to ε."""
+_LATE = 0.95
+_LAST_STRIDE = 0.03
+_MOMENTUM = 0.5
+_CHANGED_PER_MOVED = 1.5  # as in the paper
+_MOST_MOVED_PER_RADIUS = 3
+_WIDEST_SHARE = 0.25
+"""Of the distance from black to white. Beyond it, nothing of the image is left."""
 _FAR = 1e4
 
 
-@dataclass
-class _SparseAscent(Walk[float]):
-    task: AttackTask
-    loss: Loss
-    aims: Tensor
-    random: np.random.Generator
-    widest: float
-    noise: float
+@dataclass(frozen=True)
+class _Style:
+    widening: float
+    """The first radius, in multiples of ε."""
+    jitter: float
     stride: float
-    from_vertex: bool = False
+    """The first step, in multiples of the radius."""
+
+
+_SHORT = _Style(widening=1, jitter=0, stride=0.5)
+_WIDE = _Style(widening=48, jitter=2.5, stride=1.5)
+_NARROW = _Style(widening=3, jitter=0.5, stride=1.5)
+"""Where the gradients are sound, a wide run wastes most of its steps."""
+_NARROW_RUN = 2
+
+
+def vertex(task: AttackTask, gradient: Tensor, clean: Tensor, eps: float) -> Tensor:
+    """The legal images that raise a linear loss most: those nearest to a point far up its slope."""
+    return task.threat.project(clean + _FAR * peak_scaled(gradient), clean, eps)
+
+
+@dataclass
+class _SparseAscent(AimedWalk):
+    task: AttackTask
+    style: _Style
     velocity: Tensor = field(init=False)
 
+    def advance(self, step: int) -> tuple[Tensor, Tensor]:
+        images = self.current
+        margin, _, gradient = self.linearise()
+        self.velocity = gradient.lerp(self.velocity, _MOMENTUM) if step else gradient
+        if step == 0 and self.style is _SHORT:
+            self.current = vertex(self.task, gradient, self.clean, self.eps)
+        else:
+            self.current = self._moved(self.cooling(step, _LAST_STRIDE), self.radius(step + 1))
+        is_legal = self.radius(step) <= self.eps
+        return images, margin if is_legal else torch.full_like(margin, -torch.inf)
+
     def radius(self, step: int) -> float:
-        return float(self.eps * self.widest ** max(1 - step / (P["shrink"] * self.steps), 0))
+        return self.eps * math.pow(self.style.widening, max(1 - step / _SHRINKING / self.steps, 0))
 
     def is_late(self, step: int) -> bool:
-        return step > 0.95 * self.steps
+        return step > _LATE * self.steps  # no image can fall before the ball has shrunk
 
-    def advance(self, step: int) -> tuple[Tensor, Tensor]:
-        images, radius = self.current, self.radius(step + 1)
-        logits, _, gradient = self.task.model.differentiate(
-            images, self.loss, self.goal.labels, self.aims
-        )
-        gradient = peak_scaled(gradient)
-        self.velocity = gradient.lerp(self.velocity, 0.5) if step else gradient
-        cool = cooling(step, self.steps, P["end"])
-        if self.from_vertex and step == 0:
-            move = _FAR * gradient
-        else:
-            slopes = movable(self.velocity, images)
-            if self.noise:
-                slopes *= jitter(self.random, slopes, self.noise * cool)
-            move = self.stride * radius * cool * self._sparse_signs(slopes, radius)
-        self.current = self.task.threat.project(images + move, self.clean, radius)
-        score = self.goal.margin(logits)
-        return images, score if self.radius(step) <= self.eps else torch.full_like(score, -torch.inf)
+    def _moved(self, heat: float, radius: float) -> Tensor:
+        slopes = movable(self.velocity, self.current)
+        if self.style.jitter:
+            slopes = self.jittered(slopes, self.style.jitter * heat)
+        step = self.style.stride * heat * radius * self._sparse_signs(slopes, radius)
+        return self.task.threat.project(self.current + step, self.clean, radius)
 
     def _sparse_signs(self, slopes: Tensor, radius: float) -> Tensor:
+        """A step of size 1, shared equally by the steepest slopes."""
         flat = slopes.flatten(1)
-        most = min(math.ceil(3 * radius) + 2, flat.shape[1])
+        most = min(math.ceil(_MOST_MOVED_PER_RADIUS * radius) + 2, flat.shape[1])
         changed = (self.current != self.clean).flatten(1).sum(1, keepdim=True)
-        count = (changed / P["sup"]).ceil().clamp(1, most)
+        count = (changed / _CHANGED_PER_MOVED).ceil().clamp(1, most)
         places = flat.abs().topk(most).indices
         shares = (torch.arange(most, device=flat.device) < count) / count
         step = torch.zeros_like(flat).scatter_(1, places, flat.gather(1, places).sign() * shares)
@@ -65,19 +94,16 @@ class _SparseAscent(Walk[float]):
 
 class L1Runs(SparseRuns):
     def short_run(self, rows: Tensor, loss: Loss, aims: Tensor) -> Tensor:
-        steps = min(P["short"], self.steps)
-        return self._run(rows, loss, aims, self.task.images[rows], steps, 0, 1, 0, P["slr"], True)
+        steps = min(_SHORT_STEPS, self.steps)
+        fields = self.walk_fields(rows, loss, aims, self.task.images[rows], steps, 0)
+        return self.pursue(_SparseAscent(**fields, style=_SHORT), rows)
 
-    def full_run(self, rows: Tensor, loss: Loss, aims: Tensor, stream: int) -> None:
-        clean = self.task.images[rows]
-        widest = max(min(P["wide"], math.prod(clean.shape[1:]) / 4 / self.eps), 1)
-        noise = P["noise"]
-        if stream % 2 == 0 and stream and P["alt"]:
-            widest, noise = min(widest, P["alt"]), 0.5
-        start = self.task.threat.project(clean + 3 * self.task.uniform(stream, rows), clean, widest * self.eps)
-        self._run(rows, loss, aims, start, self.steps, stream, widest, noise, P["lr"], False)
-
-    def _run(self, rows, loss, aims, start, steps, stream, *style):
-        task = self.task
-        walk = _SparseAscent(task, self.eps, steps, task.images[rows], task.goal[rows], start, loss, aims, self.random(stream), *style)
-        return self.best.pursue(walk, rows, stop_early=not task.past_boundary).score
+    def full_run(self, rows: Tensor, loss: Loss, aims: Tensor, number: int) -> None:
+        task, clean = self.task, self.task.images[rows]
+        style = _NARROW if number == _NARROW_RUN else _WIDE
+        widest = _WIDEST_SHARE * math.prod(clean.shape[1:]) / max(self.eps, 1e-30)
+        style = replace(style, widening=max(min(style.widening, widest), 1))
+        noisy = clean + 3 * task.uniform(number, rows)
+        start = task.threat.project(noisy, clean, style.widening * self.eps)
+        fields = self.walk_fields(rows, loss, aims, start, self.steps, number)
+        self.pursue(_SparseAscent(**fields, style=style), rows)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from harness import AttackTask, Ball, Traits
+from harness.attacks.apgd_l1 import vertex
 from harness.toolkit import (
     Best,
     SearchAttack,
@@ -31,7 +32,10 @@ class _Estimates(Walk[float]):
             return origin, score
         targets = self.goal.aims(logits, _TARGETS).T
         for slopes in self._slopes(logits, targets):
-            candidates = self._follow(origin, slopes, 2 * self.eps / step**2)
+            if step == 1 and self.task.threat.norm == "l1":  # steps are slow to reach a corner
+                candidates = vertex(self.task, self._enlarge(slopes), self.clean, self.eps)
+            else:
+                candidates = self._follow(origin, slopes, 2 * self.eps / step**2)
             reached = self.goal.margin(model.logits(candidates))
             self.current = pick(reached > score, candidates, self.current)
             score = score.maximum(reached)

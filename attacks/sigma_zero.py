@@ -1,131 +1,116 @@
-"""σ-zero (Cinà et al., 2025), for whole pixels and a fixed budget."""
+"""σ-zero (Cinà et al., 2025), for whole pixels and a fixed budget.
+
+Adam moves all pixels, and changes under a threshold τ are undone. While the image is misclassified,
+τ rises and a penalty pulls the changes back; while it is not, τ falls. Unlike in the paper, the
+loss keeps its say past the boundary, so the pixels that it does not need go first. And the penalty
+is Σ log(δ² + σ), whose pull also reaches large changes.
+"""
 
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from harness import AttackTask, Traits
-from harness.attacks.sparse_runs import Loss, SparseRuns, cooling, jitter, peak_scaled
-from harness.toolkit import Best, PixelSet, SearchAttack, Walk, per_image, pick, require_counts
+from harness.attacks.pixel_exchange import PixelExchange
+from harness.attacks.sparse_runs import AimedWalk, Loss, SparseRuns, peak_scaled
+from harness.toolkit import Best, PixelSet, SearchAttack, per_image, require_counts
 
-P = dict(keep=1.0, keep2=0.6, tf=0.03, b1=0.9, b2=0.99, end=0.3, short=4, ex=0.25, noise=0.5, a=0.5, share=0.4, rs=3, near=2)
+_SIGMA = 1e-3
+_FIRST_THRESHOLD = 0.3
+_THRESHOLD_STEP = 0.03
+_LAST_RATE = 0.3
+_DECAYS = (0.9, 0.99)  # Adam's β
+_PULLS = (0.7, 1.4)
+"""The penalty's weight against the loss, in turn: flat models need the first, others the second."""
+_RANDOM_START = 3
+"""How many pixels a restart changes at random, in multiples of ε."""
+_SHORT_STEPS = 4
+_EXCHANGE_STEPS = 0.4
+"""The steps of the exchange that follows each run, as a share of that run's."""
 
 
 @dataclass
-class _Pruning(Walk[float]):
-    task: AttackTask[PixelSet]
-    loss: Loss
-    aims: Tensor
-    keep_share: float
+class _Pruning(AimedWalk):
+    """A misclassified image scores by how few pixels it changes: above 0 within the budget."""
+
+    pull: float
     mean: Tensor = field(init=False)
-    square: Tensor = field(init=False)
+    mean_square: Tensor = field(init=False)
     threshold: Tensor = field(init=False)
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
-        images, clean = self.current, self.clean
+        images, clean, rate = self.current, self.clean, self.cooling(step, _LAST_RATE)
         if step == 0:
-            self.mean, self.square = torch.zeros_like(images), torch.zeros_like(images)
-            self.threshold = images.new_full((len(images),), 0.3)
-        logits, _, gradient = self.task.model.differentiate(
-            images, self.loss, self.goal.labels, self.aims
-        )
-        hit, delta = self.goal.margin(logits) > 0, images - clean
-        squares = delta.square().sum(1, keepdim=True)
-        score = (self.eps + 0.5 - (squares > 0).sum((1, 2, 3))).masked_fill(~hit, -torch.inf)
-        gradient = peak_scaled(gradient)
-        pull = peak_scaled(delta / (squares + 1e-3)) * per_image(hit / self.keep_share)
-        gradient = peak_scaled(gradient - pull)
-        self.mean.lerp_(gradient, 1 - P["b1"])
-        self.square.lerp_(gradient.square(), 1 - P["b2"])
-        rate = cooling(step, self.steps, P["end"])
-        spread = (self.square / (1 - P["b2"] ** (step + 1))).sqrt_().add_(1e-8)
-        moved = images.addcdiv(self.mean, spread, value=rate / (1 - P["b1"] ** (step + 1))).clamp_(0, 1)
-        self.threshold = (self.threshold + P["tf"] * rate * (2 * hit - 1)).clamp_(0, 1)
-        large = (moved - clean).square_().mean(1, keepdim=True) >= per_image(self.threshold.square())
-        self.current = torch.where(large, moved, clean)
-        return images, score
+            self.mean, self.mean_square = torch.zeros_like(images), torch.zeros_like(images)
+            self.threshold = images.new_full((len(images),), _FIRST_THRESHOLD)
+        margin, _, gradient = self.linearise()
+        hit, delta = margin > 0, images - clean
+        penalty = peak_scaled(delta / (delta.square().sum(1, keepdim=True) + _SIGMA))
+        direction = self._adam(peak_scaled(gradient - per_image(self.pull * hit) * penalty), step)
+        moved = images.add(direction, alpha=rate).clamp_(0, 1)
 
+        self.threshold = (self.threshold + _THRESHOLD_STEP * rate * (2 * hit - 1)).clamp_(0, 1)
+        change = (moved - clean).square_().mean(1, keepdim=True).sqrt_()
+        self.current = torch.where(change >= per_image(self.threshold), moved, clean)
+        spare = self.eps + 0.5 - self.task.threat.size(delta).float()
+        return images, spare.masked_fill(~hit, -torch.inf)
 
-@dataclass
-class _Exchange(Walk[float]):
-    task: AttackTask[PixelSet]
-    loss: Loss
-    aims: Tensor
-    random: np.random.Generator
-    peak: Tensor = field(init=False)
-    peak_loss: Tensor = field(init=False)
-    peak_gradient: Tensor = field(init=False)
-
-    def advance(self, step: int) -> tuple[Tensor, Tensor]:
-        images = self.current
-        logits, loss, gradient = self.task.model.differentiate(
-            images, self.loss, self.goal.labels, self.aims
-        )
-        if step == 0:
-            self.peak, self.peak_loss, self.peak_gradient = images, loss, gradient
-        higher = loss > self.peak_loss
-        self.peak = pick(higher, images, self.peak)
-        self.peak_gradient = pick(higher, gradient, self.peak_gradient)
-        self.peak_loss = torch.where(higher, loss, self.peak_loss)
-        self.current = self._exchanged(step)
-        return images, self.goal.margin(logits)
-
-    def _exchanged(self, step: int) -> Tensor:
-        threat, clean, peak, gradient = self.task.threat, self.clean, self.peak, peak_scaled(self.peak_gradient)
-        ends = (clean + gradient.sign()).clamp_(0, 1)
-        worth = (gradient * (ends - clean)).sum(1, keepdim=True)
-        held = (peak != clean).any(1, keepdim=True)
-        use = (gradient * (peak - clean)).sum(1, keepdim=True)
-        swaps = math.ceil(P["share"] * self.eps * (1 - step / self.steps) ** 2) if step else 0
-        if step:
-            worth = worth * jitter(self.random, worth, P["noise"])
-            use = use * jitter(self.random, worth, 2 * P["noise"])
-        kept = held & threat.choose(use.masked_fill(~held, -torch.inf), max(self.eps - swaps, 0))
-        chosen = threat.choose(worth.masked_fill(held, -1).masked_fill(kept, torch.inf), self.eps)
-        recoloured = (peak + P["a"] * self.random.random() * gradient.sign()).clamp_(0, 1)
-        return torch.where(kept, recoloured, torch.where(chosen, ends, clean))
+    def _adam(self, gradient: Tensor, step: int) -> Tensor:
+        first, second = _DECAYS
+        self.mean.lerp_(gradient, 1 - first)
+        self.mean_square.lerp_(gradient.square(), 1 - second)
+        spread = (self.mean_square / (1 - second ** (step + 1))).sqrt_().add_(1e-8)
+        return self.mean / spread.mul_(1 - first ** (step + 1))
 
 
 @dataclass
 class _PixelRuns(SparseRuns):
-    hits: Best = field(init=False)
+    task: AttackTask[PixelSet]
+    sparsest: Best = field(init=False)
+    """The misclassified images with the fewest changed pixels, within the budget or not."""
 
     def __post_init__(self) -> None:
-        self.hits = Best(self.task, torch.full_like(self.best.score, -torch.inf))
-
-    def came_near(self, closed: float) -> Tensor:
-        fewest = self.eps + 0.5 - self.hits.score
-        return super().came_near(closed) | (fewest <= self.eps * (1 + P["near"] * (1 - closed)) + 1)
+        self.sparsest = Best(self.task, torch.full_like(self.best.score, -torch.inf))
 
     def short_run(self, rows: Tensor, loss: Loss, aims: Tensor) -> Tensor:
-        return self._exchange(rows, loss, aims, self.task.images[rows], min(P["short"], self.steps), 0)
+        steps = min(_SHORT_STEPS, self.steps)
+        fields = self.walk_fields(rows, loss, aims, self.task.images[rows], steps, 0)
+        return self.pursue(PixelExchange(**fields), rows)
 
-    def full_run(self, rows: Tensor, loss: Loss, aims: Tensor, stream: int) -> None:
-        task = self.task
-        clean, goal = task.images[rows], task.goal[rows]
-        start = task.threat.extreme(task.uniform(stream, rows), clean, P["rs"] * self.eps) if stream and P["rs"] else clean
-        walk = _Pruning(task, self.eps, self.steps, clean, goal, start, loss, aims, P["keep2"] if stream % 2 else P["keep"])
-        sparsest = self.hits.pursue(walk, rows, stop_early=True).images
-        start = task.threat.project(sparsest, clean, self.eps)
-        self._exchange(rows, loss, aims, start, math.ceil(P["ex"] * self.steps), stream)
+    def full_run(self, rows: Tensor, loss: Loss, aims: Tensor, number: int) -> None:
+        threat, clean = self.task.threat, self.task.images[rows]
+        start = clean
+        if number:
+            start = threat.extreme(self.task.uniform(number, rows), clean, _RANDOM_START * self.eps)
+        fields = self.walk_fields(rows, loss, aims, start, self.steps, number)
+        pruning = _Pruning(**fields, pull=_PULLS[number % 2])
+        pruned = self.sparsest.pursue(pruning, rows, stop_early=True).images
 
-    def _exchange(self, rows, loss, aims, start, steps, stream):
-        task = self.task
-        walk = _Exchange(task, self.eps, steps, task.images[rows], task.goal[rows], start, loss, aims, self.random(stream))
-        return self.best.pursue(walk, rows, stop_early=not task.past_boundary).score
+        start = threat.project(pruned, clean, self.eps)
+        steps = math.ceil(_EXCHANGE_STEPS * self.steps)
+        self.pursue(PixelExchange(**self.walk_fields(rows, loss, aims, start, steps, number)), rows)
+
+    def came_near(self, closed: float) -> Tensor:
+        """A flat model's margin says little, so a hit with a few pixels too many counts too."""
+        excess = 0.5 - self.sparsest.score
+        return super().came_near(closed) | (excess <= 1 + 2 * (1 - closed) * self.eps)
 
 
 class SigmaZero(SearchAttack):
+    """Each run of `steps` looks for the sparsest hit, cuts that to the budget, and climbs on."""
+
     traits = Traits({"gradients"}, ("l0",), iterative=True, may_stop_early=True)
     passes = 800
 
-    def __init__(self, steps: int = 100, targets: int = 9, restarts: int = 2, exhaustive: bool = False) -> None:
+    def __init__(
+        self, steps: int = 100, targets: int = 9, restarts: int = 2, exhaustive: bool = False
+    ) -> None:
         super().__init__(exhaustive)
         require_counts(steps=steps, targets=targets, restarts=restarts)
         self.steps, self.targets, self.restarts = steps, targets, restarts
 
     def search(self, task: AttackTask[PixelSet], eps: float, best: Best) -> None:
-        _PixelRuns(task, eps, best, self.steps, self.gives_up(task)).search(self.targets, self.restarts)
+        runs = _PixelRuns(task, eps, best, self.steps, self.gives_up(task))
+        runs.search(self.targets, self.restarts)

@@ -11,12 +11,49 @@ import torch
 from torch import Tensor
 
 from harness import AttackTask
-from harness.toolkit import Best, aimed_lead, aimed_odds, came_near, per_image, side_by_side
+from harness.toolkit import (
+    Best,
+    Walk,
+    aimed_lead,
+    aimed_odds,
+    came_near,
+    per_image,
+    side_by_side,
+)
 
 _FULL_TARGETED_RUNS = 3
+_CLOSED_FOR_TARGETED_RUNS = 0.4
+_CLOSED_FOR_RESTART = 0.6
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes logits, labels and the classes aimed at."""
+
+
+@dataclass
+class AimedWalk(Walk[float]):
+    """A walk up a loss that aims at one class for each image."""
+
+    loss: Loss
+    aims: Tensor
+    random: np.random.Generator
+    """One stream for all images. How much a step draws from it must not depend on them."""
+
+    def linearise(self) -> tuple[Tensor, Tensor, Tensor]:
+        """At the current images: the goal's margin, the loss, and its peak-scaled gradient."""
+        logits, loss, gradient = self.task.model.differentiate(
+            self.current, self.loss, self.goal.labels, self.aims
+        )
+        return self.goal.margin(logits), loss, peak_scaled(gradient)
+
+    def jittered(self, values: Tensor, spread: float) -> Tensor:
+        """The values times log-normal noise, which shuffles their ranking but keeps their signs."""
+        normal = torch.from_numpy(self.random.standard_normal(values.shape[1:], np.float32))
+        # Only CUDA has read a temporary by the time that a non-blocking copy returns.
+        return values * (spread * normal.to(values, non_blocking=values.is_cuda)).exp_()
+
+    def cooling(self, step: int, last: float) -> float:
+        """Half a cosine, from 1 down to `last`."""
+        return last + (1 - last) * (1 + math.cos(math.pi * step / self.steps)) / 2
 
 
 @dataclass
@@ -30,40 +67,62 @@ class SparseRuns:
     gives_up: bool
 
     def short_run(self, rows: Tensor, loss: Loss, aims: Tensor) -> Tensor:
-        """The score of each run. On a linear loss it must find the optimum."""
+        """The score of each run. On a linear loss it finds the optimum."""
         raise NotImplementedError
 
-    def full_run(self, rows: Tensor, loss: Loss, aims: Tensor, stream: int) -> None:
+    def full_run(self, rows: Tensor, loss: Loss, aims: Tensor, number: int) -> None:
+        """`number` counts the full runs of an image, so that each can start and move its own way."""
         raise NotImplementedError
 
     def came_near(self, closed: float) -> Tensor:
-        """For each image, whether it has earned the effort that this share of its gap earns."""
+        """Whether each image has closed this share of its gap."""
         return came_near(closed, self.best.score, self.best.clean_score)
 
     def search(self, targets: int, restarts: int) -> None:
+        """A short and a full run on every image, and a short one at each rival class.
+
+        Images that came near then get full runs at the few best rivals, and the `restarts`.
+        """
         task, best, aim = self.task, self.best, self.task.goal.aim
-        lead = partial(aimed_lead, must_win=task.goal.targets is not None)
-        for run in self._probe, partial(self.full_run, stream=0):
+        for run in self._probe, partial(self.full_run, number=0):
             rows = best.every_row() if task.past_boundary else best.standing()
             run(rows, aimed_odds, aim[rows])
 
+        # The plain lead is linear in the logits, so the short runs are exact on a linear model.
+        lead = partial(aimed_lead, must_win=task.goal.targets is not None)
         ranked = task.goal.aims(task.model.logits(task.images), targets)
         for rows in side_by_side(task, best.standing(), len(ranked)):
             aims = ranked[:, rows[0]]
             reached = self._probe(rows.flatten(), lead, aims.flatten()).view_as(aims)
-            chosen = self._deserving(P["c1"])[rows]
+            chosen = self._deserving(_CLOSED_FOR_TARGETED_RUNS)[rows]
             if self.gives_up:
                 places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
                 chosen &= places < _FULL_TARGETED_RUNS
-            self.full_run(rows[chosen], lead, aims[chosen], stream=1)
+            self.full_run(rows[chosen], lead, aims[chosen], number=1)
 
-        for stream in range(2, 2 + restarts):
-            rows = self._deserving(P["c2"]).nonzero().squeeze(1)
-            self.full_run(rows, lead if stream % 2 else aimed_odds, aim[rows], stream)
+        for number in range(2, 2 + restarts):
+            rows = self._deserving(_CLOSED_FOR_RESTART).nonzero().squeeze(1)
+            self.full_run(rows, lead if number % 2 else aimed_odds, aim[rows], number)
 
-    def random(self, stream: int) -> np.random.Generator:
-        """One for all images, so that no result depends on its batch."""
-        return np.random.default_rng([self.task.seed, stream])
+    def walk_fields(
+        self, rows: Tensor, loss: Loss, aims: Tensor, start: Tensor, steps: int, stream: int
+    ) -> dict[str, Any]:
+        """Those of an `AimedWalk` on these rows."""
+        task = self.task
+        return {
+            "task": task,
+            "eps": self.eps,
+            "steps": steps,
+            "clean": task.images[rows],
+            "goal": task.goal[rows],
+            "current": start,
+            "loss": loss,
+            "aims": aims,
+            "random": np.random.default_rng([task.seed, stream]),
+        }
+
+    def pursue(self, walk: AimedWalk, rows: Tensor) -> Tensor:
+        return self.best.pursue(walk, rows, stop_early=not self.task.past_boundary).score
 
     def _probe(self, rows: Tensor, loss: Loss, aims: Tensor) -> Tensor:
         late = self.best.late.clone()
@@ -75,21 +134,6 @@ class SparseRuns:
         return (self.best.score <= 0) & self.came_near(closed if self.gives_up else 0)
 
 
-P = dict(c1=0.5, c2=0.75)
-
-
-def cooling(step: int, steps: int, last: float) -> float:
-    """Half a cosine, from 1 down to `last`."""
-    return last + (1 - last) * (1 + math.cos(math.pi * step / steps)) / 2
-
-
 def peak_scaled(values: Tensor) -> Tensor:
     """Each image divided by its largest absolute value. Zero stays zero."""
     return values / per_image(values.abs().amax((1, 2, 3)).clamp_min(1e-37))
-
-
-def jitter(random: np.random.Generator, like: Tensor, spread: float) -> Tensor:
-    """Log-normal factors for the values of one image, which shuffle a ranking of them."""
-    normal = torch.from_numpy(random.standard_normal(like.shape[1:], np.float32))
-    # Only CUDA has read a temporary by the time that a non-blocking copy returns.
-    return normal.to(like, non_blocking=like.is_cuda).mul_(spread).exp_()

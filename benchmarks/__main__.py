@@ -15,6 +15,7 @@ from torch import nn
 from benchmarks import commands, routing
 from benchmarks.contestants import ZOO_PLUGIN, contest
 from benchmarks.meter import Reading, measure
+from benchmarks.sigma_zero import load_sigma_zero
 from harness.cli.main import keep_freed_memory
 from harness.data.catalog import CATALOG
 from harness.planning.presets import PAPER_SWEEP
@@ -35,9 +36,17 @@ ZOO_BUDGETS = {
     "cifar-cnn-a-mix": {"pgd": 8 / 255, "standard": 2 / 255, "standard-l2": 0.5},
     "trades-mnist": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.5},
 }
+# The sparse threats run on the models that have a budget here.
+SPARSE_BUDGETS = {
+    "wk17a": {"standard-l1": 3, "standard-l0": 4},
+    "mnist-cnn-a-adv": {"standard-l1": 5, "standard-l0": 5},
+    "eran-convsmall": {"standard-l1": 8, "standard-l0": 8},
+    "cifar-cnn-a-mix": {"standard-l1": 5, "standard-l0": 3},
+}
 USUAL_MODELS = ("cnn-adv", "kcn", "resnet18")
 # Of 200 images, one is the half point that `standard` may lie above AutoAttack.
 IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 200, "standard-l2": 200}
+IMAGES |= {"standard-l1": 100, "standard-l0": 100}
 RESNET_IMAGES = 16
 REPEATS = 3
 REPEATS_OF_SHORT_WORK = {"fgsm": 9, "pgd": 5}
@@ -87,7 +96,9 @@ def race(
 def budgets_for(work: str, model: str) -> list[float]:
     if work == "fgsm":
         return [eps * MNIST_STD for eps in PAPER_SWEEP[1:]]
-    largest = (BUDGETS | ZOO_BUDGETS)[model][work]
+    largest = ((BUDGETS | ZOO_BUDGETS)[model] | SPARSE_BUDGETS.get(model, {})).get(work)
+    if largest is None:
+        return []
     return [largest * step / 8 for step in range(1, 9)] if work == "pgd" else [largest]
 
 
@@ -110,6 +121,11 @@ def read_options() -> argparse.Namespace:
         parser.error(f"--zoo needs a folder that holds {ZOO_PLUGIN}, and {options.zoo} does not")
     if not options.zoo and (missing := [name for name in options.models if name in ZOO_BUDGETS]):
         parser.error(f"give --zoo FOLDER to run {', '.join(missing)}")
+    if "standard-l0" in options.work and SPARSE_BUDGETS.keys() & set(options.models):
+        try:
+            load_sigma_zero()
+        except ImportError as error:
+            parser.error(str(error))
     return options
 
 
@@ -124,11 +140,14 @@ def main() -> None:
     rows = []
     for work in (work for work in options.work if work in IMAGES):
         for model in options.models:
+            if not (budgets := budgets_for(work, model)):
+                print(f"{work} is left out on {model}; it runs on {', '.join(SPARSE_BUDGETS)}")
+                continue
             count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES[work])
             kind, _, norm = work.partition("-")
-            settings = {"norm": norm or "linf", "no_detection": not options.detection}
+            settings = {"threats": norm or "linf", "no_detection": not options.detection}
             zoo = options.zoo if model in ZOO_BUDGETS else None
-            entry = contest(model, kind, budgets_for(work, model), count, zoo, **settings)
+            entry = contest(model, kind, budgets, count, zoo, **settings)
             for row in race(entry.contestants(kind), entry.model, count, repeats[work]):
                 rows.append([work, f"{model}, {count:,} images", *row])
                 print(*rows[-1], sep="  ", flush=True)

@@ -16,6 +16,7 @@ from pyautoattack import AutoAttack
 from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
+from benchmarks.sigma_zero import left_by_sigma_zero
 from harness.config.settings import Settings
 from harness.core.adapter import Normalize, resize
 from harness.core.extras import import_extra
@@ -101,6 +102,10 @@ class Contest:
         )
         return float((predictions == self.labels).float().mean())
 
+    def sigma_zero(self) -> float:
+        left = [left_by_sigma_zero(self.model, *part, self.budgets[0]) for part in self._batches()]
+        return torch.cat(left).float().mean().item()
+
     def contestants(self, work: str) -> dict[str, Callable[[], float]]:
         art, size = import_extra("art.attacks.evasion", "dev"), self.batch_size
 
@@ -124,6 +129,8 @@ class Contest:
             },
             "standard": {"pyautoattack": self.autoattack},
         }
+        if self.inputs.threat.name == "l0":
+            peers["standard"] = {"adv-lib σ-zero": self.sigma_zero}
         return {"advharness": self.ours, **peers[work]}
 
     def _batches(self) -> list[tuple[Tensor, Tensor]]:

@@ -35,7 +35,7 @@ class L1(Ball):
         return torch.zeros_like(slopes).scatter_(1, places, kept).view_as(gradient)
 
     def project(self, images: Tensor, clean: Tensor, eps: Tensor | float) -> Tensor:
-        """The nearest point of the ball's part in [0, 1] (Croce and Hein, 2021, section 3).
+        """The nearest point of the ball's part in [0, 1] (Croce and Hein, 2021).
 
         Clipping after a projection onto the whole ball would leave some of the budget unspent.
         """
@@ -64,8 +64,8 @@ class L1(Ball):
 def _shortened(wanted: Tensor, room: Tensor, eps: Tensor | float) -> Tensor:
     """clip(wanted − λ, 0, room), for each image's smallest λ ≥ 0 that brings the sum to `eps`.
 
-    The sum is piecewise linear in λ. Bisection finds the piece several times faster than the
-    paper's sort, and interpolation finds the point on it.
+    The sum is piecewise linear in λ. Bisection finds the piece faster than the paper's
+    sort, and interpolation finds the point on it.
     """
 
     def moves(level: Tensor, out: Tensor | None = None) -> Tensor:

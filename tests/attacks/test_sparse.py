@@ -1,0 +1,212 @@
+"""The ℓ1 and ℓ0 threats and their attacks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import linprog, minimize
+from torch import nn
+
+import harness
+from harness.planning.attacks import make_attack
+from harness.planning.threats import make_threat
+from tests.attacks.test_devices import EarlyReturns, HostReads
+from tests.sparse_answers import robust_l0, robust_l1
+from tests.support import Wrapped, codes, counts, digits, first, linear_model, measure, task_for
+
+EXACT = {"l1": robust_l1, "l0": robust_l0}
+BUDGETS = {"l1": [2, 3], "l0": [2, 3]}
+GRADIENT = [("l1", "apgd"), ("l0", "sigma-zero")]
+QUERY = [("l1", "square"), ("l0", "sparse-rs")]
+BRIEF = [("l1", "apgd:steps=8"), ("l0", "sigma-zero:steps=8")]
+BRIEF += [("l1", "square:queries=30"), ("l0", "sparse-rs:queries=30")]
+
+
+def attacked(name, task, eps):
+    images = next(make_attack(name).attack.sweep(task, [eps])).images
+    assert not task.threat.realize(task.images, images, eps).repaired.any()
+    return images
+
+
+def margins(name, task, eps):
+    return task.goal.margin(task.model.logits(attacked(name, task, eps))).numpy()
+
+
+def colour_task(norm, shape=(3, 5, 7), count=12, hidden=False, **options):
+    """A model with random weights, on images that it labels itself."""
+    torch.manual_seed(0)
+    size, images = int(np.prod(shape)), torch.rand(count, *shape)
+    layers = (
+        [nn.Linear(size, 16), nn.Tanh(), nn.Linear(16, 10)] if hidden else [nn.Linear(size, 10)]
+    )
+    model = nn.Sequential(nn.Flatten(), *layers).requires_grad_(False)
+    return task_for(model, (images, model(images).argmax(1)), norm, **options), model
+
+
+def test_the_l1_projection_is_the_nearest_legal_point():
+    torch.manual_seed(0)
+    clean = (1.4 * torch.rand(6, 2, 3, 2) - 0.2).clamp(0, 1)
+    images, eps = clean + torch.randn_like(clean), torch.tensor([0, 0.1, 1, 2, 3.5, 12])
+    found = make_threat("l1").project(images, clean, eps)
+    rows = (values.flatten(1).double().numpy() for values in (images, clean, found))
+    for wanted, origin, ours, budget in zip(*rows, eps.tolist(), strict=True):
+        both_ways = np.hstack([np.eye(12), -np.eye(12)])  # rises and falls, so that it is smooth
+        solved = minimize(
+            lambda moves, way, gap: ((way @ moves - gap) ** 2).sum(),
+            np.zeros(24),
+            (both_ways, wanted - origin),
+            bounds=[(0, room) for room in (*(1 - origin), *origin)],
+            constraints={"type": "ineq", "fun": lambda moves, most=budget: most - moves.sum()},
+            tol=1e-12,
+        )
+        np.testing.assert_allclose(ours, origin + both_ways @ solved.x, atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [0.3, 1e6, torch.inf])
+def test_the_rounding_of_many_equal_changes_stays_within_the_l1_budget(step):
+    clean, eps = torch.full((4, 3, 224, 224), 0.7), torch.tensor([0.5, 1, 5, 60])
+    size = (make_threat("l1").project(clean + step, clean, eps) - clean).double().sum((1, 2, 3))
+    assert (size <= eps * (1 + 1e-5)).all()
+    assert (size >= eps - 0.01).all()
+
+
+def test_l1_has_usual_budgets_and_refuses_one_beyond_any_image():
+    def data(*shape):
+        return harness.DatasetInfo("some", shape, 10, (0.5,) * shape[0], (0.25,) * shape[0])
+
+    threat, shapes = make_threat("l1"), [(1, 28, 28), (3, 32, 32), (3, 224, 224), (1, 2, 2)]
+    assert [threat.default_budgets(data(*s)) for s in shapes] == [(10,), (12,), (60,), (4,)]
+    threat.check_budget(784, data(1, 28, 28))
+    with pytest.raises(harness.InputError, match="l1:2550/255"):
+        threat.check_budget(2550, data(1, 28, 28))
+
+
+@pytest.mark.parametrize("norm", EXACT)
+def test_the_standard_preset_is_exact_on_a_linear_model(norm):
+    data = first(digits()["test"], 100)
+    results = measure(linear_model(), data, preset="standard", threats=norm, eps=BUDGETS[norm])
+    exact = [EXACT[norm](linear_model(), *data, eps).sum() for eps in BUDGETS[norm]]
+    assert all(20 <= count <= 80 for count in exact)
+    assert counts(results) == exact
+    assert not codes(results)
+
+
+@pytest.mark.parametrize(("norm", "name", "eps"), [("l1", "apgd", 1.5), ("l0", "sigma-zero", 1)])
+def test_gradient_attacks_are_exact_on_colour_images_that_are_not_square(norm, name, eps):
+    task, model = colour_task(norm, count=200)
+    exact = EXACT[norm](model, task.images, task.labels, eps)
+    assert 10 < exact.sum() < 190
+    np.testing.assert_array_equal(margins(f"{name}:steps=2", task, eps) <= 0, exact)
+
+
+@pytest.mark.parametrize(("name", "gap"), [("pgd", 6), ("finite-difference", 0)])
+def test_the_attacks_for_any_ball_come_near_the_exact_answer_under_l1(name, gap):
+    data = first(digits()["test"], 100)
+    left = (margins(name, task_for(linear_model(), data, "l1"), 3) <= 0).sum()
+    assert 0 <= left - robust_l1(linear_model(), *data, 3).sum() <= gap
+
+
+@pytest.mark.parametrize(("norm", "name"), QUERY)
+def test_queries_break_a_model_that_hides_its_gradients(norm, name):
+    data, model = (
+        first(digits()["test"], 50),
+        Wrapped(linear_model(), lambda net, x: net(x.detach())),
+    )
+    left = (margins(f"{name}:queries=1000", task_for(model, data, norm), 3) <= 0).sum()
+    assert 0 <= left - EXACT[norm](linear_model(), *data, 3).sum() <= 2
+
+
+def can_reach_under_l1(image, target, eps):
+    """A linear program for the target's largest lead over all other classes."""
+    weight, bias = (p.detach().double().numpy() for p in linear_model()[1].parameters())
+    x, others = image.ravel(), np.arange(10) != target
+    slope, offset = (weight[target] - weight)[others], (bias[target] - bias)[others]
+    limits = np.block([[-slope, slope, np.ones((9, 1))], [np.ones((1, 2 * len(x))), 0]])
+    bounds = [*((0, room) for room in (*(1 - x), *x)), (None, None)]
+    cost = np.append(np.zeros(2 * len(x)), -1)
+    return linprog(cost, limits, np.append(slope @ x + offset, eps), bounds=bounds).fun < 0
+
+
+@pytest.mark.parametrize(("norm", "name"), GRADIENT + QUERY)
+def test_with_targets_the_attacks_reach_them(norm, name):
+    images, labels = first(digits()["test"], 30)
+    targets = torch.as_tensor((labels + 3) % 10)
+    task = task_for(linear_model(), (images, labels), norm, targets=targets)
+    reached = (task.model.logits(attacked(name, task, 6)).argmax(1) == targets).sum()
+    # Six pixels cost at most 6 in ℓ1, so this bounds ℓ0 too.
+    possible = sum(map(can_reach_under_l1, images, targets.tolist(), [6] * 30))
+    assert 10 < possible < 30
+    assert possible - (1 if name == "apgd" else 4) <= reached <= possible
+
+
+@pytest.mark.parametrize(("norm", "name"), GRADIENT)
+def test_past_the_boundary_the_margin_is_the_largest_possible(norm, name):
+    task, model = colour_task(norm, past_boundary=True)
+    model[1].bias[2:] = -100  # with one rival, the largest margin has a closed form
+    task = replace(task, labels=model(task.images).argmax(1))
+    for place, margin in enumerate(margins(f"{name}:steps=20", task, 6)):
+        one, label = task.images[place : place + 1], task.labels[place : place + 1]
+        model[1].bias[label] += float(margin) + 0.01
+        assert margin > 0
+        assert EXACT[norm](model, one, label, 6).all()
+        model[1].bias[label] -= float(margin) + 0.01
+
+
+@pytest.mark.parametrize(("norm", "name"), BRIEF)
+def test_a_result_depends_on_neither_the_batch_nor_the_device(monkeypatch, norm, name):
+    task, model = colour_task(norm, hidden=True)
+    model.double()  # so that rounding in a batch of another size flips no comparison
+    task.model.dtype = torch.float64
+    together = attacked(name, task, 2)
+    assert 0 < (task.goal.margin(task.model.logits(together)) > 0).sum() < len(together)
+
+    rows, task.model.batch_size = [9, 2, 5, 7], 3
+    part = replace(task, images=task.images[rows], labels=task.labels[rows], indices=np.array(rows))
+    torch.testing.assert_close(attacked(name, part, 2), together[rows])
+    monkeypatch.setattr("harness.toolkit.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
+    with torch.device("meta"), EarlyReturns():
+        as_on_a_gpu = attacked(name, task, 2)
+    torch.testing.assert_close(as_on_a_gpu, together)
+
+
+@pytest.mark.parametrize(("norm", "name"), BRIEF)
+def test_no_step_reads_a_value_back(monkeypatch, norm, name):
+    task, model = colour_task(norm, count=3, never_give_up=True)
+    model[1].bias[0] = 100
+    task = replace(task, labels=torch.zeros_like(task.labels))
+    monkeypatch.setattr("harness.toolkit.search.time_to_drop", lambda *_: False)
+
+    def reads(steps):
+        with HostReads() as mode:
+            attacked(f"{name.partition('=')[0]}={steps}", task, 1)
+        return mode.count
+
+    assert reads(12) == reads(24)
+
+
+@pytest.mark.parametrize(("norm", "name"), BRIEF)
+@pytest.mark.parametrize("case", ["flat", "all wrong", "every pixel", "large"])
+def test_awkward_tasks_give_legal_images(norm, name, case):
+    task, model = colour_task(norm, (3, 224, 224) if case == "large" else (3, 5, 7), count=2)
+    if case == "flat":
+        model[1].weight.zero_()
+    labels = (model(task.images).argmax(1) + (case == "all wrong")) % 10
+    found = margins(
+        name, replace(task, labels=labels), {"every pixel": 35, "large": 60}.get(case, 2)
+    )
+    if case != "large":
+        assert ((found > 0) == (case != "flat")).all()
+
+
+@pytest.mark.parametrize(
+    ("norm", "name"), [*BRIEF[:2], ("l1", "square:queries=400"), ("l0", "sparse-rs:queries=400")]
+)
+def test_hopeless_images_get_full_effort_only_if_the_task_never_gives_up(norm, name):
+    def passes(**options):
+        task, model = colour_task(norm, count=1, **options)
+        model[1].bias[task.labels] = 100
+        attacked(name, task, 1)
+        return task.model.tally.forward
+
+    assert passes(never_give_up=True) > 1.5 * passes()
