@@ -129,7 +129,7 @@ class Contest:
             },
             "standard": {"pyautoattack": self.autoattack},
         }
-        if self.inputs.threat.name == "l0":
+        if self.inputs.threats[0].threat.name == "l0":
             peers["standard"] = {"adv-lib σ-zero": self.sigma_zero}
         return {"advharness": self.ours, **peers[work]}
 

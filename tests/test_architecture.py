@@ -10,7 +10,6 @@ from harness.core.registry import ATTACKS, THREATS
 from tests.support import ROOT
 
 PUBLIC = {"harness": harness.__all__, "harness.toolkit": toolkit.__all__}
-THREAT_CLASSES = {("harness.threats.patch", "Patch")}  # for the attacks written for one threat
 PLUGIN_FOLDERS = ("attacks", "models", "harness/threats")
 MAY_COMPARE_NAMES = (
     "attacks",
@@ -41,8 +40,6 @@ def test_built_ins_import_only_what_a_plugin_may(folder):
     ours = [item for item in imported if item[1].partition(".")[0] == "harness"]
     assert ours
     for file, module, name in ours:
-        if folder == "attacks" and (module, name) in THREAT_CLASSES:
-            continue
         assert module.startswith(own) or name in PUBLIC.get(module, ()), (file, module, name)
 
 

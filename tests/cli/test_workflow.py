@@ -74,7 +74,7 @@ def test_a_baseline_from_before_the_preset_gained_an_attack_still_serves(cli, mo
     monkeypatch.setattr("harness.runtime.environment.__version__", "0.1.0")
     for out, attack in (("old", "apgd"), ("weak", "noise")):
         monkeypatch.setattr(
-            "harness.planning.inputs.stages_of", lambda *_, only=attack: [Stage((only,))]
+            "harness.planning.choosing.stages_of", lambda *_, only=attack: [Stage((only,))]
         )
         measure(linear_model(), digits()["test"], out=out, **options)
     assert cli("gate new --baseline old").status == 0

@@ -89,6 +89,9 @@ def test_mahalanobis_is_the_distance_to_the_nearest_class(has_a_last_layer):
         ("squeezing", "linf:0.2", "pgd"),
         ("mahalanobis", "l2:2.5", "pgd"),
         ("squeezing", "rotation:40", "grid"),
+        ("mahalanobis", "l1:12", "apgd"),
+        ("mahalanobis", "l0:12", "sigma-zero"),
+        ("mahalanobis", "patch:6", "patch-pgd"),
     ],
 )
 def test_the_adaptive_attack_gets_more_past_a_detector(detector, threat, attack):

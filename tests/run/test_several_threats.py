@@ -10,6 +10,8 @@ import torch
 
 import harness
 from harness.analysis.results import select
+from tests.patch_answers import robust_patch
+from tests.sparse_answers import robust_l0, robust_l1
 from tests.support import (
     KNOWN_DATA,
     KNOWN_RUN,
@@ -50,6 +52,18 @@ def test_the_union_is_the_images_that_stand_under_every_threat():
     (union,) = select(results.robustness, threat="union", eps=None).to_dict("records")
     assert (union["attack"], union["correct"]) == ("worst-case", both)
     assert union["costliest"] == min(exact, key=lambda norm: exact[norm].sum())
+
+
+def test_the_union_of_the_sparse_threats_is_exact():
+    model = linear_model()
+    exact = [
+        robust_l1(model, *DATA, 2.2),
+        robust_l0(model, *DATA, 2),
+        robust_patch(model, *DATA, 2),
+    ]
+    results = measure(model, DATA, preset="standard", threats=["l1:2.2", "l0:2", "patch:2"])
+    assert counts(results) == [*(each.sum() for each in exact), np.all(exact, 0).sum()]
+    assert 20 <= counts(results)[-1] < min(counts(results)[:-1])
 
 
 def test_the_report_gives_the_joint_answer_and_each_thing_once(cli):
@@ -169,6 +183,7 @@ def test_the_dry_run_lists_each_threat(cli):
     [
         ("--threats linf l0:0.5", "whole number of pixels"),
         ("--threats linf l0:5", "more than the 4 pixels"),
+        ("--threats linf patch:3", "patch"),
         ("--threats linf corruptions:6", "no severity 6"),
         ("--threats fog:2.5", "no severity 2.5"),
         ("--threats rotation:181", "at most 180"),

@@ -61,6 +61,9 @@ def test_the_target_is_reached_as_often_as_it_can_be(target):
             for name in ("fgsm", "pgd", "square", "finite-difference", "min-norm")
         ),
         ("l2:3", "fab"),
+        ("l1:12", "apgd"),
+        ("l0:12", "sigma-zero"),
+        ("patch:6", "patch-pgd"),
     ],
 )
 def test_each_attack_aims(threat, attack):

@@ -170,7 +170,6 @@ def test_a_threat_that_works_in_place_cannot_move_the_clean_images():
         ("--threats brightness --norm l2", ("--threats", "--norm")),
         ("--threats brightnes", ("Unknown threat", "'brightness'")),
         ("--threats brightness:0.1 --eps-units normalized", ("--eps-units",)),
-        ("--threats linf:0.1 l2:1", ("one threat",)),
         ("--threats linf:0.1 --attacks brightness-grid", ("'brightness-grid'", "'linf'")),
     ],
 )
