@@ -27,10 +27,8 @@ def nodes_in(*folders):
 
 @pytest.mark.parametrize("folder", PLUGIN_FOLDERS)
 def test_built_ins_import_only_what_a_plugin_may(folder):
-    own = (
-        f"harness.{folder.rpartition('/')[2]}.",
-        "harness.threats.",
-    )  # an attack names its threat
+    own = (f"harness.{folder.rpartition('/')[2]}.",)
+    own += ("harness.threats.",) * (folder == "attacks")  # an attack may name its threat's class
     imported = [
         (file, getattr(node, "module", None) or alias.name, alias.name)
         for file, node in nodes_in(folder)

@@ -72,6 +72,25 @@ def test_a_format_2_run_gives_every_value_that_it_gave(cli, run_2):
     assert cli("verify run --plugin", FORMATS / "known.py").status == 0
 
 
+def test_a_format_3_run_gives_every_value_that_it_gave(cli):
+    run = shutil.copytree(FORMATS / "run-3", Path("run"))
+    stored = results_json(run)
+    assert cli("report run").status == 0
+    fresh = results_json(run)
+    assert {row["threat"] for row in fresh["robustness"]} == {
+        "linf",
+        "rotation",
+        "contrast",
+        "union",
+    }
+    for table in ("clean", "robustness", "detection", "classes", "cost", "saved"):
+        for old, new in zip(stored[table], fresh[table], strict=True):
+            assert old.pop("signals", {}) == pytest.approx(new.get("signals", {}))
+            assert old == pytest.approx({key: new[key] for key in old})
+    assert cli("gate run --baseline run").status == 0
+    assert cli("verify run --plugin", FORMATS / "known.py").status == 0
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -57,11 +57,11 @@ def test_the_union_is_the_images_that_stand_under_every_threat():
 def test_the_union_of_the_sparse_threats_is_exact():
     model = linear_model()
     exact = [
-        robust_l1(model, *DATA, 2.2),
-        robust_l0(model, *DATA, 2),
+        robust_l1(model, *DATA, 3),
+        robust_l0(model, *DATA, 3),
         robust_patch(model, *DATA, 2),
     ]
-    results = measure(model, DATA, preset="standard", threats=["l1:2.2", "l0:2", "patch:2"])
+    results = measure(model, DATA, preset="standard", threats=["l1:3", "l0:3", "patch:2"])
     assert counts(results) == [*(each.sum() for each in exact), np.all(exact, 0).sum()]
     assert 20 <= counts(results)[-1] < min(counts(results)[:-1])
 

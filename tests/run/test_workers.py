@@ -75,11 +75,13 @@ def test_awkward_models_run_on_a_worker_and_fatal_ones_fail_alone():
 def test_no_threat_depends_on_the_workers_or_the_batch_size():
     data = {"train": digits()["train"], "test": first(digits()["test"], 12)}
     threats = "l1:1.5 l0:2 patch:2 rotation:10 translation:1 impulse_noise:2"
-    options = {"threats": threats.split(), "preset": "standard", "detectors": "mahalanobis"}
+    attacks = "apgd square:queries=99 sigma-zero sparse-rs:queries=99 patch-pgd patch-rs:queries=99"
+    attacks += " grid adaptive:steps=3"
+    options = {"threats": threats.split(), "attacks": attacks.split(), "detectors": "mahalanobis"}
     # In double precision, so that rounding in a batch of another size flips no comparison.
     model = torch.nn.Sequential(harness.bpda(lambda images: images), linear_model().double())
-    here = measure(model, data, surrogate="m", **options)
-    away = measure(model, data, surrogate="m", workers=1, batch_size=5, **options)
+    here = measure(model, data, **options)
+    away = measure(model, data, workers=1, batch_size=5, **options)
     assert len(set(here.robustness["threat"])) == 7
     pd.testing.assert_frame_equal(here.robustness, away.robustness)
 
