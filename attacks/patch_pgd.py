@@ -215,7 +215,7 @@ class PatchPGD(SearchAttack):
         self.steps, self.places, self.targets = steps, places, targets
 
     def search(self, task: AttackTask[Patch], eps: float, best: Best) -> None:
-        windows = Windows(*task.images.shape[1:], side=task.threat.side(task.images, eps))
+        windows = Windows.of(task.images, task.threat.side(task.images, eps))
         rows = best.every_row() if task.past_boundary else best.standing()
         for group in windows.groups(rows, self.places + _RUNS_BESIDE_FINE_SCAN):
             rivals = task.goal[group].aims(task.model.logits(task.images[group]), self.targets)

@@ -148,7 +148,7 @@ class PatchRS(SearchAttack):
         self.queries = queries
 
     def search(self, task: AttackTask[Patch], eps: float, best: Best) -> None:
-        windows = Windows(*task.images.shape[1:], side=task.threat.side(task.images, eps))
+        windows = Windows.of(task.images, task.threat.side(task.images, eps))
         queries = self.queries or (_QUERIES_IF_MASKED if task.never_give_up else _QUERIES)
         steps, gives_up = math.ceil(queries / task.model.draws), self.gives_up(task)
         places = max(int(_SCAN_SHARE * steps / _TRIES_AT_A_PLACE), 1)

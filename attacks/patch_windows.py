@@ -21,6 +21,11 @@ class Windows:
     width: int
     side: int
 
+    @classmethod
+    def of(cls, images: Tensor, side: int) -> "Windows":
+        _, channels, height, width = images.shape
+        return cls(channels, height, width, side)
+
     @property
     def last_corner(self) -> tuple[int, int]:
         return self.height - self.side, self.width - self.side
@@ -56,7 +61,7 @@ class Windows:
     def cut(self, images: Tensor, corners: Tensor) -> Tensor:
         """What each image holds in its window."""
         content = images.flatten(2).gather(2, self._pixels(corners))
-        return content.unflatten(2, (self.side, self.side))
+        return content.view(-1, self.channels, self.side, self.side)
 
     def paste(self, images: Tensor, corners: Tensor, content: Tensor) -> Tensor:
         """Copies of the images, each with its content in its window."""
