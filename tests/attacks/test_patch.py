@@ -189,7 +189,7 @@ def test_a_result_depends_on_no_other_image_and_no_batch_size(monkeypatch, name)
     # In double precision, so that rounding in a batch of another size flips no comparison.
     task = digit_task(24, rugged_model().double())
     task.model.dtype = torch.float64
-    together, some = attacked(name, task, 2), [20, 3, 11, 7, 16, 8]
+    together, some = attacked(name, task, 2), list(range(23, 3, -1))
     part = replace(task, images=task.images[some], labels=task.labels[some], indices=np.array(some))
     task.model.batch_size = 5
     monkeypatch.setattr("harness.toolkit.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
