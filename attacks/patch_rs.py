@@ -25,7 +25,7 @@ _QUERIES_IF_MASKED = 8000
 _SCAN_SHARE = 0.25
 _TRIES_AT_A_PLACE = 3
 _BLOCKS_IN_AN_OPENING = 4
-_RACERS = 32
+_STEPS_FOR_EACH_RACER = 60
 _MOVE_SHARE = 0.2
 _CARRY_SHARE = 0.8
 """The share of the moves in which the content goes along with the window."""
@@ -65,7 +65,8 @@ class _Race(Walk[float]):
             content = self._opening(turn, corner)
         else:
             progress = (step - self.scan_steps) / (self.steps + 1 - self.scan_steps)
-            self._keep_best(_RACERS >> int(progress * _RACERS.bit_length()))
+            rounds = max(self.steps // _STEPS_FOR_EACH_RACER, 1).bit_length()
+            self._keep_best(2 ** (rounds - 1 - int(progress * rounds)))
             patch = step % self.scores.shape[1]
             corner, content = self.corners[:, patch], self.contents[:, patch]
             if self.random.random() < _MOVE_SHARE:
