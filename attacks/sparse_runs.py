@@ -71,7 +71,7 @@ class SparseRuns:
         raise NotImplementedError
 
     def full_run(self, rows: Tensor, loss: Loss, aims: Tensor, number: int) -> None:
-        """`number` counts the full runs of an image, so that each can start and move its own way."""
+        """`number` counts the full runs of an image, so that each can go its own way."""
         raise NotImplementedError
 
     def came_near(self, closed: float) -> Tensor:

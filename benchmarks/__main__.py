@@ -145,9 +145,10 @@ def main() -> None:
                 continue
             count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES[work])
             kind, _, norm = work.partition("-")
-            settings = {"threats": norm or "linf", "no_detection": not options.detection}
             zoo = options.zoo if model in ZOO_BUDGETS else None
-            entry = contest(model, kind, budgets, count, zoo, **settings)
+            entry = contest(
+                model, kind, budgets, count, zoo, norm or "linf", no_detection=not options.detection
+            )
             for row in race(entry.contestants(kind), entry.model, count, repeats[work]):
                 rows.append([work, f"{model}, {count:,} images", *row])
                 print(*rows[-1], sep="  ", flush=True)

@@ -144,12 +144,13 @@ def contest(
     budgets: Sequence[float],
     count: int,
     zoo: Path | None = None,
+    threat: str = "linf",
     **settings: Any,
 ) -> Contest:
     """`zoo` is the folder whose plugin registers the model, if it is not a built-in one."""
     options: dict[str, Any] = {
         "models": model,
-        "eps": list(budgets),
+        "threats": f"{threat}:{','.join(map(str, budgets))}",
         "samples": count,
         **settings,
     }

@@ -22,7 +22,7 @@ def load_sigma_zero() -> Callable[[nn.Module, Tensor, Tensor], Tensor]:
 
 
 def left_by_sigma_zero(model: nn.Module, images: Tensor, labels: Tensor, pixels: float) -> Tensor:
-    """Which images stand. It minimises the values changed, but is charged by the pixel, as we are."""
+    """Which images stand. It minimises the values changed, but pays by the pixel, as we do."""
     attacked = load_sigma_zero()(model, images, labels)
     changed = (attacked != images).any(1).flatten(1).sum(1)
     is_right = model(images).argmax(1) == labels

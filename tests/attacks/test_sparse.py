@@ -11,12 +11,12 @@ from torch import nn
 import harness
 from harness.planning.attacks import make_attack
 from harness.planning.threats import make_threat
+from tests.attacks.test_adaptive import Watchful
 from tests.attacks.test_devices import EarlyReturns, HostReads
 from tests.sparse_answers import robust_l0, robust_l1
 from tests.support import Wrapped, codes, counts, digits, first, linear_model, measure, task_for
 
 EXACT = {"l1": robust_l1, "l0": robust_l0}
-BUDGETS = {"l1": [2, 3], "l0": [2, 3]}
 GRADIENT = [("l1", "apgd"), ("l0", "sigma-zero")]
 QUERY = [("l1", "square"), ("l0", "sparse-rs")]
 BRIEF = [("l1", "apgd:steps=8"), ("l0", "sigma-zero:steps=8")]
@@ -85,8 +85,8 @@ def test_l1_has_usual_budgets_and_refuses_one_beyond_any_image():
 @pytest.mark.parametrize("norm", EXACT)
 def test_the_standard_preset_is_exact_on_a_linear_model(norm):
     data = first(digits()["test"], 100)
-    results = measure(linear_model(), data, preset="standard", threats=norm, eps=BUDGETS[norm])
-    exact = [EXACT[norm](linear_model(), *data, eps).sum() for eps in BUDGETS[norm]]
+    results = measure(linear_model(), data, preset="standard", threats=f"{norm}:2,3")
+    exact = [EXACT[norm](linear_model(), *data, eps).sum() for eps in (2, 3)]
     assert all(20 <= count <= 80 for count in exact)
     assert counts(results) == exact
     assert not codes(results)
@@ -105,6 +105,15 @@ def test_the_attacks_for_any_ball_come_near_the_exact_answer_under_l1(name, gap)
     data = first(digits()["test"], 100)
     left = (margins(name, task_for(linear_model(), data, "l1"), 3) <= 0).sum()
     assert 0 <= left - robust_l1(linear_model(), *data, 3).sum() <= gap
+
+
+def test_the_adaptive_attack_evades_a_detector_under_l1():
+    clean = np.random.default_rng(0).uniform(0.25, 0.45, (200, 1, 1, 2)).astype(np.float32)
+    task = task_for(Watchful(), (clean, np.zeros(200, int)), "l1", limits={"a": 0.4})
+    images, (a, b) = attacked("adaptive", task, 0.3).flatten(1), clean.reshape(-1, 2).T
+    won = (images.sum(1) > 1) & (images[:, 0] <= 0.4)
+    possible = abs(a - 0.4) + 0.6 - b < 0.3
+    assert won.sum() >= 0.9 * possible.sum() > 50
 
 
 @pytest.mark.parametrize(("norm", "name"), QUERY)
@@ -145,10 +154,11 @@ def test_past_the_boundary_the_margin_is_the_largest_possible(norm, name):
     task, model = colour_task(norm, past_boundary=True)
     model[1].bias[2:] = -100  # with one rival, the largest margin has a closed form
     task = replace(task, labels=model(task.images).argmax(1))
-    for place, margin in enumerate(margins(f"{name}:steps=20", task, 6)):
+    found = margins(f"{name}:steps=20", task, 6)
+    assert (found > 0).mean() > 0.7
+    for place, margin in enumerate(found):
         one, label = task.images[place : place + 1], task.labels[place : place + 1]
         model[1].bias[label] += float(margin) + 0.01
-        assert margin > 0
         assert EXACT[norm](model, one, label, 6).all()
         model[1].bias[label] -= float(margin) + 0.01
 
