@@ -93,6 +93,10 @@ class _SparseAscent(AimedWalk):
 
 
 class L1Runs(SparseRuns):
+    full_targeted_runs = 3
+    closed_for_targeted_runs = 0.4
+    closed_for_restart = 0.6
+
     def short_run(self, rows: Tensor, loss: Loss, aims: Tensor) -> Tensor:
         steps = min(_SHORT_STEPS, self.steps)
         fields = self.walk_fields(rows, loss, aims, self.task.images[rows], steps, 0)

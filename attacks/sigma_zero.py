@@ -71,6 +71,10 @@ class _PixelRuns(SparseRuns):
     sparsest: Best = field(init=False)
     """The misclassified images with the fewest changed pixels, within the budget or not."""
 
+    full_targeted_runs = 2
+    closed_for_targeted_runs = 0.6
+    closed_for_restart = 0.8
+
     def __post_init__(self) -> None:
         self.sparsest = Best(self.task, torch.full_like(self.best.score, -torch.inf))
 

@@ -1,7 +1,8 @@
 """Sparse-RS (Croce, Andriushchenko, Singh, Flammarion and Hein, 2022): random search on scores.
 
-It keeps ε pixels at corners of the colour cube, and moves some of them in each step. A step's
-draws come from the seed and the step alone, so an image's result does not depend on its batch.
+It keeps ε pixels at corners of the colour cube, and moves some of them in each step. Unlike in the
+paper, every other step moves one pixel next to a changed one, as changes often work in clusters.
+A step's draws come from the seed and the step alone, so no result depends on its batch.
 """
 
 import math
@@ -20,6 +21,7 @@ _FIRST_SHARE = 0.3
 _HALVINGS = (10, 50, 200, 500)
 """The steps after which the share of the pixels that move is halved."""
 _NEARBY = 2
+"""How many rows and columns away a pixel is still beside another."""
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,10 +20,6 @@ from harness.toolkit import (
     per_image,
     side_by_side,
 )
-
-_FULL_TARGETED_RUNS = 3
-_CLOSED_FOR_TARGETED_RUNS = 0.4
-_CLOSED_FOR_RESTART = 0.6
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes logits, labels and the classes aimed at."""
@@ -66,6 +62,11 @@ class SparseRuns:
     steps: int
     gives_up: bool
 
+    full_targeted_runs: ClassVar[int]
+    closed_for_targeted_runs: ClassVar[float]
+    """The share of its gap that an image must have closed to get them, if the attack gives up."""
+    closed_for_restart: ClassVar[float]
+
     def short_run(self, rows: Tensor, loss: Loss, aims: Tensor) -> Tensor:
         """The score of each run. On a linear loss it finds the optimum."""
         raise NotImplementedError
@@ -94,14 +95,14 @@ class SparseRuns:
         for rows in side_by_side(task, best.standing(), len(ranked)):
             aims = ranked[:, rows[0]]
             reached = self._probe(rows.flatten(), lead, aims.flatten()).view_as(aims)
-            chosen = self._deserving(_CLOSED_FOR_TARGETED_RUNS)[rows]
+            chosen = self._deserving(self.closed_for_targeted_runs)[rows]
             if self.gives_up:
                 places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
-                chosen &= places < _FULL_TARGETED_RUNS
+                chosen &= places < self.full_targeted_runs
             self.full_run(rows[chosen], lead, aims[chosen], number=1)
 
         for number in range(2, 2 + restarts):
-            rows = self._deserving(_CLOSED_FOR_RESTART).nonzero().squeeze(1)
+            rows = self._deserving(self.closed_for_restart).nonzero().squeeze(1)
             self.full_run(rows, lead if number % 2 else aimed_odds, aim[rows], number)
 
     def walk_fields(

@@ -38,8 +38,8 @@ ZOO_BUDGETS = {
 }
 # The sparse threats run on the models that have a budget here.
 SPARSE_BUDGETS = {
-    "wk17a": {"standard-l1": 3, "standard-l0": 4},
-    "mnist-cnn-a-adv": {"standard-l1": 5, "standard-l0": 5},
+    "wk17a": {"standard-l1": 2, "standard-l0": 3},
+    "mnist-cnn-a-adv": {"standard-l1": 4, "standard-l0": 4},
     "eran-convsmall": {"standard-l1": 8, "standard-l0": 8},
     "cifar-cnn-a-mix": {"standard-l1": 5, "standard-l0": 3},
 }
