@@ -38,8 +38,8 @@ ZOO_BUDGETS = {
 }
 # The sparse threats run on the models that have a budget here.
 SPARSE_BUDGETS = {
-    "wk17a": {"standard-l1": 3, "standard-l0": 4},
-    "mnist-cnn-a-adv": {"standard-l1": 5, "standard-l0": 5},
+    "wk17a": {"standard-l1": 2, "standard-l0": 3},
+    "mnist-cnn-a-adv": {"standard-l1": 4, "standard-l0": 4},
     "eran-convsmall": {"standard-l1": 8, "standard-l0": 8},
     "cifar-cnn-a-mix": {"standard-l1": 5, "standard-l0": 3},
 }
@@ -146,9 +146,10 @@ def main() -> None:
                 continue
             count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES[work])
             kind, _, norm = work.partition("-")
-            settings = {"threats": norm or "linf", "no_detection": not options.detection}
             zoo = options.zoo if model in ZOO_BUDGETS else None
-            entry = contest(model, kind, budgets, count, zoo, **settings)
+            entry = contest(
+                model, kind, budgets, count, zoo, norm or "linf", no_detection=not options.detection
+            )
             for row in race(entry.contestants(kind), entry.model, count, repeats[work]):
                 rows.append([work, f"{model}, {count:,} images", *row])
                 print(*rows[-1], sep="  ", flush=True)
