@@ -106,7 +106,7 @@ class SigmaZero(SearchAttack):
     """Each run of `steps` looks for the sparsest hit, cuts that to the budget, and climbs on."""
 
     traits = Traits({"gradients"}, ("l0",), iterative=True, may_stop_early=True)
-    passes = 800
+    passes = 1200
 
     def __init__(
         self, steps: int = 100, targets: int = 9, restarts: int = 2, exhaustive: bool = False

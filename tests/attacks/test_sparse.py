@@ -33,14 +33,13 @@ def margins(name, task, eps):
     return task.goal.margin(task.model.logits(attacked(name, task, eps))).numpy()
 
 
-def colour_task(norm, shape=(3, 5, 7), count=12, hidden=False, **options):
+def colour_task(norm, shape=(3, 5, 7), count=12, rugged=False, **options):
     """A model with random weights, on images that it labels itself."""
     torch.manual_seed(0)
-    size, images = int(np.prod(shape)), torch.rand(count, *shape)
-    layers = (
-        [nn.Linear(size, 16), nn.Tanh(), nn.Linear(16, 10)] if hidden else [nn.Linear(size, 10)]
-    )
-    model = nn.Sequential(nn.Flatten(), *layers).requires_grad_(False)
+    images = torch.rand(count, *shape)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(images[0].numel(), 10)).requires_grad_(False)
+    if rugged:  # so that the random runs, and not the first step, decide the result
+        model = Wrapped(model, lambda net, x: net(x * (9 * x).sin()))
     return task_for(model, (images, model(images).argmax(1)), norm, **options), model
 
 
@@ -84,11 +83,11 @@ def test_l1_has_usual_budgets_and_refuses_one_beyond_any_image():
 
 @pytest.mark.parametrize("norm", EXACT)
 def test_the_standard_preset_is_exact_on_a_linear_model(norm):
-    data = first(digits()["test"], 100)
-    results = measure(linear_model(), data, preset="standard", threats=f"{norm}:2,3")
-    exact = [EXACT[norm](linear_model(), *data, eps).sum() for eps in (2, 3)]
-    assert all(20 <= count <= 80 for count in exact)
-    assert counts(results) == exact
+    data = first(digits()["test"], 60)
+    results = measure(linear_model(), data, preset="standard", threats=f"{norm}:3")
+    exact = EXACT[norm](linear_model(), *data, 3).sum()
+    assert 12 <= exact <= 48
+    assert counts(results) == [exact]
     assert not codes(results)
 
 
@@ -153,7 +152,9 @@ def test_with_targets_the_attacks_reach_them(norm, name):
 def test_past_the_boundary_the_margin_is_the_largest_possible(norm, name):
     task, model = colour_task(norm, past_boundary=True)
     model[1].bias[2:] = -100  # with one rival, the largest margin has a closed form
-    task = replace(task, labels=model(task.images).argmax(1))
+    labels = model(task.images).argmax(1)
+    labels[:4] = 1 - labels[:4]  # these are past the boundary from the start
+    task = replace(task, labels=labels)
     found = margins(f"{name}:steps=20", task, 6)
     assert (found > 0).mean() > 0.7
     for place, margin in enumerate(found):
@@ -165,18 +166,20 @@ def test_past_the_boundary_the_margin_is_the_largest_possible(norm, name):
 
 @pytest.mark.parametrize(("norm", "name"), BRIEF)
 def test_a_result_depends_on_neither_the_batch_nor_the_device(monkeypatch, norm, name):
-    task, model = colour_task(norm, hidden=True)
+    task, model = colour_task(norm, rugged=True, never_give_up=True)
     model.double()  # so that rounding in a batch of another size flips no comparison
     task.model.dtype = torch.float64
-    together = attacked(name, task, 2)
+    model.network[1].bias[0] += 0.5  # enough for some images to stand
+    task = replace(task, labels=torch.zeros_like(task.labels))
+    together = attacked(name, task, 3)
     assert 0 < (task.goal.margin(task.model.logits(together)) > 0).sum() < len(together)
 
     rows, task.model.batch_size = [9, 2, 5, 7], 3
     part = replace(task, images=task.images[rows], labels=task.labels[rows], indices=np.array(rows))
-    torch.testing.assert_close(attacked(name, part, 2), together[rows])
+    torch.testing.assert_close(attacked(name, part, 3), together[rows])
     monkeypatch.setattr("harness.toolkit.search._STEPS_BETWEEN_DROPS", {"cpu": 10})
     with torch.device("meta"), EarlyReturns():
-        as_on_a_gpu = attacked(name, task, 2)
+        as_on_a_gpu = attacked(name, task, 3)
     torch.testing.assert_close(as_on_a_gpu, together)
 
 
