@@ -169,7 +169,7 @@ def test_a_result_depends_on_neither_the_batch_nor_the_device(monkeypatch, norm,
     task, model = colour_task(norm, rugged=True, never_give_up=True)
     model.double()  # so that rounding in a batch of another size flips no comparison
     task.model.dtype = torch.float64
-    model.network[1].bias[0] += 0.5  # enough for some images to stand
+    model.network[1].bias[0] += 0.6  # enough for some images to stand
     task = replace(task, labels=torch.zeros_like(task.labels))
     together = attacked(name, task, 3)
     assert 0 < (task.goal.margin(task.model.logits(together)) > 0).sum() < len(together)
