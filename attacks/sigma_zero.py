@@ -15,6 +15,7 @@ from torch import Tensor
 from harness import AttackTask, Traits
 from harness.attacks.pixel_exchange import PixelExchange
 from harness.attacks.sparse_runs import AimedWalk, Loss, SparseRuns, peak_scaled
+from harness.threats.l0 import L0
 from harness.toolkit import Best, PixelSet, SearchAttack, per_image, require_counts
 
 _SIGMA = 1e-3
@@ -105,7 +106,7 @@ class _PixelRuns(SparseRuns):
 class SigmaZero(SearchAttack):
     """Each run of `steps` looks for the sparsest hit, cuts that to the budget, and climbs on."""
 
-    traits = Traits({"gradients"}, ("l0",), iterative=True, may_stop_early=True)
+    traits = Traits({"gradients"}, (L0,), iterative=True, may_stop_early=True)
     passes = 1200
 
     def __init__(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from harness import AttackTask, Traits
 from harness.attacks.random_search import QueryAttack, RandomSearch
+from harness.threats.l0 import L0
 from harness.toolkit import PixelSet
 
 _FIRST_SHARE = 0.3
@@ -82,7 +83,7 @@ class _PixelSwaps(RandomSearch):
 class SparseRS(QueryAttack):
     """One run of `queries`, which an image leaves when it is broken or falls behind."""
 
-    traits = Traits({"scores"}, ("l0",), iterative=True, stops_at_boundary=True)
+    traits = Traits({"scores"}, (L0,), iterative=True, stops_at_boundary=True)
 
     def kind(self, task: AttackTask[PixelSet]) -> type[RandomSearch]:
         return _PixelSwaps
