@@ -10,6 +10,7 @@ from torch import Tensor
 
 from harness import AttackTask, Ball, Traits
 from harness.attacks.apgd_l1 import L1Runs
+from harness.threats.l1 import L1
 from harness.toolkit import (
     Best,
     SearchAttack,
@@ -164,7 +165,7 @@ class APGD(SearchAttack):
         self.steps, self.targets = steps, targets
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
-        if task.threat.norm == "l1":
+        if isinstance(task.threat, L1):
             runs = L1Runs(task, eps, best, self.steps, self.gives_up(task))
             runs.search(self.targets, _L1_RESTARTS)
             return

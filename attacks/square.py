@@ -18,6 +18,7 @@ from harness import AttackTask, Proposal, Traits
 from harness.attacks.pgd import PGD
 from harness.attacks.random_search import QueryAttack, RandomSearch
 from harness.attacks.square_l1 import L1Squares
+from harness.threats.l1 import L1
 from harness.toolkit import Best, movable, per_image, pick
 
 _FIRST_AREA = 0.8
@@ -135,7 +136,7 @@ def _twin_peaks(side: int, device: torch.device) -> Tensor:
 class Square(QueryAttack):
     """One run of `queries`, which an image leaves when it is broken or falls behind."""
 
-    traits = Traits({"scores"}, ("linf", "l2", "l1"), iterative=True, stops_at_boundary=True)
+    traits = Traits({"scores"}, ("linf", "l2", L1), iterative=True, stops_at_boundary=True)
 
     def __init__(
         self, queries: int | None = None, exhaustive: bool = False, after_pgd: bool = False

@@ -171,6 +171,26 @@ def test_a_manifest_that_leaves_out_a_threat_is_refused(cli):
     cli("report run").refused("once under each threat")
 
 
+@pytest.mark.parametrize("name", ["l1", "l0", "patch", "rotation", "fog"])
+def test_a_plugins_threat_with_a_built_in_name_gets_only_its_own_attacks(name):
+    class Mine(harness.Threat):
+        attacks = ("nothing",)
+
+        def realize(self, clean, proposal, eps):
+            return harness.Legal(clean, proposal, proposal.bool())
+
+    class Nothing(harness.Attack):
+        traits = harness.Traits(threats=[Mine])
+
+        def perturb(self, task, eps):
+            return torch.zeros(len(task.images))
+
+    harness.register_threat(name, Mine)
+    harness.register_attack("nothing", Nothing)
+    results = measure(known_model(), KNOWN_DATA, threats=f"{name}:1", preset="standard")
+    assert results.robustness["attack"].tolist() == ["nothing", "worst-case"]
+
+
 def test_the_dry_run_lists_each_threat(cli):
     out = cli(f"{KNOWN_RUN} --threats linf rotation fog --attacks pgd grid --dry-run").out
     for work in ("pgd under linf", "grid under rotation", "corrupt under fog"):
