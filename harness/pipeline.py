@@ -14,7 +14,7 @@ from harness.engine.describe import new_manifest
 from harness.engine.reuse import StoredWork
 from harness.engine.runner import run_plan
 from harness.engine.same_run import require_same_run
-from harness.planning.inputs import Objects, read_inputs
+from harness.planning.inputs import Inputs, Objects, read_inputs
 from harness.planning.models import (
     Groups,
     build_models,
@@ -79,6 +79,12 @@ def collect(
         manifest.complete = True
         folder.save_manifest(manifest)
     return folder, plan
+
+
+def require_room(inputs: Inputs, journal: Journal) -> None:
+    """For a dry run: refuse an `--out` that the run itself would refuse."""
+    if inputs.settings.out:
+        require_same_run(RunFolder(inputs.settings.out), new_manifest(inputs, journal))
 
 
 def _require_a_model(groups: Groups, journal: Journal) -> None:

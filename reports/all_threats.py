@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.ticker import PercentFormatter
 
-from harness.analysis.across_threats import costliest, in_union
+from harness.analysis.across_threats import costliest, group_correct, in_union
 from harness.analysis.comparison import why_not_alike
 from harness.analysis.units import Units
 from harness.core.errors import short_list
@@ -49,6 +49,7 @@ def _of_model(view: View, models: list[ModelRecords]) -> Iterator[str]:
         model for model in models if model.threat.adversarial and (model.attacks or model.gaps)
     ]
     clean = percent(view.row("clean", model=name)["accuracy"])
+    opening = f"{name} has" if view.is_targeted else f"{name} ({clean} unattacked) has"
     if lacking := [model.threat.label for model in models if model.gaps]:
         yield f"{name} has no worst case under {short_list(lacking)}."
     if in_union(models):
@@ -57,30 +58,35 @@ def _of_model(view: View, models: list[ModelRecords]) -> Iterator[str]:
         which = " and ".join(_at_largest(view, model) for model in worst)
         verb = "costs it the most, and alone" if len(worst) == 1 else "cost it the most, and each"
         yield (
-            f"{name} ({clean} unattacked) has {_outcome(row, view)} under the {len(attacked)} "
+            f"{opening} {_outcome(row, view)} under the {len(attacked)} "
             f"threats together; {which} {verb} gives {alone}."
         )
     elif len(attacked) == 1 and attacked[0].has_worst_case:
         row = _row(view, name, attacked[0].entry.threat, attacked[0].budgets[-1])
         where = _at_largest(view, attacked[0])
-        yield f"{name} ({clean} unattacked) has {_outcome(row, view)} under {where}."
+        yield f"{opening} {_outcome(row, view)} under {where}."
     yield from _of_corruptions(view, [m for m in models if not m.threat.adversarial], clean)
 
 
 def _of_corruptions(view: View, models: list[ModelRecords], clean: str) -> Iterator[str]:
-    means = {m.entry.threat: m.correct(WORST_CASE).mean() for m in models if m.has_worst_case}
-    if not means:
+    if not (models := [model for model in models if model.has_worst_case]):
         return
-    name, worst = models[0].entry.model, min(means, key=means.__getitem__)
+    name = models[0].entry.model
     for group in dict.fromkeys(filter(None, (model.threat.group for model in models))):
         if row := _row(view, name, group, None):
+            members = [model for model in models if model.threat.group == group]
+            counts = group_correct(members).sum((0, 2))
+            worst = [
+                m.entry.threat for m, n in zip(members, counts, strict=True) if n == counts.min()
+            ]
+            least = counts.min() * len(members) / row["n"]
             yield (
-                f"{name} averages {percent(row['accuracy'])} under the {group}, and does worst "
-                f"under {worst} ({means[worst]:.1%})."
+                f"{name} averages {percent(row['accuracy'])} correct under the {group}, and does "
+                f"worst under {short_list(worst, 3)} ({least:.1%})."
             )
             return
-    figures = short_list(f"{mean:.1%} under {threat}" for threat, mean in means.items())
-    yield f"{name} ({clean} on clean images) averages {figures}."
+    means = (f"{m.correct(WORST_CASE).mean():.1%} correct under {m.entry.threat}" for m in models)
+    yield f"{name} ({clean} on clean images) averages {short_list(means)}."
 
 
 def _outcome(row: dict[str, Any], view: View | None = None) -> str:
@@ -122,27 +128,36 @@ def _lines(view: View, *, every_budget: bool) -> list[_Line]:
 def table(view: View) -> Table:
     names, lines = [model.entry.model for model in view.models], _lines(view, every_budget=True)
     rows = [["none", "", *(accuracy_cell(view.row("clean", model=name)) for name in names)]]
-    rows += [[_marked(line), line.budget, *map(goal_cell, line.rows)] for line in lines]
-    caption = f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}."
+    rows += [[line.threat, line.budget, *map(goal_cell, line.rows)] for line in lines]
+    header, images = ["Threat", "ε", *names], f"{view.dataset.evaluated:,} images of {view.name}"
+    caption = f"Worst-case accuracy on {images}."
     if view.is_targeted:
-        caption += " Marked lines give how often the target was reached, on other classes' images."
+        measures = [
+            "accuracy",
+            *("target reached" if _aims(line) else "accuracy" for line in lines),
+        ]
+        rows = [[*row[:2], measure, *row[2:]] for row, measure in zip(rows, measures, strict=True)]
+        header.insert(2, "Measure")
+        caption = (
+            f"How often the target was reached, on those of {images} that are of other classes. "
+            "Lower is better for the model. Lines with no attacker give the accuracy on all."
+        )
     if any(line.threat == UNION for line in lines):
         counts = "any one of them succeeds" if view.is_targeted else "it stands under all of them"
         caption += f" The union joins the adversarial threats: an image counts if {counts}."
     caption += " Brackets hold 95% intervals."
-    return Table(view.file("threats"), caption, ["Threat", "ε", *names], rows, labels=2)
+    return Table(view.file("threats"), caption, header, rows, labels=len(header) - len(names))
 
 
-def _marked(line: _Line) -> str:
-    is_targeted = any(isinstance(row.get("target"), str) for row in line.rows)
-    return line.threat + " (target reached)" * is_targeted
+def _aims(line: _Line) -> bool:
+    return any(isinstance(row.get("target"), str) for row in line.rows)
 
 
 def figure(view: View) -> Iterator[Figure]:
     lines = _lines(view, every_budget=False)
     keys = ("accuracy", "low", "high")
     if view.is_targeted:
-        lines = [line for line in lines if _marked(line) != line.threat]
+        lines = [*filter(_aims, lines)]
         keys = ("reached_rate", "reached_low", "reached_high")
     else:
         clean = [view.row("clean", model=model.entry.model) for model in view.models]

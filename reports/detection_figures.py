@@ -38,9 +38,9 @@ def histograms(view: View) -> Iterator[Figure]:
 def draw_histogram(view: View, grid: dict[float, Axes], model: ModelRecords, signal: str) -> None:
     """The signal at each budget, on that budget's axes, with the same bins in all."""
     attacks = [pair for pair in zip(detection_pair(model), _LINES, strict=True) if pair[0]]
-    clean = model.detectors.scores(model.clean, signal)
+    clean = model.detectors.scores(model.clean, signal)[model.aimed]
     scores = {
-        (line, eps): model.detectors.scores(model.at(str(attack), eps), signal)
+        (line, eps): model.detectors.scores(model.at(str(attack), eps), signal)[model.aimed]
         for attack, line in attacks
         for eps in grid
     }
@@ -91,7 +91,8 @@ def roc_curves(view: View) -> Iterator[Figure]:
                 for signal in model.detectors.names:
                     by_budget = model.detectors.scores_by_budget(model.records(attack), signal)
                     attacked = compress(by_budget, model.budgets)  # leaves out ε = 0
-                    curve = _roc(model.detectors.scores(model.clean, signal), attacked)
+                    clean = model.detectors.scores(model.clean, signal)[model.aimed]
+                    curve = _roc(clean, (scores[model.aimed] for scores in attacked))
                     grid[signals.index(signal)].plot(
                         *curve, line, color=view.colours[model.entry.model]
                     )
@@ -120,7 +121,8 @@ def _roc(clean: Array, attacked: Iterable[Array]) -> tuple[Array, Array]:
 
 def _scored_models(view: View) -> list[ModelRecords]:
     scored = set(view.rows("detection", eps=None)["model"])
-    return [m for m in view.models if m.entry.model in scored and any(detection_pair(m))]
+    models = (model for model in view.models if model.entry.model in scored and model.aimed.any())
+    return [model for model in models if any(detection_pair(model))]
 
 
 def _attack_keys(view: View) -> list[tuple[str, dict[str, Any]]]:

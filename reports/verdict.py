@@ -64,7 +64,10 @@ def _targets_reached(view: View, ranked: list[ModelRecords]) -> str:
 
 def goal_of(view: View) -> str:
     target = view.results.manifest.target
-    return "a wrong class drawn at random" if target == RANDOM_TARGET else f"the class {target}"
+    if target == RANDOM_TARGET:
+        return "a wrong class drawn at random"
+    name = view.models[0].target_name
+    return f"the class {target}" + f" ({name})" * (str(target).isdecimal() and name != target)
 
 
 def _ranking(view: View, ranked: list[ModelRecords]) -> str:

@@ -40,19 +40,33 @@ def union_rows(models: Sequence[ModelRecords], manifest: Manifest) -> Iterator[R
         yield row | {"costliest": ", ".join(model.entry.threat for model in costliest(models))}
 
 
+def groups_of(models: Sequence[ModelRecords]) -> dict[str, list[ModelRecords]]:
+    """The members of each group of threats that has a mean: one whose results are all there."""
+    names = dict.fromkeys(filter(None, (model.threat.group for model in models)))
+    groups = {name: [model for model in models if model.threat.group == name] for name in names}
+    return {name: each for name, each in groups.items() if all(m.has_worst_case for m in each)}
+
+
+def shared_budgets(members: Sequence[ModelRecords]) -> list[float]:
+    return sorted(set.intersection(*(set(model.budgets) for model in members)))
+
+
+def group_correct(members: Sequence[ModelRecords]) -> Array:
+    """Shared budgets × members × images."""
+    return np.array(
+        [
+            [model.correct(WORST_CASE)[model.budgets.index(eps)] for model in members]
+            for eps in shared_budgets(members)
+        ]
+    )
+
+
 def mean_rows(models: Sequence[ModelRecords], manifest: Manifest) -> Iterator[Row]:
     """For each group of threats: a row for each budget that all of them have, and one for all."""
-    for group in dict.fromkeys(filter(None, (model.threat.group for model in models))):
-        members = [model for model in models if model.threat.group == group]
-        if not all(model.has_worst_case for model in members):
-            continue
-        shared = sorted(set.intersection(*(set(model.budgets) for model in members)))
-        by_budget = [
-            np.array([model.correct(WORST_CASE)[model.budgets.index(eps)] for model in members])
-            for eps in shared
-        ]
-        for eps, correct in zip([*shared, None], [*by_budget, np.vstack(by_budget)], strict=True):
-            yield _about(members[0], group, eps, manifest) | _pooled(members[0], correct)
+    for group, members in groups_of(models).items():
+        budgets, correct = [*shared_budgets(members), None], group_correct(members)
+        for eps, versions in zip(budgets, [*correct, np.vstack([*correct])], strict=True):
+            yield _about(members[0], group, eps, manifest) | _pooled(members[0], versions)
 
 
 def _about(model: ModelRecords, threat: str, eps: float | None, manifest: Manifest) -> Row:

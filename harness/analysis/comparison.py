@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.accuracy import Row
-from harness.analysis.across_threats import in_union, union_correct
-from harness.analysis.statistics import paired
+from harness.analysis.across_threats import group_correct, groups_of, in_union, union_correct
+from harness.analysis.statistics import paired, paired_shares
+from harness.config.settings import RANDOM_TARGET
 from harness.core.errors import InputError, short_list
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
@@ -43,7 +44,7 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
     ):
         rows += differences(olds, news)
         for old, new in by_threat(olds, news):
-            caveats += [why_not_alike(old, new), unequal_attacks(old, new)]
+            caveats += [_targeted(old, new), why_not_alike(old, new), unequal_attacks(old, new)]
             caveats += [why_not_paired(old, new, attack) for attack in old.attacks]
             if old.gaps or new.gaps:
                 caveats.append(
@@ -60,6 +61,15 @@ def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
 
 def by_threat(olds: Records, news: Records) -> list[tuple[ModelRecords, ModelRecords]]:
     return [(old, new) for old in olds for new in news if old.entry.threat == new.entry.threat]
+
+
+def _targeted(one: ModelRecords, other: ModelRecords) -> str:
+    if not one.is_targeted:
+        return ""
+    aims = "a random class"
+    if one.folder.manifest().target != RANDOM_TARGET:
+        aims = " and ".join(dict.fromkeys([one.target_name, other.target_name]))
+    return f"The attacks aim at {aims}. These are accuracies, and not how often that was reached."
 
 
 def why_not_alike(one: ModelRecords, other: ModelRecords) -> str:
@@ -111,7 +121,7 @@ def differences(olds: Records, news: Records) -> Iterator[Row]:
     """`difference` is the second's accuracy minus the first's."""
 
     def row(attack: str, threat: str | None, eps: float | None, before: Array, after: Array) -> Row:
-        gap = asdict(paired(after, before))
+        gap = asdict((paired if before.dtype == bool else paired_shares)(after, before))
         gap["only_first"], gap["only_second"] = gap["only_second"], gap["only_first"]
         return {
             "dataset": olds[0].dataset.name,
@@ -141,6 +151,10 @@ def differences(olds: Records, news: Records) -> Iterator[Row]:
                 yield from (
                     row(attack, old.entry.threat, *each) | mark for each in grids if each[0]
                 )
+    for group, members in groups_of(olds).items():
+        if (others := groups_of(news).get(group)) and not why_not_alike(members[0], others[0]):
+            shares = (group_correct(each).mean((0, 1)) for each in (members, others))
+            yield row(WORST_CASE, group, None, *shares)
     joined = len(in_union([old for old, _ in alike]))
     if joined and joined == len(in_union(olds)) == len(in_union(news)):
         yield row(WORST_CASE, UNION, None, union_correct(olds), union_correct(news))

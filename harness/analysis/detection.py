@@ -27,7 +27,8 @@ class Detection:
 
     def _signal_rows(self, attack: str, signal: str) -> Iterator[Row]:
         """A row for each budget above 0, and one that pools them."""
-        model, clean = self.model, self.clean[signal]
+        model, aimed = self.model, self.model.aimed
+        clean = self.clean[signal][aimed]  # both sides of an AUC must hold the same classes
         wrong, before = ~model.correct(attack), is_correct(model.clean)
         flags, images = np.zeros_like(wrong), np.arange(len(clean))
 
@@ -35,7 +36,7 @@ class Detection:
             row = self._row(attack, signal, eps)
             row |= _area("auc", every.auc()) | _area("auc_successful", successful.auc())
             if signal in self.flagged:
-                row["detection_rate"] = _mean(flags[at][:, model.scored & model.aimed])
+                row["detection_rate"] = _mean(flags[at][:, model.scored & aimed])
                 row |= self._unflagged(wrong[at] & ~flags[at])
             return row
 
@@ -47,9 +48,9 @@ class Detection:
                 flags[at] = self.detectors.flags_of(scores, signal)
                 self.evaded[signal][at] |= wrong[at] & ~flags[at]
             if eps and self._feeds_auc(attack):
-                hits = wrong[at] & before
-                every = Ranks.of(clean, scores[model.aimed], images[model.aimed])
-                successful = Ranks.of(clean, scores[hits], images[hits])
+                hits = (wrong[at] & before)[aimed]
+                every = Ranks.of(clean, scores[aimed], images)
+                successful = Ranks.of(clean, scores[aimed][hits], images[hits])
                 pooled, pooled_successful = pooled + every, pooled_successful + successful
                 attacked.append(at)
                 yield row(eps, [at], every, successful)
@@ -102,8 +103,8 @@ class Detection:
         return row
 
     def _unflagged(self, evaded: Array) -> Row:
-        evaded = evaded[:, self.model.scored]
-        row: Row = {"n_scored": evaded.shape[1], "wrong_and_unflagged": float(evaded.mean())}
+        evaded = evaded[:, self.model.scored & self.model.aimed]
+        row: Row = {"n_scored": evaded.shape[1], "wrong_and_unflagged": _mean(evaded)}
         if len(evaded) == 1:
             low, high = wilson(int(evaded.sum()), evaded.size)
             row |= {"wrong_and_unflagged_low": low, "wrong_and_unflagged_high": high}

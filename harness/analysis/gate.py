@@ -19,6 +19,7 @@ from harness.analysis.comparison import (
 from harness.analysis.findings.table import MASKING
 from harness.analysis.results import Results, select
 from harness.analysis.units import number, place_of
+from harness.core.errors import suggest
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
@@ -110,7 +111,10 @@ class Gate:
                     aimed = f" aimed at {to}" if isinstance(to := row.get("target"), str) else ""
                     yield at_least(f"{name}{aimed} {place}", row["accuracy"], wanted.accuracy)
                 if not matches:
-                    yield f"{attack}{_absent_place(wanted, results, names)}", False, _ABSENT
+                    known = set(results.robustness["threat"])
+                    is_unknown = wanted.threat and known and wanted.threat not in known
+                    hint = f". {suggest(str(wanted.threat), known)}" if is_unknown else ""
+                    yield f"{attack}{_absent_place(wanted, results, names)}", False, _ABSENT + hint
 
     def _findings(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
         rows = select(results.findings, **names)

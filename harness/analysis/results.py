@@ -113,7 +113,12 @@ class Results:
     def _summary(self) -> pd.DataFrame:
         rows = self.robustness
         places = zip(rows["dataset"], rows["threat"], rows["eps"], strict=True)
-        shown = [self.headline_budgets.get((data, threat)) == eps for data, threat, eps in places]
+        budgets = self.headline_budgets
+        if self.manifest.norm is None:  # those of the union
+            budgets = {
+                (each.name, each.threat): each.budgets[-1] for each in self.manifest.datasets
+            }
+        shown = [budgets.get((data, threat)) == eps for data, threat, eps in places]
         rows = rows[rows["eps"].isna() | np.array(shown, bool)]
         if self.manifest.norm is None:
             rows = select(rows, attack=WORST_CASE)

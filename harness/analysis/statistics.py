@@ -1,7 +1,7 @@
 """Intervals and tests."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import optimize, special, stats
@@ -42,6 +42,13 @@ def paired(first: Array, second: Array) -> Paired:
     p = min(1.0, 2 * float(stats.binom.cdf(min(ahead, behind), ahead + behind, 0.5)))
     low, high = max(centre - half, -1), min(centre + half, 1)
     return Paired((ahead - behind) / len(first), low, high, ahead, behind, p)
+
+
+def paired_shares(first: Array, second: Array) -> Paired:
+    """For the share of each image's versions that are right: a normal interval and a sign test."""
+    gaps, signs = first - second, paired(first > second, second > first)
+    mean, half = float(gaps.mean()), _Z * float(gaps.std()) / math.sqrt(max(len(gaps) - 1, 1))
+    return replace(signs, difference=mean, low=max(mean - half, -1), high=min(mean + half, 1))
 
 
 @dataclass(frozen=True)

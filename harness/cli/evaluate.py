@@ -30,7 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     journal = Journal(Messenger(), arguments.debug)
     with isolated():
         if arguments.dry_run:
-            _print_plan(read_inputs(settings, journal), journal)
+            inputs = read_inputs(settings, journal)
+            pipeline.require_room(inputs, journal)
+            _print_plan(inputs, journal)
             return 1 if journal.failures else 0
         results = pipeline.run(settings, journal)
     print_summary(results)

@@ -14,11 +14,13 @@ def parse_budgets(values: Iterable[str | float]) -> tuple[float, ...]:
     """Decimals and fractions, alone or in comma lists; returned sorted, each once."""
     text = re.sub(r"\s*/\s*", "/", " ".join(map(str, values)))
     if comma := re.search(r"(?:^|[\s;])(0,\d+)(?=$|[\s;])", text):
+        two = f"For two budgets, write {comma[1][2:]},0."
         if comma[1] != "0,1":
-            raise InputError(f"'{comma[1]}' looks like a decimal comma. Write a point, as in 0.03.")
-        raise InputError(
-            "'0,1' could be 0.1, or 0 and 1. Write 0.1, or put a space after the comma."
-        )
+            raise InputError(
+                f"'{comma[1]}' looks like a decimal comma. Write a point, as in 0.03."
+                + f" {two}" * (comma[1][2] != "0")
+            )
+        raise InputError(f"'0,1' could be 0.1, or 0 and 1. Write 0.1. {two}")
     budgets = sorted({parse_budget(word) for word in re.split(r"[,;\s]+", text) if word})
     if not budgets:
         raise InputError("--eps is empty. Give a budget such as 0.1 or 8/255.")

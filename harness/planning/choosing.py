@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.config.settings import Settings
 from harness.core.errors import InputError, short_list
-from harness.core.registry import ATTACKS, canonical_name
+from harness.core.registry import ATTACKS, THREATS, canonical_name
 from harness.core.threat import Threat
 from harness.planning.attacks import NamedAttack, make_attack
 from harness.planning.presets import Stage, stages_for, stages_of
@@ -89,12 +89,23 @@ def _refusal(attack: NamedAttack, threats: Sequence[Threat]) -> str:
 
 
 def _misfit(attack: NamedAttack, threats: Sequence[Threat]) -> str:
-    works = (getattr(one, "__name__", one) for one in attack.traits.threats)
+    works = dict.fromkeys(name for one in attack.traits.threats for name in _names_of(one))
     names = short_list(f"'{threat.name}'" for threat in threats)
     return (
         f"The attack '{attack.name}' does not work under the threat{'s' * (len(threats) > 1)} "
-        f"{names}, only under {short_list(works)}."
+        f"{names}, only under {short_list(works, 8)}."
     )
+
+
+def _names_of(threat: str | type) -> list[str]:
+    """For a class: the names that users know its built-in threats by."""
+    if isinstance(threat, str):
+        return [threat]
+    kinds = {entry.name: entry.load() for entry in THREATS.entries.values() if entry.is_built_in}
+    names = [
+        name for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, threat)
+    ]
+    return names or [threat.__name__]
 
 
 def _declare(threat: Threat) -> str:

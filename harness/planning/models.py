@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from harness.core.errors import InputError
+from harness.config.settings import RANDOM_TARGET
+from harness.core.errors import InputError, short_list
 from harness.data.splits import array_hash, shuffled
 from harness.planning.inputs import Inputs
 from harness.planning.protocol import Protocol
 from harness.runtime.journal import Journal
 from harness.subjects.building import Source, build
 from harness.subjects.subject import Subject
+from harness.subjects.targets import class_meant
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,10 @@ def probe_models(groups: Groups, journal: Journal) -> Groups:
 
 
 def check_before_training(inputs: Inputs, groups: Groups) -> None:
-    """Refuse budgets that do not fit the images, unreadable images and unknown signals."""
+    """Refuse what only the built models show to be wrong, and unreadable images."""
     checked = set()
     for group in groups:
+        _require_one_target(inputs.settings.target, group)
         for subject in group.subjects:
             seen = replace(subject.data.info, shape=subject.view(subject.data.test).shape)
             for sweep in group.protocol.sweeps:
@@ -97,6 +100,15 @@ def check_before_training(inputs: Inputs, groups: Groups) -> None:
                     split.check(indices)
     if not any(subject.awaits_fitting for group in groups for subject in group.subjects):
         require_known_signals(inputs, groups)
+
+
+def _require_one_target(target: str | None, group: DatasetModels) -> None:
+    if target is None or target == RANDOM_TARGET:
+        return
+    meant = {s.name: class_meant(target, s.data.info, s.classes) for s in group.subjects}
+    if len(set(meant.values())) > 1:
+        each = short_list(f"{name} for {model}" for model, name in meant.items())
+        raise InputError(f"--target {target} is another class for each model: {each}. Give a name.")
 
 
 def require_known_signals(inputs: Inputs, groups: Groups) -> None:

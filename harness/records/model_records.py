@@ -134,6 +134,11 @@ class ModelRecords:
     def is_targeted(self) -> bool:
         return self.threat.adversarial and TARGET in self.clean
 
+    @property
+    def target_name(self) -> str:
+        """Under a target that is one class, the model's name for it."""
+        return self.entry.class_names[int(self.clean[TARGET].iloc[0])].partition(",")[0]
+
     @cached_property
     def aimed(self) -> Array:
         """The images that the attacker goes for: all but those of the target's own class."""

@@ -48,6 +48,13 @@ def output_named(target: str, data: DatasetInfo, classes: ClassMap) -> int:
     raise InputError(f"--target {target} is no class of {data.name}. {suggest(target, known)}")
 
 
+def class_meant(target: str, data: DatasetInfo, classes: ClassMap) -> str:
+    """The data's name for the target, or else the model's."""
+    output = output_named(target, data, classes)
+    names = dict(zip(classes.outputs.tolist(), data.class_names, strict=False))
+    return names.get(output, classes.names[output])
+
+
 def translated(targets: Indices, source: ClassMap, other: ClassMap, otherwise: Indices) -> Indices:
     """The same classes as another model's outputs, or `otherwise` where it lacks one."""
     by_name = {name: at for at, name in enumerate(other.names)}

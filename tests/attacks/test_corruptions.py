@@ -59,6 +59,19 @@ def test_each_is_reported_with_their_mean_and_outside_the_union():
     assert counts(results, threat="union")[0] > each.min()
 
 
+def test_a_broad_drop_shows_in_the_mean(cli):
+    worse = linear_model()
+    worse[1].bias.data[3] += 3
+    for out, model in (("old", linear_model()), ("new", worse)):
+        results = measure(model, first(digits()["test"], 40), threats="corruptions:1", out=out)
+    mean = select(results.robustness, threat="corruptions", eps=None)["accuracy"].item()
+    lines = cli("gate new --baseline old").out.splitlines()
+    assert (
+        f"FAIL  m on arrays: no drop: worst-case under corruptions at all budgets: {mean:.2%}"
+        in ("\n".join(lines))
+    )
+
+
 def test_accuracy_is_that_of_the_corrupted_images_alone():
     """An image that is wrong when clean may be right when corrupted."""
     images, labels = DATA

@@ -97,6 +97,7 @@ def test_a_run_gains_a_threat_but_loses_none(cli):
     cli(f"{KNOWN_RUN} --attacks pgd --threats l2:0.4 --out run").refused("--threats is linf, l2")
     lacking = f"{KNOWN_RUN} --attacks pgd --threats linf:0.1 l2:0.4 --out run"
     cli(lacking).refused("budgets 0.05 of linf")
+    cli(lacking, "--dry-run").refused("budgets 0.05 of linf")
 
 
 def test_a_threats_rows_are_those_of_a_run_of_its_own():

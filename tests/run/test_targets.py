@@ -81,6 +81,14 @@ def test_images_of_the_targets_own_class_are_left_alone():
     assert ((records["perturbation"] == 0) == (records["label"] == 3)).all()
 
 
+def test_leaving_a_class_out_gives_a_detector_no_skill():
+    """With a budget of almost nothing, attacked images are the clean ones, so the AUC is a half."""
+    results = measure(linear_model(), DATA, target=1, attacks="noise", eps=1e-6)
+    rows = select(results.detection, attack="noise", eps=1e-6)
+    assert rows["auc"].tolist() == pytest.approx([0.5, 0.5], abs=0.01)
+    assert rows["n_scored"].max() == (DATA[1] != 1)[results.model_records[0].scored].sum()
+
+
 def test_a_random_target_follows_the_image_and_the_class_not_the_models_order():
     class Reversed(harness.ModelAdapter):
         class_names = tuple("jihgfedcba")
@@ -97,6 +105,9 @@ def test_a_random_target_follows_the_image_and_the_class_not_the_models_order():
     assert len(set(every)) > 7
     by_name = measure("reversed", named, **options | {"target": "B"})
     assert set(targets_in(by_name)) == {8}
+    harness.register_model("plain", lambda _: linear_model())
+    with pytest.raises(harness.InputError, match="b for plain, i for reversed"):
+        measure(["plain", "reversed"], named, **options | {"target": 1})
 
 
 def test_the_surrogate_aims_at_the_same_class():
@@ -112,7 +123,7 @@ def test_the_command_reports_it_and_keeps_it_apart_from_other_runs(cli):
     outcome = cli(f"{command} --target 0 --out run")
     # Of the five images of class 1, three lie within 0.1 of the boundary or beyond it.
     assert results_json("run")["robustness"][0]["reached"] == 3
-    assert "taken for the class 0" in outcome.out
+    assert "taken for the class 0 under" in outcome.out
     assert "Target reached" in Path("run/report.md").read_text()
     assert cli("verify run").status == 0
     cli(f"{command} --target 1 --out run").refused("--target is 0")
