@@ -55,11 +55,13 @@ def _of_model(view: View, models: list[ModelRecords]) -> Iterator[str]:
     if in_union(models):
         row, worst = _row(view, name, UNION, None), costliest(models)
         alone = _outcome(_row(view, name, worst[0].entry.threat, worst[0].budgets[-1]))
-        which = " and ".join(_at_largest(view, model) for model in worst)
-        verb = "costs it the most, and alone" if len(worst) == 1 else "cost it the most, and each"
+        *others, last = (model.threat.label for model in worst)
+        most = f"{_at_largest(view, worst[0])} costs it the most, and alone"
+        if others:
+            most = f"{', '.join(others)} and {last} cost it the most, and each"
         yield (
             f"{opening} {_outcome(row, view)} under the {len(attacked)} "
-            f"threats together; {which} {verb} gives {alone}."
+            f"threats together; {most} gives {alone}."
         )
     elif len(attacked) == 1 and attacked[0].has_worst_case:
         row = _row(view, name, attacked[0].entry.threat, attacked[0].budgets[-1])
