@@ -121,8 +121,7 @@ def _roc(clean: Array, attacked: Iterable[Array]) -> tuple[Array, Array]:
 
 def _scored_models(view: View) -> list[ModelRecords]:
     scored = set(view.rows("detection", eps=None)["model"])
-    models = (model for model in view.models if model.entry.model in scored and model.aimed.any())
-    return [model for model in models if any(detection_pair(model))]
+    return [m for m in view.models if m.entry.model in scored and any(detection_pair(m))]
 
 
 def _attack_keys(view: View) -> list[tuple[str, dict[str, Any]]]:

@@ -53,7 +53,7 @@ def _bare(name: str) -> str:
 
 
 def _has_the_papers_budgets(manifest: Manifest) -> bool:
-    chosen = manifest.settings.keys() & {"preset", "norm", "threats", "eps"}
+    chosen = manifest.settings.keys() & {"preset", "norm", "threats", "eps", "target"}
     return manifest.eps_units == "normalized" and not chosen
 
 

@@ -25,8 +25,8 @@ def reached(model: ModelRecords, standing: Array, target: str | None) -> Row:
         return {}
     count, hits = int(model.aimed.sum()), int((~standing).sum())
     low, high = wilson(hits, count)
-    rate = {"reached_rate": hits / count if count else None, "reached_low": low}
-    return {"target": target, "n_targeted": count, "reached": hits} | rate | {"reached_high": high}
+    rate = {"reached_rate": hits / count, "reached_low": low, "reached_high": high}
+    return {"target": target, "n_targeted": count, "reached": hits, **rate}
 
 
 def success_rate(model: ModelRecords, correct: Array) -> Row:

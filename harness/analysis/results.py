@@ -143,9 +143,12 @@ class Results:
         return threat in self.manifest.threats and self.manifest.threats[threat].group is not None
 
     def __repr__(self) -> str:
-        notes = [
-            f"{row.severity}: {row.model}: {row.message}" for row in self.findings.itertuples()
-        ]
+        def note(row: dict[Any, Any]) -> str:
+            names_threat = self.manifest.norm is None and isinstance(row["threat"], str)
+            under = f" under {row['threat']}" if names_threat else ""
+            return f"{row['severity']}: {row['model']}{under}: {row['message']}"
+
+        notes = map(note, self.findings.to_dict("records"))
         return "\n".join([self._summary().to_string(index=False), *notes, f"Report: {self.report}"])
 
     def _repr_html_(self) -> str:

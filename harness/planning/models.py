@@ -82,7 +82,7 @@ def check_before_training(inputs: Inputs, groups: Groups) -> None:
     """Refuse what only the built models show to be wrong, and unreadable images."""
     checked = set()
     for group in groups:
-        _require_one_target(inputs.settings.target, group)
+        _check_target(inputs.settings.target, group)
         for subject in group.subjects:
             seen = replace(subject.data.info, shape=subject.view(subject.data.test).shape)
             for sweep in group.protocol.sweeps:
@@ -102,13 +102,20 @@ def check_before_training(inputs: Inputs, groups: Groups) -> None:
         require_known_signals(inputs, groups)
 
 
-def _require_one_target(target: str | None, group: DatasetModels) -> None:
+def _check_target(target: str | None, group: DatasetModels) -> None:
     if target is None or target == RANDOM_TARGET:
         return
     meant = {s.name: class_meant(target, s.data.info, s.classes) for s in group.subjects}
     if len(set(meant.values())) > 1:
         each = short_list(f"{name} for {model}" for model, name in meant.items())
         raise InputError(f"--target {target} is another class for each model: {each}. Give a name.")
+    test, indices = group.protocol.data.test, group.protocol.indices
+    for subject in group.subjects[:1]:
+        if (subject.labels(test, indices).numpy() == subject.targets(test, indices)).all():
+            raise InputError(
+                f"Every evaluated image of {group.protocol.name} is of the class {target} already. "
+                "Give --target another class."
+            )
 
 
 def require_known_signals(inputs: Inputs, groups: Groups) -> None:

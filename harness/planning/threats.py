@@ -7,6 +7,7 @@ from harness.config.settings import Settings
 from harness.core.errors import InputError, describe
 from harness.core.registry import THREATS
 from harness.core.threat import Threat
+from harness.records.schema import UNION
 from harness.runtime.crashes import watched
 
 
@@ -39,6 +40,10 @@ def asked_threats(settings: Settings) -> list[AskedThreat]:
                 old.wants_usual or not budgets,
                 old.group if threat is named else named.name,
             )
+    if UNION in asked and len(asked) > 1:
+        raise InputError(
+            f"Among several threats, the name '{UNION}' is the harness's own. Rename it."
+        )
     if settings.target is not None and not any(each.threat.adversarial for each in asked.values()):
         raise InputError(
             "--target needs an attacker, and nobody chooses a corruption. Remove it, or add a "

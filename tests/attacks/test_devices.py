@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,20 @@ def test_no_attack_makes_a_tensor_on_the_default_device(name, norm):
     with torch.device("meta"):
         proposal = next(attack.sweep(task, [0.01]))
     assert (threat.size(proposal.images - images) <= 0.01001).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "threat"),
+    [("grid", "rotation"), ("grid", "translation")]
+    + [("adaptive:steps=3", threat) for threat in ("rotation", "l0", "patch")],
+)
+def test_nor_does_one_under_a_threat_that_is_no_ball(name, threat):
+    task = task_for(MODELS.choose("kcn-gp").entry.load()(INFO), (torch.rand(3, 3, 4, 4), [0, 1, 2]))
+    task = replace(task, threat=make_threat(threat), limits={"entropy": 0.1})
+    with torch.device("meta"):
+        proposal = next(make_attack(name).attack.sweep(task, [2]))
+        legal = task.threat.realize(task.images, proposal.images, 2)
+    assert not legal.repaired.any()
 
 
 @pytest.mark.parametrize("name", ["kcn", "capsnet", "capsnet-sabour", "cnn"])

@@ -10,6 +10,7 @@ from torch import nn
 
 import harness
 from harness.analysis.results import select
+from harness.core.registry import MODELS
 from harness.data.splits import ArraySplit, hold_out
 from tests.support import (
     Wrapped,
@@ -116,10 +117,13 @@ def test_a_models_own_detector_is_fitted_on_training_images_alone(cli):
 
 
 def test_other_training_images_give_other_records():
-    options = {"detectors": "mahalanobis", "attacks": "none", "out": "run"}
-    before = clean_signal(measure(two_layers(), DATA, **options), "mahalanobis")
-    fewer = DATA | {"train": first(TRAIN, 300)}
-    assert (clean_signal(measure(two_layers(), fewer, **options), "mahalanobis") != before).all()
+    """A built-in model is not replayed, so the records' key alone must tell."""
+    info = harness.DatasetInfo("arrays", (1, 12, 12), 10, (0.5,), (0.5,))
+    torch.save(MODELS.choose("cnn").entry.load()(info).state_dict(), "w.pt")
+    options = {"detectors": "mahalanobis", "attacks": "none", "out": "run", "weights": "cnn=w.pt"}
+    before = clean_signal(measure("cnn", DATA, **options), "mahalanobis")
+    relabelled = DATA | {"train": (TRAIN[0], np.roll(TRAIN[1], 1))}
+    assert (clean_signal(measure("cnn", relabelled, **options), "mahalanobis") != before).all()
 
 
 def test_without_training_images_a_detector_is_refused_unless_it_is_skipped():

@@ -110,6 +110,12 @@ def test_a_random_target_follows_the_image_and_the_class_not_the_models_order():
         measure(["plain", "reversed"], named, **options | {"target": 1})
 
 
+def test_a_target_that_leaves_nothing_to_attack_is_refused():
+    nines = tuple(part[DATA[1] == 9] for part in DATA)
+    with pytest.raises(harness.InputError, match="of the class 9 already"):
+        measure(linear_model(), nines, target=9)
+
+
 def test_the_surrogate_aims_at_the_same_class():
     models = {"m": linear_model(), "copy": nn.Sequential(linear_model())}
     options = {"surrogate": "copy", "target": "random", "eps": 0.2}
