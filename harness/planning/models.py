@@ -42,6 +42,8 @@ def build_models(inputs: Inputs, journal: Journal, *, with_surrogate: bool = Tru
     for protocol in inputs.protocols:
         built = (_built(source, protocol, inputs, journal) for source in inputs.sources)
         group = DatasetModels(protocol, tuple(filter(None, built)))
+        _check_budgets(group)
+        _check_target(inputs.settings.target, group)
         if with_surrogate and any(each.traits.uses("surrogate") for each in inputs.requested):
             group = _with_surrogate(group, inputs, journal)
         groups.append(group)
@@ -79,14 +81,9 @@ def probe_models(groups: Groups, journal: Journal) -> Groups:
 
 
 def check_before_training(inputs: Inputs, groups: Groups) -> None:
-    """Refuse what only the built models show to be wrong, and unreadable images."""
+    """Refuse unreadable images and unknown signals."""
     checked = set()
     for group in groups:
-        _check_target(inputs.settings.target, group)
-        for subject in group.subjects:
-            seen = replace(subject.data.info, shape=subject.view(subject.data.test).shape)
-            for sweep in group.protocol.sweeps:
-                sweep.check_budgets(seen)
         for subject in group.everyone:
             selections = group.protocol.unattacked.values()
             needed = [(subject.view(each.split), each.indices) for each in selections]
@@ -100,6 +97,13 @@ def check_before_training(inputs: Inputs, groups: Groups) -> None:
                     split.check(indices)
     if not any(subject.awaits_fitting for group in groups for subject in group.subjects):
         require_known_signals(inputs, groups)
+
+
+def _check_budgets(group: DatasetModels) -> None:
+    for subject in group.subjects:
+        seen = replace(subject.data.info, shape=subject.view(subject.data.test).shape)
+        for sweep in group.protocol.sweeps:
+            sweep.check_budgets(seen)
 
 
 def _check_target(target: str | None, group: DatasetModels) -> None:

@@ -71,7 +71,6 @@ class Subject:
                 "training split. Add one (x_train and y_train, or a train/ folder), or pass "
                 + ("only --detectors squeezing." if self.model.is_fitted else "--no-detection.")
             )
-        self.targets(self.data.test, shuffled(1, 0))  # an unknown class is refused now
 
     @property
     def name(self) -> str:

@@ -222,7 +222,7 @@ def test_what_makes_no_sense_is_refused_before_any_work(cli, options, words):
     assert not Path("run").exists()
 
 
-def test_a_budget_is_held_against_the_size_that_the_model_sees():
+def test_a_budget_is_held_against_the_size_that_the_model_sees(cli):
     from PIL import Image
 
     for label in "01":
@@ -238,6 +238,7 @@ def test_a_budget_is_held_against_the_size_that_the_model_sees():
     harness.register_model("small", Small)
     with pytest.raises(harness.InputError, match="more than the 4 pixels"):
         measure("small", "photos", threats="l0:5")
+    cli("evaluate --models small --dataset photos --threats l0:5 --dry-run").refused("4 pixels")
 
 
 def test_a_model_that_turns_out_random_starts_again_under_every_threat():
