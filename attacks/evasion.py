@@ -38,7 +38,7 @@ class Evasion(Walk[float]):
         logits, ((_, fool), (hidden, hide)) = self.task.model.differentiate_with_signals(
             images, self._losses, labels, self.targets
         )
-        fool, hide = self.usable(fool, step), self.usable(hide, step)
+        fool, hide = self.usable(fool), self.usable(hide)
         lead = self.goal.margin(logits)
         arrived = (lead > 0) & ((self.targets == labels) | (logits.argmax(1) == self.targets))
         wanted, other = pick(arrived, hide, fool), unit_length(pick(arrived, fool, hide))
@@ -49,8 +49,8 @@ class Evasion(Walk[float]):
         self.current = self.moved(step, 0.01 + 0.3 * (1 - step / self.steps) ** 2, fool)
         return images, evasion_score(lead, -hidden)
 
-    def usable(self, gradient: Tensor, step: int) -> Tensor:
-        """The part of a gradient that this step may follow."""
+    def usable(self, gradient: Tensor) -> Tensor:
+        """The part of a gradient that a step may follow."""
         return gradient
 
     def moved(self, step: int, share: float, fool: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class Pruning(Evasion):
         too_wide = self.task.threat.size(images - self.clean) > self.eps
         return images, score.masked_fill(too_wide, -torch.inf)
 
-    def usable(self, gradient: Tensor, step: int) -> Tensor:
+    def usable(self, gradient: Tensor) -> Tensor:
         return gradient * self.shown
 
     def moved(self, step: int, share: float, fool: Tensor) -> Tensor:

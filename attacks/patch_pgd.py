@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from harness import AttackTask, Traits
-from harness.attacks.patch_windows import Windows, on_device_of
+from harness.attacks.host_arrays import on_device_of
+from harness.attacks.patch_windows import Windows
+from harness.attacks.sparse_runs import peak_scaled
 from harness.threats.patch import Patch
 from harness.toolkit import (
     Best,
@@ -99,8 +101,7 @@ class _Ascent(Walk[float]):
         return images, goal.margin(logits)
 
     def _move(self, slope: Tensor, step: int) -> None:
-        slope = slope / slope.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-37)
-        self.heading = slope.add(self.heading, alpha=_MOMENTUM)
+        self.heading = peak_scaled(slope).add(self.heading, alpha=_MOMENTUM)
         size = _FIRST_STEP * (1 - step / self.steps)
         self.content = self.content.add(self.heading.sign(), alpha=size).clamp_(0, 1)
 

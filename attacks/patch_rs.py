@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from harness import AttackTask, Traits
-from harness.attacks.patch_windows import Windows, on_device_of
+from harness.attacks.host_arrays import on_device_of
+from harness.attacks.patch_windows import Windows
 from harness.threats.patch import Patch
 from harness.toolkit import Best, SearchAttack, Walk, pick, require_counts
 

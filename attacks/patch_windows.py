@@ -75,8 +75,3 @@ class Windows:
         lines = corners[:, :, None] + torch.arange(self.side, device=corners.device)
         pixels = lines[:, 0, :, None] * self.width + lines[:, 1, None, :]
         return pixels.flatten(1)[:, None].expand(-1, self.channels, -1)
-
-
-def on_device_of(images: Tensor, array: NDArray[np.generic]) -> Tensor:
-    # Only CUDA has read a temporary by the time that a non-blocking copy returns.
-    return torch.from_numpy(array).to(images.device, non_blocking=images.is_cuda)

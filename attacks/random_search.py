@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness import AttackTask
+from harness.attacks.host_arrays import on_device_of
 from harness.toolkit import Best, SearchAttack, Walk, pick, require_counts
 
 # The share of its gap that an image must have closed rises from the first value to the second.
@@ -53,10 +54,7 @@ class RandomSearch(Walk[float]):
         """For a search that keeps more than the images: these rows took their candidate."""
 
     def on_device(self, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
-        # Only CUDA has read a temporary by the time that a non-blocking copy returns.
-        return torch.from_numpy(values).to(
-            self.clean.device, dtype or self.clean.dtype, non_blocking=self.clean.is_cuda
-        )
+        return on_device_of(self.clean, values, dtype or self.clean.dtype)
 
 
 class QueryAttack(SearchAttack):

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from harness import AttackTask
+from harness.attacks.host_arrays import on_device_of
 from harness.toolkit import (
     Best,
     Walk,
@@ -43,9 +43,8 @@ class AimedWalk(Walk[float]):
 
     def jittered(self, values: Tensor, spread: float) -> Tensor:
         """The values times log-normal noise, which shuffles their ranking but keeps their signs."""
-        normal = torch.from_numpy(self.random.standard_normal(values.shape[1:], np.float32))
-        # Only CUDA has read a temporary by the time that a non-blocking copy returns.
-        return values * (spread * normal.to(values, non_blocking=values.is_cuda)).exp_()
+        normal = self.random.standard_normal(values.shape[1:], np.float32)
+        return values * (spread * on_device_of(values, normal, values.dtype)).exp_()
 
     def cooling(self, step: int, last: float) -> float:
         """Half a cosine, from 1 down to `last`."""

@@ -31,7 +31,7 @@ def reached(model: ModelRecords, standing: Array, target: str | None) -> Row:
 
 def success_rate(model: ModelRecords, correct: Array) -> Row:
     before = is_correct(model.clean)
-    return {"success_rate": float((~correct[before]).mean()) if before.any() else None}
+    return {"success_rate": float((~correct[..., before]).mean()) if before.any() else None}
 
 
 def clean_row(model: ModelRecords) -> Row:

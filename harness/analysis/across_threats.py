@@ -7,7 +7,7 @@ import numpy as np
 from harness.analysis.accuracy import Row, counted, reached, success_rate
 from harness.analysis.statistics import wilson
 from harness.records.manifest import Manifest
-from harness.records.model_records import ModelRecords, is_correct
+from harness.records.model_records import ModelRecords
 from harness.records.schema import UNION, WORST_CASE, Array
 
 
@@ -76,7 +76,6 @@ def _about(model: ModelRecords, threat: str, eps: float | None, manifest: Manife
 
 def _pooled(model: ModelRecords, correct: Array) -> Row:
     """Versions of one image are not independent, so the interval counts each image once."""
-    images, before = correct.shape[1], is_correct(model.clean)
+    images = correct.shape[1]
     low, high = wilson(float(correct.mean()) * images, images)
-    success = float((~correct[:, before]).mean()) if before.any() else None
-    return counted(correct.ravel()) | {"low": low, "high": high, "success_rate": success}
+    return counted(correct.ravel()) | {"low": low, "high": high} | success_rate(model, correct)

@@ -19,7 +19,7 @@ from harness.core.storage import file_digest
 from harness.records import saved_images
 from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords, is_correct
-from harness.records.schema import CARRIED, MAX_SOFTMAX, TARGET, WORST_CASE, Array, signal_column
+from harness.records.schema import CARRIED, MAX_SOFTMAX, WORST_CASE, Array, signal_column
 
 _UNATTACKED = -1
 
@@ -85,12 +85,12 @@ def saved_rows(model: ModelRecords, manifest: Manifest) -> Iterator[Row]:
         return
     for eps in filter(None, model.budgets):
         choice = _choose(model, WORST_CASE, eps)
-        fooled = is_correct(model.clean) & _meets_goal(model, choice.predictions)
+        fooled = is_correct(model.clean) & model.meets_goal(choice.predictions)
         try:
             saved = _predictions_once_saved(model, choice, fooled)
         except (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile):
             return  # the files were removed, or are of an earlier format
-        counts = {kind: int((fooled & _meets_goal(model, saved[kind])).sum()) for kind in saved}
+        counts = {kind: int((fooled & model.meets_goal(saved[kind])).sum()) for kind in saved}
         about: Row = {"attack": WORST_CASE, "threat": model.entry.threat, "eps": eps}
         yield model.names | about | {"fooled": int(fooled.sum())} | counts
 
@@ -131,14 +131,8 @@ def _choose(model: ModelRecords, attack: str, eps: float) -> _Choice:
     wrong = predictions != labels
     harm = np.nan_to_num(np.where(wrong, -doubts, doubts))
     by_budget = np.broadcast_to(budgets[:, None], wrong.shape)
-    best = np.lexsort((harm, by_budget, wrong, _meets_goal(model, predictions), own), axis=0)[-1]
+    best = np.lexsort((harm, by_budget, wrong, model.meets_goal(predictions), own), axis=0)[-1]
     return _Choice(attacks[best], budgets[best], predictions[best, np.arange(count)])
-
-
-def _meets_goal(model: ModelRecords, predictions: Array) -> Array:
-    if model.is_targeted:
-        return np.asarray((predictions == model.clean[TARGET].to_numpy()) & model.aimed)
-    return np.asarray(predictions != model.clean["label"].to_numpy())
 
 
 def _files(

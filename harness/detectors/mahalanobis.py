@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from sklearn.covariance import ledoit_wolf
 from torch import Tensor, nn
 
 from harness.core.errors import ModelError
@@ -30,6 +29,8 @@ class Mahalanobis:
     @classmethod
     @torch.no_grad()
     def fitted(cls, model: FrozenModel, batches: Iterable[tuple[Tensor, Tensor]]) -> "Mahalanobis":
+        from sklearn.covariance import ledoit_wolf  # slow to import, and most runs fit nothing
+
         layer = _last_layer(model, next(iter(batches))[0])
         parts = [
             (_features(model, layer, model._padded(images))[: len(images)].cpu(), labels.cpu())

@@ -66,7 +66,8 @@ def make_plan(inputs: Inputs, groups: Groups, journal: Journal) -> Plan:
         for subject in group.subjects
         for sweep in group.protocol.sweeps
     ]
-    journal.note(*(note for model in models for note in _unmet_wishes(inputs, model.subject)))
+    for model in one_for_each_model(models):
+        journal.note(*_unmet_wishes(inputs, model.subject))
     return Plan(inputs, tuple(groups), tuple(models))
 
 

@@ -161,6 +161,9 @@ class ModelRecords:
         """
         return self._left_by(attacks, by_target=self.is_targeted)
 
+    def meets_goal(self, predictions: Array) -> Array:
+        return ~self._holds(predictions, by_target=self.is_targeted)
+
     def broken_only_by(self, attacks: list[str]) -> Array:
         left = self.survivors([name for name in self.attacks if name not in attacks])
         return left & ~self.survivors(attacks)
