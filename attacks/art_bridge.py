@@ -1,6 +1,8 @@
 """The one place that touches the Adversarial Robustness Toolbox."""
 
 import warnings
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
@@ -16,6 +18,10 @@ from harness.toolkit import unit_length
 # On import ART reconfigures logging, which closes the handlers of the program that called us.
 with mock.patch("logging.config.dictConfig"), warnings.catch_warnings():
     warnings.simplefilter("ignore")
+    # ART's first import on a machine fails if another process writes ~/.art/config.json
+    # meanwhile. The file is then there, so the import below succeeds.
+    with suppress(NameError):
+        import_module("art")
     from art.attacks.evasion import FastGradientMethod
     from art.estimators.estimator import BaseEstimator, LossGradientsMixin
 

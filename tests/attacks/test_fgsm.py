@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -151,3 +155,29 @@ def test_kcns_training_gradient_is_the_same_in_any_batch():
     task.model.batch_size = 4
     parts = task.model.differentiate_training_loss(task.images, task.labels)[1]
     torch.testing.assert_close(parts, whole, rtol=1e-3, atol=1e-6)
+
+
+_ANOTHER_PROCESS_WRITES_ARTS_SETTINGS = """
+import os
+from pathlib import Path
+
+settings, exists = Path.home() / ".art" / "config.json", os.path.exists
+
+def exists_just_afterwards(path):
+    found = exists(path)
+    if path == str(settings) and not found:
+        settings.parent.mkdir()
+        settings.write_text("{}")
+    return found
+
+os.path.exists = exists_just_afterwards
+import harness.attacks.fgsm
+"""
+
+
+def test_two_processes_may_be_the_first_to_import_art(tmp_path):
+    command = [sys.executable, "-c", _ANOTHER_PROCESS_WRITES_ARTS_SETTINGS]
+    home = {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+    done = subprocess.run(command, env=os.environ | home, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / ".art" / "config.json").read_text() == "{}"
