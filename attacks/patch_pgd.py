@@ -175,7 +175,7 @@ class _Search:
         self.stream += 1
         random = np.random.default_rng([self.task.seed, self.stream])
         noise = random.random((len(aim), 1, images.shape[1], side, side), np.float32) - 0.5
-        content = on_device_of(images, 0.5 + spread * noise).to(images.dtype)
+        content = on_device_of(images, 0.5 + spread * noise, images.dtype)
         content = content.repeat(1, len(self.rows), 1, 1, 1)
         self.found = self.found.joined(self._run(corner, content, aim, steps))
 

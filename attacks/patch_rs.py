@@ -134,7 +134,7 @@ class _Race(Walk[float]):
     def _colour(self) -> Tensor:
         """A corner of the colour cube."""
         bits = self.random.integers(2, size=(1, self.windows.channels, 1, 1))
-        return on_device_of(self.clean, bits).to(self.clean.dtype)
+        return on_device_of(self.clean, bits, self.clean.dtype)
 
 
 class PatchRS(SearchAttack):

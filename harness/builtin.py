@@ -42,10 +42,6 @@ for _name, _source, _summary in [
     ("l1", "l1:L1", "The changes of an image's values may add up to ε"),
     ("l0", "l0:L0", "Up to ε pixels may take any value"),
     ("patch", "patch:Patch", "One square of side ε pixels, anywhere, may hold anything"),
-]:
-    THREATS.register(_name, f"harness.threats.{_source}", summary=_summary)
-
-for _name, _source, _summary in [
     ("rotation", "rotation:Rotation", "An image may turn by up to ε degrees either way"),
     ("translation", "translation:Translation", "An image may shift by up to ε pixels each way"),
     ("corruptions", "corruptions:Corruptions", "All fifteen below, at severities ε from 1 to 5"),
