@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness import builtin as _builtin  # noqa: F401  (registers the built-in names)
 from harness.core.errors import InputError, ModelError
-from harness.core.info import DatasetInfo, Framing, Recipe
+from harness.core.info import DatasetInfo, Framing, ModelTraits, Recipe
 from harness.core.registry import register_attack, register_model, register_threat
 from harness.core.traits import Traits
 
@@ -31,6 +31,7 @@ __all__ = [
     "Legal",
     "ModelAdapter",
     "ModelError",
+    "ModelTraits",
     "Prediction",
     "Proposal",
     "Recipe",

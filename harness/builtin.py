@@ -13,18 +13,22 @@ for _name, _source, _summary in [
     ("hf:*", "from_hugging_face:load", "A pretrained model from Hugging Face"),
     ("torchvision:*", "from_torchvision:load", "A pretrained model from torchvision"),
     ("*.pt2", "exported:load_exported", "A file that torch.export saved"),
+    ("*.onnx", "from_onnx:load", "An ONNX file, in float or quantised"),
 ]:
     MODELS.register(_name, f"harness.models.{_source}", summary=_summary)
 
 for _name, _source, _summary in [
     ("fgsm", "fgsm:FGSM", "One step along the model's gradient"),
     ("fgsm-transfer", "fgsm:TransferFGSM", "One step along a surrogate's gradient (black-box)"),
+    ("pgd-transfer", "transfer:TransferPGD", "Many steps along a surrogate's gradient (black-box)"),
     ("noise", "noise:Noise", "Random noise of the same size, as a control"),
     ("pgd", "pgd:PGD", "Projected gradient descent with restarts"),
     ("apgd", "apgd:APGD", "Auto-PGD: cross-entropy, then targeted DLR"),
     ("fab", "fab:FAB", "Steps to the decision boundary, then back towards the image"),
     ("square", "square:Square", "Random search that needs no gradient"),
     ("finite-difference", "finite_difference:FiniteDifference", "Gradients estimated by queries"),
+    ("rays", "rays:RayS", "Searches the corners of the ℓ∞ ball, with labels alone"),
+    ("hop-skip-jump", "hop_skip_jump:HopSkipJump", "Walks along the boundary, with labels alone"),
     ("min-norm", "min_norm:MinNorm", "The smallest perturbation for each image"),
     ("sigma-zero", "sigma_zero:SigmaZero", "Chooses the few pixels to change by their gradients"),
     ("sparse-rs", "sparse_rs:SparseRS", "Random search for the few pixels to change"),
@@ -33,6 +37,9 @@ for _name, _source, _summary in [
     ("corrupt", "corrupt:Corrupt", "No search: one seeded draw of a corruption for each image"),
     ("patch-pgd", "patch_pgd:PatchPGD", "Gradient ascent on a patch, with a search for its place"),
     ("patch-rs", "patch_rs:PatchRS", "Random search for a patch and its place, with no gradient"),
+    ("art:*", "from_art:load", "An evasion attack of ART, such as art:DeepFool"),
+    ("foolbox:*", "from_foolbox:load", "An attack of foolbox, such as foolbox:LinfPGD"),
+    ("autoattack", "from_autoattack:AutoAttack", "The reference AutoAttack, from pyautoattack"),
 ]:
     ATTACKS.register(_name, f"harness.attacks.{_source}", summary=_summary)
 

@@ -27,7 +27,7 @@ from harness.planning.threats import make_threat
 from harness.runtime.environment import isolated
 from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
-from harness.subjects.building import ModuleAdapter
+from harness.subjects.wrapping import ModuleAdapter
 
 ROOT = Path(__file__).parents[1]
 KNOWN_VALUES = np.array([0.30, 0.55, 0.52, 0.46, 0.56, 0.42, 0.62, 0.34, 0.72, 0.20], np.float32)

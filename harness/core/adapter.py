@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.core.info import DatasetInfo, Framing, Recipe
+from harness.core.info import DatasetInfo, Framing, ModelTraits, Recipe
 from harness.core.outputs import as_logits, raw_scores
 
 
@@ -26,6 +26,8 @@ class ModelAdapter(nn.Module):
     """The name of each output. Class folders and named labels are matched against it."""
     framing: Framing | None = None
     """How image files are resized and cropped for this model, before any attack."""
+    model_traits: ModelTraits = ModelTraits()
+    """Whether it offers gradients, scores or labels, and what the report should say of it."""
     _logits_place: str | None = None
     """Which of several outputs is the logits. The harness sets it."""
 

@@ -38,6 +38,8 @@ class AttackTask(Generic[SomeThreat]):
     surrogate: "AttackTask[SomeThreat] | None" = None
     targets: Tensor | None = None
     """Under `--target`, the class that each image must be taken for. Read it through `goal`."""
+    most_queries: int | None = None
+    """Under `--max-queries`, the most that an attack may make for one image at one budget."""
 
     @property
     def goal(self) -> Goal:

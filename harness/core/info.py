@@ -1,10 +1,13 @@
-"""Plain descriptions of data and of training, importable without torch."""
+"""Plain descriptions of data, of models and of training, importable without torch."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from harness.core.errors import InputError, suggest
 
+Access = Literal["gradients", "scores", "labels"]
+ACCESS: tuple[Access, ...] = get_args(Access)
 Schedule = Literal["one-cycle", "constant"]
 ShiftFill = Literal["edge", "black"]
 
@@ -39,6 +42,31 @@ class Framing:
     """The colour, in 0–255, of the border around an image that ends up smaller than `size`."""
     file_size: tuple[int, int] | None = None
     """If the framing is right only for files of one (H, W): that size. Others are refused."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelTraits:
+    """What a model declares about itself. Plans and reports read this."""
+
+    offers: Access = "gradients"
+    """The most that an attacker can get from it. Gradients include scores, and those labels."""
+    stand_in: bool = False
+    """Its gradients are another model's, as a quantised model's are those of a float one."""
+    preprocessing: str = ""
+    """What is done to an image before the network sees it, in words for the report."""
+    notes: tuple[str, ...] = ()
+    """The choices that were made in loading it. Each sentence goes on from the model's name."""
+
+    def __post_init__(self) -> None:
+        if self.offers not in ACCESS:
+            raise InputError(
+                f"A model cannot offer {self.offers!r}. {suggest(self.offers, ACCESS)}"
+            )
+
+    def lacks(self, needs: Collection[str] | None) -> str | None:
+        """The first of an attack's needs that this model cannot meet."""
+        beyond = ACCESS[: ACCESS.index(self.offers)]
+        return next((need for need in beyond if need in (needs or ())), None)
 
 
 @dataclass(frozen=True, kw_only=True)

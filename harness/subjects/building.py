@@ -15,7 +15,7 @@ from torch.nn.modules.module import (
 
 from harness.config.settings import Settings
 from harness.core.adapter import ModelAdapter
-from harness.core.errors import InputError, ModelError
+from harness.core.errors import InputError
 from harness.core.info import DatasetInfo, Recipe
 from harness.core.registry import MODELS, Choice
 from harness.core.sources import code_hash
@@ -25,22 +25,12 @@ from harness.runtime.environment import seed_everything, use_exact_kernels
 from harness.subjects.checkpoint_files import is_torchscript
 from harness.subjects.checkpoints import load_weights
 from harness.subjects.copying import private_copy
+from harness.subjects.wrapping import adapter_for
 from harness.training.loop import Job
 
 _QUICK_EPOCHS = 2
 _QUICK_STEPS = 300
 _QUICK_IMAGES = 20_000
-
-
-class ModuleAdapter(ModelAdapter):
-    """A module that knows nothing of the harness. It is taken as trained."""
-
-    def __init__(self, dataset: DatasetInfo, network: nn.Module) -> None:
-        super().__init__(dataset)
-        self.network = network
-
-    def forward(self, images: Tensor) -> Any:
-        return self.network(images)
 
 
 @dataclass(frozen=True)
@@ -141,7 +131,7 @@ def build_adapter(
     seed_everything(seed)
     module = _private_module(source, info)
     use_exact_kernels()  # training code often asks for fast ones as it is imported
-    adapter = module if isinstance(module, ModelAdapter) else ModuleAdapter(info, module)
+    adapter = adapter_for(module, info)
     adapter._logits_place = source.logits_place
     notes: tuple[str, ...] = ()
     if source.weights:
@@ -166,7 +156,7 @@ def _private_module(source: Source, info: DatasetInfo) -> nn.Module:
     ):
         module = source.factory(info)
     if not isinstance(module, nn.Module):
-        raise ModelError(f"its factory returned {type(module).__name__}. Return a torch.nn.Module.")
+        return adapter_for(module, info)
     tensors = set(map(id, [*module.parameters(), *module.buffers()]))
     is_new = inspect.isclass(source.defined_by) and tensors <= created
     return module if source.file or source.is_built_in or is_new else private_copy(module)

@@ -59,7 +59,8 @@ class Subject:
             self.classes = map_classes(self.data, self.name, feeding.outputs, adapter.class_names)
         except InputError as error:  # another output may be the one that fits
             raise InputError(" ".join([str(error), *feeding.notes])) from error
-        self.notes = (*built.notes, *feeding.notes, *self.classes.notes)
+        declared = (f"{self.name} {note}" for note in adapter.model_traits.notes)
+        self.notes = (*built.notes, *declared, *feeding.notes, *self.classes.notes)
         if built.job and self.classes.outputs.tolist() != [*range(self.data.info.classes)]:
             raise InputError(
                 f"{self.name} would be trained on the data's class order, but its class_names "

@@ -12,7 +12,8 @@ from torch import nn
 
 import harness
 from harness.core.adapter import Normalize
-from harness.subjects.building import ModuleAdapter, Source, build_adapter
+from harness.subjects.building import Source, build_adapter
+from harness.subjects.wrapping import ModuleAdapter
 
 INFO = harness.DatasetInfo("known", (1, 2, 2), 2, (0.5,), (0.25,))
 IMAGES = torch.rand(5, 1, 2, 2, generator=torch.Generator().manual_seed(0))
