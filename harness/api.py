@@ -1,10 +1,9 @@
 """`harness.evaluate`: the Python form of the command."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
-
-from torch import nn
 
 from harness.analysis.results import Results
 from harness.config.settings import Settings
@@ -14,6 +13,7 @@ from harness.planning.inputs import Objects
 from harness.runtime.environment import isolated
 from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
+from harness.subjects.wrapping import KINDS, is_model
 
 
 def evaluate(
@@ -22,10 +22,11 @@ def evaluate(
     """Train what is missing, attack, write the reports, and return the results as tables.
 
     Args:
-        models: A name, a `torch.nn.Module`, a list of these, or a dict from names to modules.
-            Modules are copied, so yours keep their mode, device and weights.
-        dataset: A name or a path, or a list of these; `(images, labels)`; a torch `Dataset`; or
-            a dict with arrays or Datasets under "test" and "train".
+        models: A name, a model, a list of these, or a dict from names to models. A model is a
+            `torch.nn.Module`, a scikit-learn classifier, or a function from a NumPy batch to
+            scores or labels. Modules are copied, so yours keep their mode, device and weights.
+        dataset: A name or a path, or a list of these; `(images, labels)`; a torch or Hugging Face
+            `Dataset`, or a `DataLoader`; or a dict with one of those under "test" and "train".
         quiet: Print no progress.
         **options: The command's options with underscores, such as `eps=["8/255"]`,
             `preset="standard"` or `out="runs/mine"`. `surrogate` may be a module.
@@ -34,14 +35,14 @@ def evaluate(
         InputError: The input is bad. The message names the cause and the fix.
         ModelError: Every model failed. When only some do, the findings say so.
     """
-    modules: dict[str, nn.Module] = {}
+    modules: dict[str, Any] = {}
 
     def name_of(model: Any, name: str | None = None) -> Any:
-        if not isinstance(model, nn.Module):
+        if not is_model(model):
             if name is not None:
-                raise InputError(f"'{name}' is not a torch.nn.Module. Pass names in a list.")
+                raise InputError(f"'{name}' is not {KINDS}. Pass names in a list.")
             return model
-        stem = name = name or type(model).__name__
+        stem = name = name or _own_name(model)
         while name in modules:
             name = f"{stem}-{len(modules) + 1}"
         modules[name] = model
@@ -61,3 +62,7 @@ def evaluate(
         dataset = tuple(dataset)  # a DataLoader's batch is a list
     with isolated():
         return run(Settings.read(options), Journal(Messenger(quiet)), Objects(modules, dataset))
+
+
+def _own_name(model: object) -> str:
+    return model.__name__.strip("<>") if inspect.isroutine(model) else type(model).__name__

@@ -72,6 +72,9 @@ def _verdicts(subject: Subject, protocol: Protocol) -> Iterator[Verdict]:
             findings.pop(code, None)
     for name, (codes, fine) in _CHECKS.items():
         faults = " ".join(findings[code] for code in codes if code in findings)
+        if name == "gradients" and subject.is_black_box:
+            yield name, "skip", f"it offers only {subject.traits.offers}"
+            continue
         yield name, "FAIL" if faults else "ok", faults or fine
 
     if not trained:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from harness.analysis.results import Results
 from harness.core.errors import short_list
-from harness.records.manifest import Manifest
+from harness.records.manifest import Diagnosis, Manifest
 from harness.reports import (
     accuracy_figures,
     all_threats,
@@ -167,6 +167,21 @@ def settings(manifest: Manifest) -> Iterator[Block]:
     ]
     header = ["Model", "Data", "Weights hash", "Parameters", "Epochs", "Training minutes"]
     yield Table("models", "The models.", header, rows, 3)
+    rows = [
+        [
+            entry.model,
+            entry.dataset,
+            "×".join(map(str, entry.shape)),
+            _offered(entry.diagnosis),
+            entry.preprocessing or "none outside the model",
+        ]
+        for entry in manifest.each_model
+        if entry.shape  # format 1 did not record it
+    ]
+    if rows:
+        caption = "What each model gets and offers. Attacks come before any normalisation."
+        header = ["Model", "Data", "Attacked images", "Offers", "Preprocessing"]
+        yield Table("preprocessing", caption, header, rows, len(header))
     facts = {
         f"Data: {d.name}": f"{d.evaluated:,} of {d.test_images:,} test images, {d.train_images:,} "
         f"training images, shape {'×'.join(map(str, d.shape))}, hash {d.hash}"
@@ -174,3 +189,7 @@ def settings(manifest: Manifest) -> Iterator[Block]:
     }
     facts |= {"Seed": str(manifest.seed), "Device": manifest.device, **manifest.versions}
     yield Table("settings", "Data and versions.", ["Item", "Value"], [*map(list, facts.items())], 2)
+
+
+def _offered(seen: Diagnosis) -> str:
+    return "a stand-in's gradients" if seen.stand_in else seen.offers

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.analysis.comparison import why_not_alike
 from harness.analysis.findings.table import MASKING
-from harness.analysis.results import Results
+from harness.analysis.results import Results, select
 from harness.analysis.statistics import paired
 from harness.config.settings import RANDOM_TARGET
 from harness.core.errors import short_list
@@ -118,7 +118,9 @@ def trust(view: View) -> str:
     sentences = []
     if gaps(view.results.manifest):
         sentences.append("Part of the run failed, so the results are incomplete.")
-    if masked := list(findings["model"][findings["code"].isin(MASKING)].unique()):
+    black_boxes = [m.entry.model for m in view.models if m.entry.diagnosis.is_black_box]
+    is_masking = findings["code"].isin(MASKING) & ~findings["model"].isin(black_boxes)
+    if masked := list(findings["model"][is_masking].unique()):
         sentences.append(
             f"Gradients mislead on {short_list(masked, 3)}, so the true accuracy may be lower."
         )
@@ -130,10 +132,24 @@ def trust(view: View) -> str:
         sentences.append(f"Only {short_list(ran)} ran{under}, so {bounds}.")
     if not sentences and (findings["severity"] == "warning").any():
         sentences.append("Read the warnings before relying on this.")
-    return (
-        " ".join(sentences)
-        or "No check found a sign of masked gradients; this is evidence, not proof."
-    )
+    if not sentences and len(black_boxes) < len(view.models):
+        sentences.append("No check found a sign of masked gradients; this is evidence, not proof.")
+    return " ".join([*_access(view), *sentences])
+
+
+def _access(view: View) -> Iterator[str]:
+    """What the attacker could see of each model that did not give it its own gradients."""
+    for entry in (model.entry for model in view.models):
+        if entry.diagnosis.stand_in:
+            yield f"{entry.model} was judged as it is, and its gradients were a float stand-in's."
+        elif entry.diagnosis.is_black_box:
+            costs = select(view.results.cost, model=entry.model, dataset=entry.dataset)
+            yield (
+                f"The attacker saw only the {entry.diagnosis.offers} of {entry.model}, which got "
+                f"{costs['forward'].sum():,} queries in this run."
+            )
+    if len({model.entry.diagnosis.offers for model in view.models}) > 1:
+        yield "A model that shows less may look more robust than it is."
 
 
 def threat_model(view: View) -> str:

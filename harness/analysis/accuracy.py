@@ -38,7 +38,8 @@ def clean_row(model: ModelRecords) -> Row:
     clean = model.clean
     correct, confidence = is_correct(clean), 1 - clean[signal_column(MAX_SOFTMAX)].to_numpy()
     means = {s: float(clean[signal_column(s)].astype(float).mean()) for s in model.entry.signals}
-    error = calibration_error(confidence, correct)
+    has_scores = model.entry.diagnosis.offers != "labels"
+    error = calibration_error(confidence, correct) if has_scores else None
     return model.names | counted(correct) | {"calibration_error": error, "signals": means}
 
 

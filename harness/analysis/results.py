@@ -88,7 +88,15 @@ class Results:
 
     def as_json(self) -> dict[str, Any]:
         manifest = self.manifest
-        kept = ("model", "dataset", "weights_hash", "code_hash", "parameters", "history")
+        kept = (
+            "model",
+            "dataset",
+            "weights_hash",
+            "code_hash",
+            "parameters",
+            "history",
+            "preprocessing",
+        )
         about = (
             "settings",
             "command",
@@ -106,7 +114,9 @@ class Results:
             **{name: getattr(manifest, name) for name in about},
             "datasets": [asdict(dataset) for dataset in manifest.datasets],
             "models": [
-                {name: getattr(entry, name) for name in kept} for entry in manifest.each_model
+                {name: getattr(entry, name) for name in kept}
+                | {"offers": entry.diagnosis.offers, "stand_in": entry.diagnosis.stand_in}
+                for entry in manifest.each_model
             ],
         }
 
@@ -200,7 +210,9 @@ def _analyse_model(
 
 
 def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, list[Row]]) -> Case:
-    detection = None if manifest.settings.get("no_detection") else Detection(model)
+    is_uncalibrated = model.entry.diagnosis.is_black_box and model.calibration is None
+    is_skipped = manifest.settings.get("no_detection") or is_uncalibrated
+    detection = None if is_skipped else Detection(model)
     detected: list[Row] = []
     for attack in model.attacks:
         if model.threat.adversarial or len(model.attacks) > 1:  # else it is the worst case

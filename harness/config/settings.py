@@ -232,6 +232,8 @@ class Settings:
         settings = cls(**read)
         if settings.workers and settings.scheduler:
             raise InputError("--workers starts a cluster and --scheduler joins one. Give only one.")
+        if settings.max_queries and (settings.workers or settings.scheduler):
+            raise InputError("--max-queries is counted in one process, so it allows no workers.")
         if settings.detectors and settings.no_detection:
             raise InputError(f"{origin}--no-detection would skip --detectors. Give only one.")
         if settings.threats and (beside := [name for name in ("norm", "eps") if name in read]):

@@ -15,7 +15,7 @@ from harness.core.errors import InputError, ModelError, describe, short_list
 from harness.core.faults import cudnn_refuses_backward, has_no_derivative, out_of_memory
 from harness.core.losses import log_odds
 from harness.core.outputs import OutputKind, as_logits
-from harness.core.tally import Tally
+from harness.core.tally import QueryCap, Tally
 
 Loss = Callable[..., Tensor]
 """Takes logits, then one slice of each extra argument. Returns a loss for each image."""
@@ -47,6 +47,7 @@ class FrozenModel:
     detectors: Mapping[str, Detector] = field(default_factory=dict)
     """Signals that are added to the adapter's own."""
     tally: Tally = field(default_factory=Tally)
+    query_cap: QueryCap | None = None
     _uses_cudnn: bool = True
 
     @property
@@ -180,6 +181,8 @@ class FrozenModel:
         """Every forward pass goes through here, and is counted."""
         if self.channels:
             batch = batch.expand(-1, self.channels, -1, -1)
+        if self.query_cap and method in (self.adapter, self.adapter.predict):
+            self.query_cap.spend(len(batch))
         # A copy, because some models normalise their input in place.
         output = method(batch.to(self.dtype, copy=True), *arguments)
         self.tally.forward += 0 if output is None else len(batch)

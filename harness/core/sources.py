@@ -4,6 +4,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Collection, Iterable
+from functools import partial
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -54,6 +55,13 @@ def code_hash(objects: Collection[object]) -> str:
         else:  # a notebook has no file, so its bytecode stands in
             hashes |= {_bytecode(item) for item in objects if _module_of(item) is module}
     return digest(sorted(hashes)) if hashes else BUILT_IN
+
+
+def bytecode_hash(function: object) -> str:
+    """Of this function's own code alone, or of its class's if it is an object."""
+    while isinstance(function, partial) or inspect.ismethod(function):
+        function = function.func if isinstance(function, partial) else function.__func__
+    return _bytecode(function if inspect.isfunction(function) else type(function))
 
 
 def _module_of(value: object) -> ModuleType | None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from harness.core.errors import ModelError
+
 
 @dataclass
 class Tally:
@@ -31,3 +33,19 @@ class Tally:
 
     def note_probabilities(self, scores: Tensor) -> None:
         self.non_probabilities = self.non_probabilities + ((scores - 0.5).abs() > 0.505).sum()
+
+
+@dataclass
+class QueryCap:
+    """`--max-queries`. It lasts for the whole run, where a `Tally` lasts for one work item."""
+
+    most: int
+    spent: int = 0
+
+    def spend(self, count: int) -> None:
+        if self.spent + count > self.most:
+            raise ModelError(
+                f"it has had {self.spent:,} of the {self.most:,} queries that --max-queries allows, "
+                "and needs more. Finished work is kept: raise that, and give the same --out."
+            )
+        self.spent += count

@@ -8,7 +8,7 @@ from harness.core.threat import Threat
 from harness.core.traits import Traits
 from harness.engine.items import Item
 from harness.planning.inputs import Inputs
-from harness.planning.plan import ModelPlan
+from harness.planning.model_plan import ModelPlan
 from harness.planning.protocol import Protocol, Sweep
 from harness.records.manifest import (
     AttackEntry,
@@ -99,6 +99,8 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         history=subject.weights.history,
         logits_place=subject.built.adapter._logits_place,
         shape=list(subject.view(subject.data.test).shape),
+        preprocessing=subject.traits.preprocessing,
+        most_queries=plan.most_queries,
         probe=Observed(forward=subject.probing.forward, backward=subject.probing.backward),
     )
 

@@ -16,13 +16,15 @@ from harness.core.storage import digest
 from harness.data.splits import Indices, Split, array_hash
 from harness.engine.guarding import is_plugin
 from harness.engine.work import Work
-from harness.planning.plan import ModelPlan, Step
+from harness.planning.model_plan import ModelPlan, Step
 from harness.records.schema import CALIBRATION, NO_THREAT, OOD
 from harness.subjects.subject import Subject
 from harness.subjects.targets import translated
 
 _EXAMPLE_SHARES = (0.1, 0.2, 0.3, 0.5, 1.0)
 _SAMPLED_IMAGES = 8
+_SLICE_FOR_A_SERVICE = 50
+"""A failure loses the unfinished slice of one attack."""
 
 
 class Pass(NamedTuple):
@@ -92,6 +94,10 @@ class Item:
         return aims and self.subject.settings.target is not None
 
     @property
+    def most_queries(self) -> int | None:
+        return self.plan.most_queries if self.step and self.step.searches_by_queries else None
+
+    @property
     def key(self) -> str:
         subject, protocol, info = self.subject, self.plan.protocol, self.plan.protocol.data.info
         return digest(
@@ -103,7 +109,7 @@ class Item:
             (info.name, info.mean, info.std, self.split, self.source.fingerprint),
             array_hash(self.indices),
             (self.name, self.step and (self.step.attack.identity, self.plan.sweep.threat_identity)),
-            (dict(self.limits), self.after),
+            (dict(self.limits), self.after, self.most_queries),
             (protocol.units, self.of_pass.threat),
             self.surrogate and (self.surrogate.fingerprint, self.surrogate.revision),
         )
@@ -132,6 +138,7 @@ class Item:
             past_boundary=subject.past_boundary,
             never_give_up=subject.diagnosis.gradients_mislead,
             limits=self.limits,
+            most_queries=self.most_queries,
             surrogate=(surrogate.name, self._goal(surrogate)) if surrogate else None,
             example_budgets=_example_budgets(budgets) if self.has_examples else (),
             save_images=self.saves_images,
@@ -151,7 +158,7 @@ class Item:
 
 
 def unattacked_items(plan: ModelPlan) -> Iterator[Item]:
-    for name, selection in plan.protocol.unattacked.items():
+    for name, selection in plan.unattacked.items():
         view = plan.subject.view(selection.split)
         for start, part in _slices(plan.subject, selection.indices):
             yield Item(plan, name, None, selection.split_name, view, start, part)
@@ -171,8 +178,9 @@ def attack_items(
 
 
 def _slices(subject: Subject, indices: Indices) -> Iterator[tuple[int, Indices]]:
-    """The size depends on the images alone, so that it never changes between runs."""
-    size = min(1000, max(16, 2**22 // math.prod(subject.view(subject.data.test).shape)))
+    """The size depends on no stored work, so that it never changes between runs."""
+    most = _SLICE_FOR_A_SERVICE if subject.may_be_a_service else 1000
+    size = min(most, max(16, 2**22 // math.prod(subject.view(subject.data.test).shape)))
     for start in range(0, len(indices), size):
         yield start, indices[start : start + size]
 

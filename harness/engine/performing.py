@@ -184,6 +184,7 @@ def _task(work: Work, shared: SharedObjects, device: torch.device) -> Task:
         work.never_give_up,
         work.limits,
         targets=targets,
+        most_queries=work.most_queries,
     )
     if work.surrogate is None:
         return task

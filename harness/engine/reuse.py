@@ -17,7 +17,8 @@ from harness.data.splits import array_hash
 from harness.engine.dispatch import Dispatcher, Pending
 from harness.engine.items import Item, unattacked_items
 from harness.engine.work import WorkResult
-from harness.planning.plan import ModelPlan, one_for_each_model
+from harness.planning.model_plan import ModelPlan
+from harness.planning.plan import one_for_each_model
 from harness.planning.protocol import Protocol
 from harness.records.evidence import Evidence, agrees
 from harness.records.folder import RunFolder

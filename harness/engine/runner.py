@@ -15,7 +15,8 @@ from harness.engine.executors import open_executor
 from harness.engine.items import Item, Pass, attack_items, unattacked_items
 from harness.engine.reuse import StoredWork
 from harness.engine.work import SharedObjects
-from harness.planning.plan import ModelPlan, Plan, PlannedStage, one_for_each_model, plan_model
+from harness.planning.model_plan import ModelPlan, PlannedStage
+from harness.planning.plan import Plan, one_for_each_model, plans_of
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest, ModelEntry
 from harness.records.model_records import records_of
@@ -111,10 +112,12 @@ class _Runner:
 
     def _averaged(self, plans: Sequence[ModelPlan]) -> list[ModelPlan]:
         """A model that turns out to be random starts again, with plans that suit it."""
+        anew = []
         for plan in one_for_each_model(plans):
             plan.subject.examine(plan.protocol.threats, random=True)
             self.stored.remember(plan.subject, random=True)
-        return [plan_model(self.plan.inputs, p.group, p.subject, p.sweep) for p in plans]
+            anew += plans_of(self.plan.inputs, plan.group, plan.subject)
+        return anew
 
     def _served_by(self, item: Item) -> list[_Progress]:
         models = self.progress[item.subject]
@@ -123,10 +126,16 @@ class _Runner:
     def _has_clean(self, model: _Progress) -> bool:
         return Pass(model.plan.subject, NO_THREAT, CLEAN) not in self.dispatcher.failed
 
+    def _service_failed(self, subject: Subject) -> bool:
+        """Later stages build on the failed one, so their queries would be paid for twice."""
+        failed = (each.subject for each in self.dispatcher.failed)
+        return subject.may_be_a_service and subject in failed
+
     def _is_due(self, model: _Progress, stage: PlannedStage) -> bool:
-        if not (stage.steps and self._has_clean(model)) or self._turned_out_random(
-            model.plan.subject
-        ):
+        subject = model.plan.subject
+        if not (stage.steps and self._has_clean(model)) or self._turned_out_random(subject):
+            return False
+        if self._service_failed(subject):
             return False
         if stage.when is None:
             return True

@@ -51,6 +51,7 @@ class Work:
     past_boundary: bool
     never_give_up: bool
     limits: Mapping[str, float]
+    most_queries: int | None
     surrogate: tuple[str, Goal] | None
     example_budgets: tuple[float, ...]
     save_images: bool

@@ -14,8 +14,9 @@ from torch import Tensor
 from harness.core.attack import AttackTask
 from harness.data.splits import shuffled
 from harness.planning.inputs import Inputs
+from harness.planning.model_plan import ModelPlan, Step
 from harness.planning.models import build_models, for_each_model, probe_models
-from harness.planning.plan import ModelPlan, Step, make_plan
+from harness.planning.plan import make_plan
 from harness.planning.protocol import Protocol
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
 from harness.config.settings import Settings
 from harness.core.errors import InputError, PluginError
@@ -28,7 +27,7 @@ from harness.subjects.building import Source
 class Objects:
     """What Python callers pass in place of names."""
 
-    modules: Mapping[str, nn.Module] = field(default_factory=dict)
+    modules: Mapping[str, Any] = field(default_factory=dict)
     data: Any = None
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from harness.config.settings import RANDOM_TARGET
 from harness.core.errors import InputError, short_list
 from harness.data.splits import array_hash, shuffled
+from harness.planning.access import require_access
 from harness.planning.inputs import Inputs
 from harness.planning.protocol import Protocol
 from harness.runtime.journal import Journal
@@ -44,7 +45,8 @@ def build_models(inputs: Inputs, journal: Journal, *, with_surrogate: bool = Tru
         group = DatasetModels(protocol, tuple(filter(None, built)))
         _check_budgets(group)
         _check_target(inputs.settings.target, group)
-        if with_surrogate and any(each.traits.uses("surrogate") for each in inputs.requested):
+        require_access(inputs, group.subjects)
+        if with_surrogate and _wants_surrogate(inputs, group):
             group = _with_surrogate(group, inputs, journal)
         groups.append(group)
     return groups
@@ -140,6 +142,13 @@ def _built(source: Source, protocol: Protocol, inputs: Inputs, journal: Journal)
         journal.note(*subjects[0].notes)
 
     return subjects[0] if journal.attempt(source.name, protocol.name, add) else None
+
+
+def _wants_surrogate(inputs: Inputs, group: DatasetModels) -> bool:
+    """A preset adds a transfer attack for a black box, even under a threat where it has none."""
+    may_add = not inputs.settings.attacks and any(each.is_black_box for each in group.subjects)
+    attacks = inputs.attacks.values() if may_add else inputs.requested
+    return any(attack.traits.uses("surrogate") for attack in attacks)
 
 
 def _with_surrogate(group: DatasetModels, inputs: Inputs, journal: Journal) -> DatasetModels:

@@ -3,52 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness.core.threat import Threat
+from harness.planning.access import can_face, left_out, misses_an_attack
 from harness.planning.attacks import NamedAttack
 from harness.planning.inputs import Inputs
+from harness.planning.model_plan import ModelPlan, PlannedStage, Step
 from harness.planning.models import DatasetModels, Groups, require_known_signals
-from harness.planning.presets import Condition, Stage
-from harness.planning.protocol import Protocol, Sweep
+from harness.planning.presets import Stage
+from harness.planning.protocol import Sweep
+from harness.planning.queries import with_query_shares
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
-
-
-@dataclass(frozen=True)
-class Step:
-    attack: NamedAttack
-    cumulative: bool
-    """It sees only the images that the attacks of earlier stages left standing."""
-    feeds_auc: bool
-
-
-@dataclass(frozen=True)
-class PlannedStage:
-    steps: tuple[Step, ...]
-    when: Condition | None
-    """None if it is sure to run."""
-
-
-@dataclass(frozen=True, eq=False)
-class ModelPlan:
-    """One model under one threat."""
-
-    group: DatasetModels
-    subject: Subject
-    sweep: Sweep
-    stages: tuple[PlannedStage, ...]
-    """One for each stage of the threat. It has no steps if none of them applies to this model."""
-
-    @property
-    def protocol(self) -> Protocol:
-        return self.group.protocol
-
-    @property
-    def threat(self) -> Threat:
-        return self.sweep.threat
-
-    @property
-    def steps(self) -> list[Step]:
-        return [step for stage in self.stages for step in stage.steps]
 
 
 @dataclass(frozen=True)
@@ -61,10 +25,10 @@ class Plan:
 def make_plan(inputs: Inputs, groups: Groups, journal: Journal) -> Plan:
     require_known_signals(inputs, groups)
     models = [
-        plan_model(inputs, group, subject, sweep)
+        plan
         for group in groups
         for subject in group.subjects
-        for sweep in group.protocol.sweeps
+        for plan in plans_of(inputs, group, subject)
     ]
     for model in one_for_each_model(models):
         journal.note(*_unmet_wishes(inputs, model.subject))
@@ -78,6 +42,9 @@ def one_for_each_model(plans: Sequence[ModelPlan]) -> list[ModelPlan]:
 
 def _unmet_wishes(inputs: Inputs, subject: Subject) -> Iterator[str]:
     settings = inputs.settings
+    yield from left_out(inputs, subject)
+    if settings.max_queries and not subject.is_black_box:
+        yield f"{subject.name} offers gradients, so --max-queries does not apply to it."
     if settings.draws and not subject.diagnosis.random:
         yield f"The outputs of {subject.name} do not look random, so it needs no --draws."
     for attack in inputs.requested if settings.attacks else ():
@@ -90,10 +57,19 @@ def _unmet_wishes(inputs: Inputs, subject: Subject) -> Iterator[str]:
             yield f"{attack.name} aims at the target only if it reads task.goal."
 
 
-def plan_model(inputs: Inputs, group: DatasetModels, subject: Subject, sweep: Sweep) -> ModelPlan:
+def plans_of(inputs: Inputs, group: DatasetModels, subject: Subject) -> list[ModelPlan]:
+    """One for each threat."""
+    return with_query_shares([_plan(inputs, group, subject, s) for s in group.protocol.sweeps])
+
+
+def _plan(inputs: Inputs, group: DatasetModels, subject: Subject, sweep: Sweep) -> ModelPlan:
     stages, planned = [], set[str]()
+    # A black box gets further attacks only in place of others, since each query may cost money.
+    gets_more = not subject.is_black_box or misses_an_attack(inputs, subject, sweep.threat)
     for stage in inputs.stages[sweep.threat.name]:
-        certain = stage.when.settled_by_probe(subject.diagnosis) if stage.when else True
+        certain = (
+            (gets_more and stage.when.settled_by_probe(subject.diagnosis)) if stage.when else True
+        )
         after_others, steps = bool(planned) and stage.on == "survivors", []
         for attack in () if certain is False else _applying(inputs, stage, group, subject):
             feeds_auc = attack.traits.feeds_auc(subject.past_boundary)
@@ -111,6 +87,9 @@ def _applying(
 ) -> Iterator[NamedAttack]:
     offered = {"surrogate": group.surrogate, "signals": subject.signals}
     for attack in (inputs.attacks[text] for text in stage.attacks):
-        if all(present or not attack.traits.uses(need) for need, present in offered.items()):
+        is_served = all(
+            present or not attack.traits.uses(need) for need, present in offered.items()
+        )
+        if is_served and can_face(subject, attack):
             yield attack
             yield from attack.for_each_signal(subject.signals)

@@ -42,12 +42,14 @@ def stages_of(preset: str, threat: Threat) -> list[Stage]:
         return stages_for(attacks or ("fgsm", "fgsm-transfer"), threat)
     stages = [
         Stage(("noise", "fgsm", "fgsm-transfer", "pgd")),
+        _TRANSFER,
         Stage(("apgd",), "survivors"),
         *(Stage((name,), "survivors") for name in threat.attacks),
         Stage(("square",), "survivors"),
         Stage(("adaptive",)),
         Stage(("finite-difference",), "survivors", _GRADIENTS_ARE_MISSING),
         Stage(("square:queries=5000",), "survivors", _QUERIES_BROKE_MORE),
+        _by_labels(threat),
     ]
     if threat.name == "l2":
         # On all images, as the radii of the survivors alone would give a false median.
@@ -60,7 +62,17 @@ def stages_for(attacks: Sequence[str], threat: Threat) -> list[Stage]:
     running = {canonical_name(name.partition(":")[0]) for name in attacks}
     own = (name for name in _GRADIENT_FREE_UNDER.get(threat.name, ()) if name in threat.attacks)
     others = tuple(name for name in (*_GRADIENT_FREE, *own) if canonical_name(name) not in running)
-    return [Stage(tuple(attacks)), Stage(others, when=_GRADIENTS_ARE_MISSING)] if attacks else []
+    added = [_TRANSFER, Stage(others, when=_GRADIENTS_ARE_MISSING), _by_labels(threat)]
+    return [Stage(tuple(attacks)), *added] if attacks else []
+
+
+def _by_labels(threat: Threat) -> Stage:
+    attack = "rays" if threat.name == "linf" else "hop-skip-jump"
+    return Stage((attack,), "survivors", _settled(lambda seen: seen.coarse))
+
+
+def _settled(by_probe: Callable[[Diagnosis], bool]) -> Condition:
+    return Condition(lambda model: by_probe(model.entry.diagnosis), "", by_probe)
 
 
 def has_paper_sweep(preset: str, threat: Threat) -> bool:
@@ -72,6 +84,9 @@ def _alone_broke_some(model: ModelRecords, attacks: list[str]) -> bool:
     return bool(model.broken_only_by(attacks).mean(1).max() > TELLING_SHARE)
 
 
+_TRANSFER = Stage(
+    ("pgd-transfer",), when=_settled(lambda seen: seen.is_black_box)
+)
 _MISSED = "PGD and APGD missed images of {model} that other attacks broke"
 _GRADIENTS_ARE_MISSING = Condition(
     lambda model: model.lacked_gradients,

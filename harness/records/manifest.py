@@ -29,12 +29,19 @@ class Diagnosis:
     saturated: bool = False
     """Scores sit at a ceiling, as behind a sigmoid for each class."""
     coarse: bool = False
-    """Scores take only a few values, as votes and one-hot outputs do."""
+    """Scores take only a few values or move in steps, as votes and those of trees do."""
+    offers: str = "gradients"
+    """With `stand_in`, what the model declares in its `ModelTraits`."""
+    stand_in: bool = False
+
+    @property
+    def is_black_box(self) -> bool:
+        return self.offers != "gradients"
 
     @property
     def lacks_gradients(self) -> bool:
         lacking = self.zero_gradients + self.nan_gradients > 0.05 * self.probed
-        return lacking or self.saturated or bool(self.gradient_error)
+        return lacking or self.saturated or bool(self.gradient_error) or self.is_black_box
 
     @property
     def gradients_mislead(self) -> bool:
@@ -154,6 +161,9 @@ class ModelEntry:
     """Which of its outputs was read, if it has several."""
     probe: Observed | None = None
     """The passes that were spent on probing it. None in format 1."""
+    preprocessing: str = ""
+    most_queries: int | None = None
+    """Under `--max-queries`, those that each attack had for one image at one budget."""
     finished: int | None = None
     """In a run that was cut short by time, how many of the evaluated images were finished."""
     certificates: dict[str, list[str]] = field(default_factory=dict)

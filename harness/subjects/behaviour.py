@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.core.frozen_model import FrozenModel
+from harness.core.losses import predicted
 from harness.core.tensors import per_image
 from harness.records.evidence import Evidence
 from harness.runtime.environment import seed_everything
@@ -19,6 +20,7 @@ _NOISE = (0.02, 0.1, 0.3)
 _BLENDS = (0.3, 0.45, 0.7)
 _STRIDES = (0.01, 0.05, 0.2)
 _DIRECTIONS = 8
+_HALVINGS = 10
 
 
 def sample_behaviour(subject: Subject) -> Evidence:
@@ -29,7 +31,9 @@ def sample_behaviour(subject: Subject) -> Evidence:
     places += [images.lerp(images.roll(1, 0), share) for share in _BLENDS]
     seed_everything(0)
     evidence = {}
-    if not subject.diagnosis.gradient_error:
+    if subject.diagnosis.is_black_box and subject.diagnosis.coarse:
+        evidence["boundaries"] = _boundaries(model, images)
+    if not (subject.diagnosis.gradient_error or subject.diagnosis.is_black_box):
         # Slight noise breaks the ties of max pooling, which rounding would settle otherwise.
         start = images.lerp(_fixed_noise(images, len(images)).sigmoid(), 0.01)
         gradient = model.gradient(start, labels)
@@ -47,6 +51,16 @@ def sketch(images: Tensor) -> np.ndarray:
     """A few numbers for each image, which change as much as the image does."""
     directions = _fixed_noise(images, _DIRECTIONS).flatten(1)
     return (images.flatten(1).cpu().double() @ directions.cpu().double().T).numpy()
+
+
+def _boundaries(model: FrozenModel, images: Tensor) -> np.ndarray:
+    """Where the answer changes on the way to another image. Labels alone hide a small change."""
+    answers, reached = predicted(model.logits(images)), images.new_zeros(len(images))
+    for halving in range(1, _HALVINGS + 1):
+        further = reached + 0.5**halving
+        blends = images.lerp(images.roll(1, 0), further.view(-1, 1, 1, 1))
+        reached = torch.where(predicted(model.logits(blends)) == answers, further, reached)
+    return reached.cpu().numpy()[None]
 
 
 def _signal_gradients(model: FrozenModel, images: Tensor) -> list[Tensor]:

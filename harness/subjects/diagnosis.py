@@ -33,7 +33,8 @@ def diagnose(
     draws: int = DRAWS,
 ) -> Diagnosis:
     """Also tells `model` how to read its outputs, and to average them if they are random."""
-    model.draws, model.differentiable = 1, True
+    declared = model.adapter.model_traits
+    model.draws, model.differentiable = 1, declared.offers == "gradients"
     model.output = kind_of_output(model, images)
     logits = model.logits(images)
     random = random or is_random(model, images)
@@ -57,9 +58,15 @@ def diagnose(
         unbounded_survivors=0,
         flat_signals=[],
         saturated=model.output == "logits" and _has_a_ceiling(scores),
-        coarse=_takes_few_values(scores),
+        coarse=declared.offers == "labels"
+        or _takes_few_values(scores)
+        or (declared.offers == "scores" and _moves_in_steps(task, scores[: len(images)])),
+        offers=declared.offers,
+        stand_in=declared.stand_in,
     )
     model.draws = draws if random else 1
+    if seen.is_black_box:
+        return seen
     try:
         return _with_gradients(seen, task, balls)
     except ModelError as error:
@@ -101,6 +108,12 @@ def _takes_few_values(scores: Tensor) -> bool:
     """Whether many images, clean and noisy, share a few sets of scores."""
     patterns = scores.nan_to_num(0, 0, 0).sort(1).values.unique(dim=0)
     return len(scores) >= 8 and len(patterns) <= max(2, len(scores) // 8)
+
+
+def _moves_in_steps(task: AttackTask, scores: Tensor) -> bool:
+    """Whether slight noise leaves the scores of many images exactly as they were."""
+    nudged = task.model.scores((task.images + 3e-4 * task.uniform()).clamp(0, 1))
+    return bool((nudged == scores).all(1).sum() > len(scores) / 4)
 
 
 def _unbounded_survivors(task: AttackTask) -> int:

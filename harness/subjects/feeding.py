@@ -13,6 +13,7 @@ from harness.core.errors import InputError, ModelError, describe, short_list
 from harness.core.frozen_model import FrozenModel
 from harness.core.outputs import OutputKind, candidates, output_kind, usual_place
 from harness.core.repeatability import differing, is_random, rounding_of
+from harness.core.tally import QueryCap
 from harness.records.schema import RESERVED_SIGNALS
 
 _COMMON_BATCH_SIZES = (256, 128, 100, 64, 50, 32, 16, 10, 8, 4, 2, 1)
@@ -29,12 +30,19 @@ class Feeding:
 
 
 def find_feeding(
-    name: str, adapter: ModelAdapter, images: Tensor, batch_size: int | None
+    name: str,
+    adapter: ModelAdapter,
+    images: Tensor,
+    batch_size: int | None,
+    cap: QueryCap | None = None,
 ) -> Feeding:
     """Also freezes the adapter on the images' device."""
     adapter.to(images.device).eval().requires_grad_(False)
     usual = FrozenModel(
-        adapter, batch_size or _default_batch_size(images), _precision(adapter, images)
+        adapter,
+        batch_size or _default_batch_size(images),
+        _precision(adapter, images),
+        query_cap=cap,
     )
     model = _working_form(usual, images, batch_size)
     notes = [*_choose_output(name, model, images), *_describe_form(name, model)]
@@ -58,7 +66,7 @@ def kind_of_output(model: FrozenModel, images: Tensor) -> OutputKind:
         return "logits"
     # Logits may pass for probabilities on a few images, but not on extreme ones too.
     extremes = torch.cat([images[:1] * 0 + level for level in (0, 1, -9, 9)])
-    if scores.shape[1] == 1:
+    if scores.shape[1] == 1 and model.adapter.model_traits.offers == "gradients":
         with suppress(AssertionError, ValueError):  # it may check the range of its input
             scores = torch.cat([scores, model.scores(extremes[2:])])
     return output_kind(torch.cat([scores, model.scores(extremes[:2])]))

@@ -10,9 +10,10 @@ from torch import Tensor
 from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.core.frozen_model import FrozenModel
+from harness.core.info import ModelTraits
 from harness.core.repeatability import DRAWS
 from harness.core.storage import digest
-from harness.core.tally import Tally
+from harness.core.tally import QueryCap, Tally
 from harness.core.threat import Threat
 from harness.data.class_mapping import ClassMap, map_classes
 from harness.data.splits import Dataset, Indices, Split, hold_out, shuffled
@@ -22,6 +23,7 @@ from harness.subjects.building import Built
 from harness.subjects.diagnosis import diagnose
 from harness.subjects.feeding import find_feeding, kind_of_output
 from harness.subjects.fitting import Batches, fit_detectors, needs_training_images
+from harness.subjects.functions import Function
 from harness.subjects.targets import targets_of
 from harness.subjects.weights import Weights
 from harness.training.cache import state_hash
@@ -51,7 +53,9 @@ class Subject:
         built, adapter = self.built, self.built.adapter
         self._views: dict[int, Split] = {}
         self.weights = Weights(built, self.device, fresh=self.settings.fresh)
-        feeding = find_feeding(self.name, adapter, self.probe()[0], self.settings.batch_size)
+        most = self.settings.max_queries
+        cap = QueryCap(most) if most and self.is_black_box else None
+        feeding = find_feeding(self.name, adapter, self.probe()[0], self.settings.batch_size, cap)
         self.model, self.probing = feeding.model, feeding.model.tally
         wants_fitting = bool(self.settings.detectors) or not self.model.is_fitted
         self.awaits_fitting = wants_fitting and not self.settings.no_detection
@@ -76,6 +80,25 @@ class Subject:
     @property
     def name(self) -> str:
         return self.built.name
+
+    @property
+    def traits(self) -> ModelTraits:
+        return self.built.adapter.model_traits
+
+    @property
+    def is_black_box(self) -> bool:
+        return self.traits.offers != "gradients"
+
+    @property
+    def may_be_a_service(self) -> bool:
+        """Each query may then cost money, and any may fail."""
+        is_function = any(isinstance(part, Function) for part in self.built.adapter.modules())
+        return is_function or (self.is_black_box and self.settings.max_queries is not None)
+
+    @property
+    def needs_calibration(self) -> bool:
+        """The baselines alone are not worth a black box's queries."""
+        return not self.is_black_box or bool(self.signals or self.settings.ood)
 
     @property
     def signals(self) -> tuple[str, ...]:
@@ -105,7 +128,7 @@ class Subject:
     def probe(self) -> tuple[Tensor, Indices]:
         """A few fixed test images on the device, and their indices."""
         view = self.view(self.data.test)
-        count = 32 if math.prod(view.shape) <= 3 * 64 * 64 else 8
+        count = 8 if math.prod(view.shape) > 3 * 64 * 64 or self.may_be_a_service else 32
         indices = shuffled(len(view), 0)[:count]
         return view.read(indices).to(self.device), indices
 

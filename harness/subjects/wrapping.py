@@ -1,5 +1,6 @@
 """Giving an adapter to whatever a user brings."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -7,6 +8,10 @@ from torch import Tensor, nn
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import ModelError
 from harness.core.info import DatasetInfo
+from harness.subjects.estimators import Estimator, is_estimator
+from harness.subjects.functions import Function
+
+KINDS = "a torch.nn.Module, a fitted scikit-learn classifier or a function"
 
 
 class ModuleAdapter(ModelAdapter):
@@ -20,9 +25,16 @@ class ModuleAdapter(ModelAdapter):
         return self.network(images)
 
 
-def adapter_for(model: object, dataset: DatasetInfo) -> ModelAdapter:
+def is_model(value: object) -> bool:
+    """Whether it is a module, a scikit-learn classifier or a function."""
+    return (callable(value) and not inspect.isclass(value)) or is_estimator(value)
+
+
+def adapter_for(model: Any, dataset: DatasetInfo) -> ModelAdapter:
     if isinstance(model, ModelAdapter):
         return model
     if isinstance(model, nn.Module):
         return ModuleAdapter(dataset, model)
-    raise ModelError(f"its factory returned {type(model).__name__}. Return a torch.nn.Module.")
+    if not is_model(model):
+        raise ModelError(f"its factory returned {type(model).__name__}. Return {KINDS}.")
+    return Estimator(dataset, model) if is_estimator(model) else Function(dataset, model)

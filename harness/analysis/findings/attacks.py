@@ -9,6 +9,7 @@ from harness.core.traits import WHITE_BOX, Kind
 from harness.records.model_records import TELLING_SHARE, ModelRecords
 
 _LATE_SHARE = 0.02
+_AMPLE_QUERIES = 5000
 
 
 def over_budget(case: Case) -> Iterator[str]:
@@ -116,8 +117,25 @@ def queries_break_more(case: Case) -> Iterator[str]:
 
 def upper_bound(case: Case) -> Iterator[str]:
     model = case.model
+    if model.entry.diagnosis.is_black_box:
+        return
     if model.attacks and not (model.of_kind(Kind.ITERATIVE) or model.tried_all):
         yield (
             "No iterative white-box attack was run, so the accuracy under attack is only an upper "
             "bound, and often a loose one."
+        )
+
+
+def black_box(case: Case) -> Iterator[str]:
+    model, seen = case.model, case.model.entry.diagnosis
+    if seen.is_black_box and model.attacks and not model.tried_all:
+        searched = "" if model.of_kind(Kind.QUERY) else ", and no attack searched by queries"
+        yield f"The attacker could see only the model's {seen.offers}{searched}."
+
+
+def few_queries(case: Case) -> Iterator[str]:
+    if (share := case.model.entry.most_queries) is not None and share < _AMPLE_QUERIES:
+        yield (
+            f"--max-queries left each attack {share:,} queries for an image at one budget, so the "
+            "accuracy under attack may be far too high."
         )

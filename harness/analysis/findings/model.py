@@ -40,12 +40,19 @@ def zero_gradients(case: Case) -> Iterator[str]:
 
 
 def nan_outputs(case: Case) -> Iterator[str]:
-    for where, records in _every_pass(case.model):
+    if case.model.entry.diagnosis.offers != "labels":
+        yield from _without_a_class(case.model, "returned NaN, or overflowed,")
+
+
+def unknown_labels(case: Case) -> Iterator[str]:
+    if case.model.entry.diagnosis.offers == "labels":
+        yield from _without_a_class(case.model, "gave a label that is no class of the data")
+
+
+def _without_a_class(model: ModelRecords, did: str) -> Iterator[str]:
+    for where, records in _every_pass(model):
         if count := int((np.asarray(records["prediction"]) < 0).sum()):
-            yield (
-                f"The model returned NaN, or overflowed, for {count:,} images {where}. They count "
-                "as wrong."
-            )
+            yield f"The model {did} for {count:,} images {where}. They count as wrong."
 
 
 def nan_signals(case: Case) -> Iterator[str]:

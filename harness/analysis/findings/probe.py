@@ -30,9 +30,10 @@ def nan_gradients(seen: Diagnosis) -> str:
 
 
 def coarse_outputs(seen: Diagnosis) -> str:
-    return seen.coarse * (
-        "The scores take only a few values, as votes or one-hot answers do, so no attack here can "
-        "tell when it is getting closer. The true accuracy may be far below the worst case."
+    return (seen.coarse and seen.offers != "labels") * (
+        "The scores take only a few values or move in steps, as votes and those of trees do, so an "
+        "attack can hardly tell when it is getting closer. The true accuracy may be far below the "
+        "worst case."
     )
 
 
@@ -87,7 +88,7 @@ def predict_differs(seen: Diagnosis) -> str:
 
 
 def _not_logits(seen: Diagnosis, kind: str) -> str:
-    return (seen.output == kind) * (
+    return (seen.output == kind and not seen.is_black_box) * (
         f"The model returns {kind}, not logits, so it was attacked through the log-probabilities."
     )
 

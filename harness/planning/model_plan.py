@@ -1,0 +1,62 @@
+"""The part of a plan that is one model's, under one threat."""
+
+from dataclasses import dataclass
+
+from harness.core.threat import Threat
+from harness.core.traits import Kind
+from harness.planning.attacks import NamedAttack
+from harness.planning.models import DatasetModels
+from harness.planning.presets import Condition
+from harness.planning.protocol import Protocol, Selection, Sweep
+from harness.records.schema import CALIBRATION
+from harness.subjects.subject import Subject
+
+
+@dataclass(frozen=True)
+class Step:
+    attack: NamedAttack
+    cumulative: bool
+    """It sees only the images that the attacks of earlier stages left standing."""
+    feeds_auc: bool
+
+    @property
+    def searches_by_queries(self) -> bool:
+        traits = self.attack.traits
+        return traits.kind in (Kind.QUERY, Kind.UNDECLARED) and not traits.tries_all
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    steps: tuple[Step, ...]
+    when: Condition | None
+    """None if it is sure to run."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelPlan:
+    """One model under one threat."""
+
+    group: DatasetModels
+    subject: Subject
+    sweep: Sweep
+    stages: tuple[PlannedStage, ...]
+    """One for each stage of the threat. It has no steps if none of them applies to this model."""
+    most_queries: int | None = None
+    """Under `--max-queries`, each attack's share for one image at one budget."""
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.group.protocol
+
+    @property
+    def threat(self) -> Threat:
+        return self.sweep.threat
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for stage in self.stages for step in stage.steps]
+
+    @property
+    def unattacked(self) -> dict[str, Selection]:
+        skipped = None if self.subject.needs_calibration else CALIBRATION
+        return {name: each for name, each in self.protocol.unattacked.items() if name != skipped}
