@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import torch.ao.quantization.fx._decomposed  # registers the operations of quantised programs
 from torch import Tensor
 from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_map, tree_map_only

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +48,8 @@ class FrozenModel:
     """Signals that are added to the adapter's own."""
     tally: Tally = field(default_factory=Tally)
     query_cap: QueryCap | None = None
+    stand_in: AbstractContextManager[Any] | None = None
+    """For a quantised model: passes that are made inside it have gradients."""
     _uses_cudnn: bool = True
 
     @property
@@ -184,7 +186,9 @@ class FrozenModel:
         if self.query_cap and method in (self.adapter, self.adapter.predict):
             self.query_cap.spend(len(batch))
         # A copy, because some models normalise their input in place.
-        output = method(batch.to(self.dtype, copy=True), *arguments)
+        given = batch.to(self.dtype, copy=True)
+        with self.stand_in if self.stand_in and given.requires_grad else nullcontext():
+            output = method(given, *arguments)
         self.tally.forward += 0 if output is None else len(batch)
         return output
 

@@ -45,7 +45,7 @@ class QueryCap:
     def spend(self, count: int) -> None:
         if self.spent + count > self.most:
             raise ModelError(
-                f"it has had {self.spent:,} of the {self.most:,} queries that --max-queries allows, "
-                "and needs more. Finished work is kept: raise that, and give the same --out."
+                f"it has had {self.spent:,} queries, and --max-queries {self.most} allows no more. "
+                "Finished work is kept: raise that, and give the same --out."
             )
         self.spent += count

@@ -24,3 +24,7 @@ def unit_length(vectors: Tensor) -> Tensor:
 def movable(step: Tensor, images: Tensor) -> Tensor:
     """The step, without the pixels that are at 0 or 1 already and that it would push further."""
     return step * torch.where(step > 0, images < 1, images > 0)
+
+
+def is_packed_by_torchao(weight: Tensor) -> bool:
+    return type(weight).__module__.startswith("torchao.")

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from torch import nn
+
 from harness.config.files import anchor, as_command
 from harness.core.threat import Threat
 from harness.core.traits import Traits
@@ -20,6 +22,7 @@ from harness.records.manifest import (
 )
 from harness.runtime.environment import describe_device, versions
 from harness.runtime.journal import Journal
+from harness.training.cache import unpacked
 
 HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")
 
@@ -91,7 +94,7 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         weights_hash=subject.weights_hash,
         code_hash=subject.built.code,
         weights_file=subject.weights.path.name if subject.weights.path else None,
-        parameters=sum(weight.numel() for weight in subject.built.adapter.parameters()),
+        parameters=_parameters(subject.built.adapter),
         class_names=list(subject.classes.names),
         class_outputs=subject.classes.outputs.tolist(),
         signals=list(subject.signals),
@@ -103,6 +106,11 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         most_queries=plan.most_queries,
         probe=Observed(forward=subject.probing.forward, backward=subject.probing.backward),
     )
+
+
+def _parameters(model: nn.Module) -> int:
+    weights = unpacked(model.state_dict()) | dict(model.named_parameters())
+    return sum(weight.numel() for weight in weights.values())
 
 
 def attack_entry(item: Item, threat: str) -> AttackEntry:

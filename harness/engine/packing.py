@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch.ao.nn.quantized.modules.utils import WeightedQuantizedModule
 
 from harness.core.sources import IMPORTED_WITH, is_users, modules_behind
 
@@ -35,6 +36,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             saved = io.BytesIO()
             torch.jit.save(value, saved)
             return _load_torchscript, (saved.getvalue(),)
+        if issubclass(kind, WeightedQuantizedModule) and "__deepcopy__" in dir(kind):
+            # A quantised convolution's state leaves out all that every module has.
+            return _bare_module, (kind,), value.__getstate__()
         # cloudpickle knows only plain modules, and takes torch.classes along with any function
         # that uses the words "torch" and "classes".
         if issubclass(kind, ModuleType) and kind is not ModuleType:
@@ -46,3 +50,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _load_torchscript(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved), map_location="cpu")
+
+
+def _bare_module(kind: type[torch.nn.Module]) -> torch.nn.Module:
+    module = kind.__new__(kind)
+    torch.nn.Module.__init__(module)
+    return module

@@ -1,4 +1,4 @@
-"""A scikit-learn classifier as a model. Its `predict` gives the verdict, whatever its scores say."""
+"""A scikit-learn classifier as a model. `predict` gives the verdict, whatever its scores say."""
 
 import pickle
 import warnings

@@ -15,6 +15,7 @@ from harness.core.outputs import OutputKind, candidates, output_kind, usual_plac
 from harness.core.repeatability import differing, is_random, rounding_of
 from harness.core.tally import QueryCap
 from harness.records.schema import RESERVED_SIGNALS
+from harness.subjects.quantised import give_stand_in, quantisation_of
 
 _COMMON_BATCH_SIZES = (256, 128, 100, 64, 50, 32, 16, 10, 8, 4, 2, 1)
 _MOST_VALUES_IN_A_TRIAL = 2**24
@@ -37,10 +38,13 @@ def find_feeding(
     cap: QueryCap | None = None,
 ) -> Feeding:
     """Also freezes the adapter on the images' device."""
+    quantisation = quantisation_of(name, adapter, images.device)
     adapter.to(images.device).eval().requires_grad_(False)
     usual = FrozenModel(
         adapter,
-        batch_size or _default_batch_size(images),
+        1
+        if quantisation and quantisation.is_dynamic
+        else batch_size or _default_batch_size(images),
         _precision(adapter, images),
         query_cap=cap,
     )
@@ -49,6 +53,8 @@ def find_feeding(
     model.columns = model.scores(images[:2]).shape[1]
     model.is_fitted = not fits_a_detector(adapter)
     discover_signals(model, images)
+    if quantisation:
+        give_stand_in(model, images, quantisation)
     return Feeding(model, max(model.columns, 2), tuple(notes))
 
 

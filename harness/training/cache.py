@@ -26,6 +26,7 @@ from harness.core.storage import (
     file_digest,
     require_format,
 )
+from harness.core.tensors import is_packed_by_torchao
 from harness.training.loop import Job
 from harness.training.stored import History, Stored
 
@@ -138,10 +139,21 @@ def remove_leftovers() -> None:
 
 def state_hash(state: Mapping[str, object]) -> str:
     hashed = hashlib.sha256()
-    for key, value in sorted(_tensors(state).items()):
+    for key, value in sorted((_tensors(state) | unpacked(state)).items()):
         hashed.update(f"{key} {value.dtype} {tuple(value.shape)}".encode())
         hashed.update(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:16]
+
+
+def unpacked(state: Mapping[str, object]) -> dict[str, Tensor]:
+    """The weights of quantised layers, as floats. Those of a linear one lie in a tuple."""
+    found = {}
+    for key, value in state.items():
+        packed = value if key.endswith("._packed_params") and isinstance(value, tuple) else ()
+        found |= {f"{key}.{at}": each for at, each in enumerate(packed) if each is not None}
+        if isinstance(value, Tensor) and (value.is_quantized or is_packed_by_torchao(value)):
+            found[key] = value
+    return {key: value.dequantize() for key, value in found.items()}
 
 
 def _tensors(state: Mapping[str, object]) -> dict[str, Tensor]:
