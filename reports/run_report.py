@@ -157,7 +157,7 @@ def settings(manifest: Manifest) -> Iterator[Block]:
             entry.model,
             entry.dataset,
             entry.weights_hash,
-            f"{entry.parameters:,}",
+            f"{entry.parameters:,}" if entry.parameters else ABSENT,
             str(len(entry.history) or ABSENT),
             f"{sum(epoch['seconds'] for epoch in entry.history) / 60:.1f}"
             if entry.history

@@ -83,6 +83,7 @@ def test_a_format_3_run_gives_every_value_that_it_gave(cli):
         "contrast",
         "union",
     }
+    assert fresh["models"][0]["preprocessing"] == "not recorded"
     for table in ("clean", "robustness", "detection", "classes", "cost", "saved"):
         for old, new in zip(stored[table], fresh[table], strict=True):
             assert old.pop("signals", {}) == pytest.approx(new.get("signals", {}))

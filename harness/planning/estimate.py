@@ -100,6 +100,8 @@ def _corrupting(plan: ModelPlan, step: Step, images: Tensor) -> float:
 
 
 def _one_batch(subject: Subject) -> tuple[Tensor, Tensor]:
+    if subject.may_be_a_service:
+        return subject.labelled_probe()
     view = subject.view(subject.data.test)
     indices = shuffled(len(view), 0)[: subject.model.batch_size]
     return view.read(indices).to(subject.device), subject.labels(view, indices).to(subject.device)

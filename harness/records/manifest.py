@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.core.traits import Traits
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass

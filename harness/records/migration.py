@@ -21,7 +21,15 @@ _MINIMISING_IN_FORMAT_1 = ("fab", "min-norm")
 def upgraded(manifest: Json) -> Json:
     if manifest["format"] == 1:
         manifest = _from_format_1(manifest)
-    return _from_format_2(manifest) if manifest["format"] == 2 else manifest
+    if manifest["format"] == 2:
+        manifest = _from_format_2(manifest)
+    return _from_format_3(manifest) if manifest["format"] == 3 else manifest
+
+
+def _from_format_3(manifest: Json) -> Json:
+    """Every model was asked for its own gradients."""
+    entries = [entry | {"preprocessing": "not recorded"} for entry in manifest["entries"]]
+    return manifest | {"format": 4, "entries": entries}
 
 
 def _from_format_2(manifest: Json) -> Json:

@@ -41,10 +41,8 @@ class Estimator(ModelAdapter):
 
     def forward(self, images: Tensor) -> Tensor:
         features = images.detach().flatten(1).cpu().numpy()
-        if (wanted := getattr(self.estimator, "n_features_in_", None)) not in (
-            None,
-            features.shape[1],
-        ):
+        wanted = getattr(self.estimator, "n_features_in_", features.shape[1])
+        if wanted != features.shape[1]:
             raise InputError(
                 f"The {self.title} takes {wanted} features, and the images of {self.dataset.name} "
                 f"are {'×'.join(map(str, images.shape[1:]))}. Use the data that it was fitted for, "
@@ -61,24 +59,24 @@ class Estimator(ModelAdapter):
 
     def _outputs(self) -> list[int]:
         """The output for each of its classes. Those that the data lacks come after the data's."""
-        found, count = [*map(ClassFinder(self.dataset), self.labels)], self.dataset.classes
-        known = [at for at in found if at is not None and at >= 0]
-        are_numbered = all(name.isdecimal() for name in self.dataset.class_names)
-        if len(known) < len(found) == count and are_numbered:
+        names, count = self.dataset.class_names, self.dataset.classes
+        found = zip(self.labels, map(ClassFinder(self.dataset), self.labels), strict=True)
+        places = {label: at for label, at in found if at is not None and 0 <= at < count}
+        others = [label for label in self.labels if label not in places]
+        is_numbered = all(name.isdecimal() for name in names)
+        if others and is_numbered and len(self.labels) == count:
             note = f"has the classes {short_list(self.labels)}, which are taken as 0, 1 and so on."
             self.model_traits = replace(self.model_traits, notes=(note,))
             return [*range(count)]
-        if len(known) < len(found) and len(set(known)) < count:
+        if others and len(places) < count:
             raise InputError(
                 f"The {self.title} has the classes {short_list(self.labels)}, and "
-                f"{self.dataset.name} has {short_list(self.dataset.class_names)}. Name them alike."
+                f"{self.dataset.name} has {short_list(names)}. Name them alike."
             )
-        if len(known) == len(found):
-            return known
-        others = [str(label) for label, at in zip(self.labels, found, strict=True) if at is None]
-        self.class_names = (*self.dataset.class_names, *others)
-        places = iter(range(count, count + len(found)))
-        return [at if at in known else next(places) for at in found]  # type: ignore[misc]
+        if others:
+            self.class_names = (*names, *map(str, others))
+        places |= {label: count + at for at, label in enumerate(others)}
+        return [places[label] for label in self.labels]
 
     def _choose_method(self, features: NDArray[Any], chosen: NDArray[Any]) -> None:
         """One-against-one scores, for one, are not a score for each class."""
@@ -86,7 +84,7 @@ class Estimator(ModelAdapter):
         def follows_predict(method: str) -> bool:
             scores = self._scores(method, features)
             fits = scores.shape[1] == len(self.labels)
-            return fits and np.mean(scores.argmax(1) == chosen) >= _LEAST_AGREEMENT
+            return bool(fits and np.mean(scores.argmax(1) == chosen) >= _LEAST_AGREEMENT)
 
         self.methods, self.has_answered = [*filter(follows_predict, self.methods)], True
         if not self.methods:

@@ -51,7 +51,8 @@ class Function(ModelAdapter):
     def forward(self, images: Tensor) -> Tensor:
         answer = self._ask(images)
         if not self.has_answered and self._are_labels(answer):
-            self._require_a_known_class(answer)
+            if (images != images[0]).any():  # it may well abstain on one blank image
+                self._require_a_known_class(answer)
             self.model_traits = replace(self.model_traits, offers="labels")
         self.has_answered = True
         if self._are_labels(answer) != (self.model_traits.offers == "labels"):
@@ -70,8 +71,8 @@ class Function(ModelAdapter):
             if self.has_answered:
                 fix = "Finished work is kept: run it again with the same --out to go on."
             raise ModelError(f"the function raised {describe(error).rstrip('.')}. {fix}") from error
-        if len(images) == 1 and answer.shape[:1] != (1,):  # it has squeezed the batch away
-            answer = answer[None]
+        if len(images) == 1 and answer.shape[:1] != (1,) and given is not None:
+            answer = answer[None]  # it has squeezed the batch away
         if answer.shape[:1] != (len(images),) or answer.ndim > 2:
             got = f"the shape {answer.shape}" if answer.ndim else type(given).__name__
             raise ModelError(

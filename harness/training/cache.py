@@ -147,7 +147,7 @@ def state_hash(state: Mapping[str, object]) -> str:
 
 def unpacked(state: Mapping[str, object]) -> dict[str, Tensor]:
     """The weights of quantised layers, as floats. Those of a linear one lie in a tuple."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for key, value in state.items():
         packed = value if key.endswith("._packed_params") and isinstance(value, tuple) else ()
         found |= {f"{key}.{at}": each for at, each in enumerate(packed) if each is not None}

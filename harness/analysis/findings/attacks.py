@@ -116,21 +116,22 @@ def queries_break_more(case: Case) -> Iterator[str]:
 
 
 def upper_bound(case: Case) -> Iterator[str]:
-    model = case.model
-    if model.entry.diagnosis.is_black_box:
-        return
-    if model.attacks and not (model.of_kind(Kind.ITERATIVE) or model.tried_all):
+    model, is_black_box = case.model, case.model.entry.diagnosis.is_black_box
+    searching = Kind.QUERY if is_black_box else Kind.ITERATIVE
+    if model.attacks and not (model.of_kind(searching) or model.tried_all):
+        missing = (
+            "attack that searches by queries" if is_black_box else "iterative white-box attack"
+        )
         yield (
-            "No iterative white-box attack was run, so the accuracy under attack is only an upper "
-            "bound, and often a loose one."
+            f"No {missing} was run, so the accuracy under attack is only an upper bound, and often "
+            "a loose one."
         )
 
 
 def black_box(case: Case) -> Iterator[str]:
     model, seen = case.model, case.model.entry.diagnosis
     if seen.is_black_box and model.attacks and not model.tried_all:
-        searched = "" if model.of_kind(Kind.QUERY) else ", and no attack searched by queries"
-        yield f"The attacker could see only the model's {seen.offers}{searched}."
+        yield f"The attacker could see only the model's {seen.offers}."
 
 
 def few_queries(case: Case) -> Iterator[str]:
