@@ -26,7 +26,8 @@ def evaluate(
             `torch.nn.Module`, a scikit-learn classifier, or a function from a NumPy batch to
             scores or labels. Modules are copied, so yours keep their mode, device and weights.
         dataset: A name or a path, or a list of these; `(images, labels)`; a torch or Hugging Face
-            `Dataset`, or a `DataLoader`; or a dict with one of those under "test" and "train".
+            `Dataset`, or a `DataLoader`; a dict with one kind of those under "test" and "train";
+            or a `DatasetDict`. Two paths of `.npy` files are images and labels.
         quiet: Print no progress.
         **options: The command's options with underscores, such as `eps=["8/255"]`,
             `preset="standard"` or `out="runs/mine"`. `surrogate` may be a module.

@@ -15,11 +15,11 @@ _CLEAR_HEADERS = (
     *("truelabel", "trueclass", "groundtruth", "gtlabel", "gt", "ytrue"),
 )
 _VAGUE_HEADERS = ("category", "target", "y")
-_LABEL_HEADERS = (*_CLEAR_HEADERS, *_VAGUE_HEADERS)
-_LABEL_LIKE = re.compile(r"label|class|categor|target|true|truth|^gt|^y$")
+LABEL_HEADERS = (*_CLEAR_HEADERS, *_VAGUE_HEADERS)
+LABEL_LIKE = re.compile(r"label|class|categor|target|true|truth|^gt|^y$")
 _SPLIT_HEADERS = ("split", "set", "subset")
 _SPLIT_LIKE = re.compile(r"(is)?(train|val|valid|test)(ing|ation)?(set)?|k?fold|usage|phase")
-_NEVER_LABELS = re.compile(r"id|index|idx|imageid|unnamed0|width|height|size|fold|pred\w*")
+NEVER_LABELS = re.compile(r"id|index|idx|imageid|unnamed0|width|height|size|fold|pred\w*")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def find_columns(
 ) -> Columns:
     """`rows` name images, `above` come before them, and `wanted` is --label-column."""
     image = rows[0].image_column or 0
-    known = (_key(wanted),) if wanted else _LABEL_HEADERS
+    known = (header_key(wanted),) if wanted else LABEL_HEADERS
     header = next((row for row in reversed(above) if _headed(row, known, image)), None)
     header = header or (above[-1] if above and len(above[-1].cells) > 1 else None)
     titles = header or Row(0, [])
@@ -49,8 +49,8 @@ def find_columns(
     others = [at for at in filled if at != split]
     label = headed[0] if headed else _only_column(titles, rows[0], others, image, split, path)
     rivals = [at for at in others if at != label and titles.cell(at)]
-    if _key(titles.cell(label)) in _CLEAR_HEADERS:
-        rivals = [at for at in rivals if _LABEL_LIKE.search(_key(titles.cell(at)))]
+    if header_key(titles.cell(label)) in _CLEAR_HEADERS:
+        rivals = [at for at in rivals if LABEL_LIKE.search(header_key(titles.cell(at)))]
     notes = []
     if not wanted and (rivals or (titles.cell(label) and not headed)):
         not_from = (
@@ -76,22 +76,22 @@ def _notes_on_unread(
             f"The images of {path.name} come from its column {title(image)}, not from "
             f"{short_list(paths)}. Put another column first to use it."
         )
-    if splits := [title(at) for at in unread if _SPLIT_LIKE.fullmatch(_key(header.cell(at)))]:
+    if splits := [title(at) for at in unread if _SPLIT_LIKE.fullmatch(header_key(header.cell(at)))]:
         yield (
             f"The column {short_list(splits)} of {path.name} is not read as a split. To keep "
             "training rows out of the test, mark them train in a column headed 'split'."
         )
 
 
-def _key(title: str) -> str:
+def header_key(title: str) -> str:
     """The spelling under which "Class name" and "class_name" are one header."""
     return re.sub(r"[\W_]", "", title).casefold()
 
 
 def _headed(header: Row, titles: Sequence[str], image: int) -> list[int]:
     """The columns with these titles, in the titles' order. "label (text)" counts as "label"."""
-    whole = [_key(cell) for cell in header.cells]
-    short = [_key(re.sub(r"\(.*\)", "", cell)) for cell in header.cells]
+    whole = [header_key(cell) for cell in header.cells]
+    short = [header_key(re.sub(r"\(.*\)", "", cell)) for cell in header.cells]
     columns = [at for at in range(len(whole)) if at != image]
     return [at for title in titles for at in columns if title in (whole[at], short[at])]
 
@@ -112,7 +112,7 @@ def _only_column(
     header: Row, first: Row, others: Sequence[int], image: int, split: int | None, path: Path
 ) -> int:
     """The label's column where no header says so."""
-    usable = [at for at in others if not _NEVER_LABELS.fullmatch(_key(header.cell(at)))]
+    usable = [at for at in others if not NEVER_LABELS.fullmatch(header_key(header.cell(at)))]
     if not usable and (others or split is not None):
         found = f", but only {short_list(header.filled)}" if header.cells else ", but only splits"
         raise InputError(

@@ -19,7 +19,8 @@ SPLIT_NAMES = {
 }
 ANY_SPLIT_NAME = frozenset(name for names in SPLIT_NAMES.values() for name in names)
 _UNREADABLE_IMAGES = (".heic", ".heif", ".dcm", ".svg", ".cr2", ".nef", ".dng", ".npy")
-_HIDDEN = (".", "__")
+DEPTHS = ("*", "*/*", "*/*/*", "*/*/*/*")
+HIDDEN = (".", "__")
 
 
 def list_folder(root: Path) -> tuple[dict[str, Listing], list[str]]:
@@ -56,12 +57,15 @@ def list_folder(root: Path) -> tuple[dict[str, Listing], list[str]]:
 def refuse_namesake(name: str, folder: Path) -> None:
     """Refuse the name of a built-in data set where `folder` has an image folder of that name."""
     # Other folders are no rivals: torchvision, for one, downloads into a folder called MNIST.
-    depths = ("*", "*/*", "*/*/*", "*/*/*/*")
-    if any(_is_image(path) for depth in depths for path in (folder / name).glob(depth)):
+    if holds_images(folder / name):
         raise InputError(
             f"'{name}' is both a built-in data set and the folder {folder / name}. For the "
             f"folder, write './{name}'. For the built-in one, rename or move the folder."
         )
+
+
+def holds_images(folder: Path) -> bool:
+    return any(_is_image(path) for depth in DEPTHS for path in folder.glob(depth))
 
 
 def _list_classes(folder: Path, notes: list[str], keep_copies: bool) -> Listing:
@@ -138,7 +142,7 @@ class _Walk:
 
     def _is_reached_without_links(self, real: Path) -> bool:
         return any(
-            not any(part.startswith(_HIDDEN) for part in real.relative_to(parent).parts)
+            not any(part.startswith(HIDDEN) for part in real.relative_to(parent).parts)
             for parent in self._entered.intersection(real.parents)
         )
 
@@ -154,4 +158,4 @@ def _is_image(path: Path) -> bool:
 
 
 def _visible(folder: Path) -> list[Path]:
-    return sorted(child for child in folder.iterdir() if not child.name.startswith(_HIDDEN))
+    return sorted(child for child in folder.iterdir() if not child.name.startswith(HIDDEN))

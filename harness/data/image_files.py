@@ -19,7 +19,8 @@ from harness.core.storage import digest, file_digest
 from harness.data import images
 from harness.data.channels import three_channel_note
 from harness.data.folders import Listing
-from harness.data.labels import read_labels
+from harness.data.images import Picture
+from harness.data.labels import Labels, read_labels
 from harness.data.limits import MAX_IMAGE_SIDE
 from harness.data.options import ReadingOptions
 from harness.data.splits import Dataset, Indices, Split, assemble
@@ -36,7 +37,7 @@ _Result = TypeVar("_Result")
 class FileSplit(Split):
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[Picture],
         labels: Indices,
         channels: int,
         framing: Framing,
@@ -56,7 +57,7 @@ class FileSplit(Split):
         if levels := images.unusual_whites(self.whites):
             hashed.update(digest(levels).encode())
         for path in self.paths:
-            hashed.update(file_digest(path).encode())
+            hashed.update(_digest(path).encode())
         return hashed.hexdigest()
 
     def framed(self, framing: Framing) -> Split:
@@ -73,14 +74,24 @@ def from_files(
     name: str, listings: Mapping[str, Listing], options: ReadingOptions, notes: Sequence[str]
 ) -> Dataset:
     """A data set from the (path, label) pairs of each split."""
+    words = {key: [label for _, label in rows] for key, rows in listings.items()}
+    labels = read_labels(words, name, order=options.class_order, numbers_may_be_names=True)
+    paths = {key: [path for path, _ in rows] for key, rows in listings.items()}
+    return from_pictures(name, paths, labels, options, notes)
+
+
+def from_pictures(
+    name: str,
+    paths: Mapping[str, Sequence[Picture]],
+    labels: Labels,
+    options: ReadingOptions,
+    notes: Sequence[str],
+) -> Dataset:
     if (options.image_size or 0) > MAX_IMAGE_SIDE:
         raise InputError(
             f"--image-size {options.image_size} is over the limit of {MAX_IMAGE_SIDE:,}. Give the "
             "side of the model's input in pixels, such as 224."
         )
-    words = {key: [label for _, label in rows] for key, rows in listings.items()}
-    labels = read_labels(words, name, order=options.class_order, numbers_may_be_names=True)
-    paths = {key: [path for path, _ in rows] for key, rows in listings.items()}
     headers = {path: images.read_header(path) for path in paths["test"]}
     tested = [headers[path] for path in paths["test"]]
     if any(header.deep for header in tested):  # both splits get the same white level
@@ -121,23 +132,31 @@ def _framing(
     return Framing((side, side), resize=side), [note]
 
 
-def _refuse_lost_bits(paths: Sequence[Path], white: int | None) -> None:
+def _refuse_lost_bits(paths: Sequence[Picture], white: int | None) -> None:
     """The upper 8 of 16 bits do for full-range colour images, but not for those of 12 bits."""
 
-    def is_dark(path: Path) -> bool:
+    def is_dark(path: Picture) -> bool:
         with images.opened(path) as image:
             return bool(np.asarray(image.convert("RGB")).max() < 2 ** (12 - 8))
 
     if paths and white != SIXTEEN_BITS and (white or all(map(is_dark, paths))):
         raise InputError(
-            f"{printable(paths[0])} has 16 bits a colour, but its white seems to be far below "
-            f"{SIXTEEN_BITS}, and only the upper 8 bits of such files can be read. Save the images "
+            f"The image {printable(paths[0])} has 16 bits a colour, but its white seems to be far "
+            f"below {SIXTEEN_BITS}, and only the upper 8 bits of such files can be read. Save them "
             "with 8 bits, or pass them as arrays with --white-level. If they are meant to be "
             f"dark, give --white-level {SIXTEEN_BITS}."
         )
 
 
-def _extremes(path: Path) -> tuple[str, float, float]:
+def _digest(path: Picture) -> str:
+    """The same for a file and for its bytes in a table."""
+    content = path if isinstance(path, Path) else path.content()
+    if isinstance(content, Path):
+        return file_digest(content)
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _extremes(path: Picture) -> tuple[str, float, float]:
     with images.opened(path) as image:
         return images.extremes(image)
 

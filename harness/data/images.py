@@ -1,5 +1,6 @@
 """Pictures, seen as an image viewer shows them."""
 
+import io
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,9 +15,12 @@ from torch import Tensor
 from harness.core.errors import InputError
 from harness.core.info import Framing
 from harness.data.limits import MAX_IMAGE_PIXELS
+from harness.data.stored_files import HEAD_BYTES, stand_in
+from harness.data.tables import Cell
 from harness.data.text import printable
 from harness.data.white_levels import SIXTEEN_BITS, White, find_white
 
+Picture = Path | Cell
 Whites = Mapping[str, int]
 """The white level of pictures with deep integers, under "I", and with floats, under "F"."""
 _MOST_RESIZED_PIXELS = 2**26
@@ -33,7 +37,7 @@ class Header:
     """The file has 16 bits a colour, of which Pillow keeps the upper 8."""
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Picture) -> Header:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our limit applies
         with opened(path) as image:
@@ -53,20 +57,26 @@ def read_header(path: Path) -> Header:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Picture) -> Iterator[Image.Image]:
+    content, head = path if isinstance(path, Path) else path.content(), b""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a turned one.
-        with path.open("rb") as file, Image.open(file) as image:
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+            head = file.read(HEAD_BYTES)
+            with Image.open(file) as image:
+                if image.width * image.height > MAX_IMAGE_PIXELS:
+                    raise Image.DecompressionBombError
+                if image.format == "EPS":  # Pillow would have Ghostscript run it
+                    raise ValueError("it is a PostScript program")
+                yield image
     except Image.DecompressionBombError as error:
         raise InputError(
-            f"{printable(path)} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Shrink or "
-            "remove it."
+            f"The image {printable(path)} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. "
+            "Shrink or remove it."
         ) from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
+        is_unknown = isinstance(error, UnidentifiedImageError)
+        cause = (stand_in(head) or "unknown format") if is_unknown else error
         raise InputError(
             f"Cannot read the image {printable(path)} ({cause}). Replace or remove it."
         ) from error

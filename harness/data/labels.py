@@ -73,6 +73,23 @@ def read_labels(
     return replace(labels, notes=(note,), assumed_order="number")
 
 
+def with_own_numbering(
+    labels: Labels, names: Sequence[str] | None, source: str, order: str | None
+) -> Labels:
+    """For a Dataset that names its classes by numbers, and keeps labels of its own for them."""
+    numbers = numbers_in(names) if names and order is None else None
+    if not numbers:
+        return labels
+    note = (
+        f"The numbered classes of {source} keep the Dataset's own labels, which count from 0 in "
+        f"the order {short_list(numbers, 4)}. That fits a model trained through ImageFolder, "
+        "which sorts folders as text. If each number is the model's output, give "
+        '--class-order number (class_order="number" in Python).'
+    )
+    notes = (note,) * (numbers != list(range(len(numbers))))
+    return replace(labels, notes=(*notes, *labels.notes), assumed_order="text")
+
+
 def numbers_in(names: Sequence[str]) -> list[int] | None:
     """The number that each name spells, if all are numbers, and no two the same."""
     if not all(name.isdecimal() and len(name) < len(str(MAX_CLASSES)) for name in names):
@@ -93,7 +110,7 @@ def find_stray_word(labels: Sequence[str]) -> int | None:
     return next(map(labels.index, strays), None)
 
 
-def refuse_counting_from_one(labels: Labels, source: str) -> None:
+def refuse_counting_from_one(labels: Labels, source: str, naming: str) -> None:
     """Labels 1…K would silently add an empty class 0, or shift every class by one."""
     values = np.concatenate(list(labels.by_split.values()))
     top = int(values.max())
@@ -101,7 +118,7 @@ def refuse_counting_from_one(labels: Labels, source: str) -> None:
         raise InputError(
             f"{source}: the labels run from 1 to {top}, but classes are numbered from 0, so {top} "
             "is out of range. Subtract 1 (in SVHN's raw files, change 10 to 0). If class 0 is "
-            "just absent, add an array 'class_names' that names every class."
+            f"just absent, {naming} that names every class."
         )
 
 

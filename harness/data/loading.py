@@ -1,22 +1,27 @@
 """From whatever the user named or passed to a `Dataset`."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness.core.errors import InputError, suggest
+from torch.utils.data import DataLoader
+
+from harness.core.errors import InputError
+from harness.data import paths
 from harness.data.arrays import from_arrays
 from harness.data.catalog import CATALOG, find_named
 from harness.data.channels import with_channels
-from harness.data.csv_lists import list_csv
-from harness.data.folders import list_folder, refuse_namesake
-from harness.data.image_files import from_files
+from harness.data.data_loaders import dataset_of
+from harness.data.folders import refuse_namesake
+from harness.data.hugging_face import from_hugging_face, is_hugging_face
 from harness.data.named import UnavailableError, load_named
-from harness.data.npz import read_npz
+from harness.data.npy import from_npy
 from harness.data.options import ReadingOptions
 from harness.data.splits import Dataset
-from harness.data.text import printable, require_utf8
+from harness.data.text import printable
 from harness.data.torch_datasets import from_torch
 
 
@@ -25,10 +30,7 @@ class Loader(ReadingOptions):
     offline: bool = False
 
     def load(self, source: Any) -> Dataset:
-        """`source` is a name, a path, (images, labels), a torch Dataset, or None for the default.
-
-        A dict holds arrays or Datasets under "test" and "train".
-        """
+        """`source` is a name, a path, data as `harness.evaluate` takes it, or None for MNIST."""
         if source is None:
             data = self._default()
         elif not isinstance(source, str):
@@ -37,12 +39,18 @@ class Loader(ReadingOptions):
             refuse_namesake(source, Path())
             data = load_named(named, self.offline)
         else:
-            try:
-                data = self._path(source)
-            except OSError as error:
-                place = printable(error.filename or source)
-                raise InputError(f"Cannot read {place}: {error.strerror}. Check it.") from error
+            with _reading(source):
+                data = paths.read_path(source, self)
         return with_channels(data, self.channels)
+
+    def load_each(self, texts: Sequence[str]) -> Iterator[Dataset]:
+        """The data sets that --dataset names. Several files may make up one."""
+        with _reading("--dataset"):
+            for source in paths.group(texts):
+                if isinstance(source, str):
+                    yield self.load(source)
+                else:
+                    yield with_channels(paths.read_together(source, self), self.channels)
 
     def _default(self) -> Dataset:
         by_name = {named.info.name: named for named in CATALOG}
@@ -53,32 +61,51 @@ class Loader(ReadingOptions):
             return replace(load_named(by_name["digits"], self.offline), notes=(note,))
 
     def _objects(self, source: Any) -> Dataset:
-        splits = dict(source) if isinstance(source, Mapping) else {"test": source}
+        splits, notes = dict(source) if isinstance(source, Mapping) else {"test": source}, []
+        for key, part in splits.items():
+            if isinstance(part, DataLoader):
+                splits[key], more = dataset_of(part, str(key))
+                notes += more
+        parts = splits.values()
+        if parts and all(map(is_hugging_face, parts)):
+            return from_hugging_face(splits, self, notes)
         if "test" in splits and splits.keys() <= {"test", "train"}:
-            parts = splits.values()
-            if all(isinstance(part, tuple) and len(part) == 2 for part in parts):
-                return from_arrays("arrays", splits, self)
-            if all(hasattr(part, "__getitem__") and not hasattr(part, "shape") for part in parts):
-                return from_torch("dataset", splits, self)
+            if all(map(_is_pair, parts)):
+                return self._pairs(splits)
+            if all(map(_is_torch_dataset, parts)):
+                return from_torch("dataset", splits, self, notes)
         raise InputError(
-            "Give the data as a name, a path, a tuple (images, labels), a torch Dataset, or a dict "
-            "with one of those two under 'test' and 'train'. For a DataLoader, give its .dataset."
+            "Give the data as a name, a path, a tuple (images, labels), a torch or Hugging Face "
+            "Dataset or a DataLoader, or as a dict with one kind of these under 'test' and 'train'."
         )
 
-    def _path(self, text: str) -> Dataset:
-        path = Path(text).expanduser()
-        require_utf8(path)
-        if path.is_dir():
-            require_utf8(name := path.resolve().name)
-            listings, notes = list_folder(path)
-            return from_files(name, listings, self, notes)
-        if not path.exists():
-            nearest = suggest(text, (named.info.name for named in CATALOG))
-            raise InputError(f"'{text}' is no data set's name, file or folder. {nearest}")
-        if path.suffix.lower() == ".npz":
-            splits, class_names = read_npz(path)
-            return from_arrays(path.stem, splits, self, class_names)
-        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            listings, notes = list_csv(path, self)
-            return from_files(path.stem, listings, self, notes)
-        raise InputError(f"{path} is not an .npz file, a CSV list or an image folder. Pass one.")
+    def _pairs(self, splits: Mapping[str, tuple[Any, Any]]) -> Dataset:
+        if not all(isinstance(half, str | os.PathLike) for p in splits.values() for half in p):
+            return from_arrays("arrays", splits, self)
+        files = {k: (Path(x).expanduser(), Path(y).expanduser()) for k, (x, y) in splits.items()}
+        with _reading("the arrays"):
+            return from_npy("arrays", files, self)
+
+
+def _is_pair(part: Any) -> bool:
+    return isinstance(part, tuple) and len(part) == 2 and not _holds_datasets(part)
+
+
+def _is_torch_dataset(part: Any) -> bool:
+    is_indexed = hasattr(part, "__getitem__") and not hasattr(part, "shape")
+    return is_indexed and not is_hugging_face(part) and not _holds_datasets(part)
+
+
+def _holds_datasets(part: Any) -> bool:
+    """As (train, test) does, which could pass for images and labels."""
+    first = part[0] if isinstance(part, list | tuple) and part else None
+    return isinstance(first, DataLoader) or is_hugging_face(first)
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = printable(error.filename or source)
+        raise InputError(f"Cannot read {place}: {error.strerror}. Check it.") from error

@@ -3,8 +3,9 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import psutil  # type: ignore[import-untyped]
@@ -17,6 +18,7 @@ from harness.data.limits import MAX_ARRAY_BYTES
 
 _KEYS = [("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "targets")]
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_Member = TypeVar("_Member")
 Splits = dict[str, tuple[NDArray[Any], NDArray[Any]]]
 
 
@@ -27,14 +29,12 @@ def read_npz(path: Path) -> tuple[Splits, list[str] | None]:
             members = {
                 canonical_name(name.removesuffix(".npy")): name for name in archive.namelist()
             }
-            test = _pair(members, "test") or _pair(members, "val") or _pair(members, "")
-            if test is None:
+            if not (pairs := find_pairs(members)):
                 found = short_list(name.removesuffix(".npy") for name in members.values())
                 raise InputError(
                     f"{path} holds {found or 'nothing'}. Name the arrays x_test and y_test, "
                     "and x_train and y_train if anything is to be trained."
                 )
-            pairs = {"test": test} | ({"train": p} if (p := _pair(members, "train")) else {})
             for split, pair in pairs.items():
                 images, labels = (_checked_shape(archive, member, path) for member in pair)
                 require_one_label_each(images, labels, f"{path}: the {split} split")
@@ -49,7 +49,7 @@ def read_npz(path: Path) -> tuple[Splits, list[str] | None]:
         raise
     except MemoryError as error:
         raise InputError(
-            f"{path} does not fit in memory. Use an image folder, which is read lazily."
+            f"{path} does not fit in memory. Use .npy files, which are read lazily."
         ) from error
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
@@ -58,7 +58,27 @@ def read_npz(path: Path) -> tuple[Splits, list[str] | None]:
         ) from error
 
 
-def _pair(members: dict[str, str], split: str) -> tuple[str, str] | None:
+def find_pairs(members: Mapping[str, _Member]) -> dict[str, tuple[_Member, _Member]]:
+    """The images and labels of each split, among arrays under their canonical names."""
+    test = _pair(members, "test") or _pair(members, "val") or _pair(members, "")
+    train = _pair(members, "train")
+    return ({"test": test} | ({"train": train} if train else {})) if test else {}
+
+
+def read_array_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the type."""
+    npy = np.lib.format
+    old = npy.read_magic(file) == (1, 0)
+    header = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    if header[2].hasobject:
+        raise InputError(
+            f"{name} holds pickled objects, which could run code. "
+            "Save it as an array of numbers or strings."
+        )
+    return header
+
+
+def _pair(members: Mapping[str, _Member], split: str) -> tuple[_Member, _Member] | None:
     for images, labels in _KEYS:
         for pair in ((images + split, labels + split), (split + images, split + labels)):
             if all(key in members for key in pair):
@@ -74,20 +94,14 @@ def _array(archive: zipfile.ZipFile, member: str, path: Path) -> NDArray[Any]:
 
 def _checked_shape(archive: zipfile.ZipFile, member: str, path: Path) -> tuple[int, ...]:
     """The shape in an array's header, once it is clear that the array can be read."""
-    npy = np.lib.format
+    name = member.removesuffix(".npy")
     with archive.open(member) as file:
-        old = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    name, size = member.removesuffix(".npy"), math.prod(shape) * dtype.itemsize
-    if dtype.hasobject:
-        raise InputError(
-            f"{path}: '{name}' holds pickled objects, which could run code. "
-            "Save it as an array of numbers or strings."
-        )
+        shape, _, dtype = read_array_header(file, f"{path}: '{name}'")
+    size = math.prod(shape) * dtype.itemsize
     if size > MAX_ARRAY_BYTES:
         raise InputError(
             f"{path}: '{name}' takes {size / 2**30:.0f} GiB, over the limit of "
-            f"{MAX_ARRAY_BYTES // 2**30} GiB. Use an image folder, which is read lazily."
+            f"{MAX_ARRAY_BYTES // 2**30} GiB. Use .npy files, which are read lazily."
         )
     if size > (held := archive.getinfo(member).file_size):
         raise InputError(
@@ -97,7 +111,7 @@ def _checked_shape(archive: zipfile.ZipFile, member: str, path: Path) -> tuple[i
     if size > (free := _free_memory()):
         raise InputError(
             f"{path}: '{name}' takes {size / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of memory "
-            "are free. Use an image folder, which is read lazily."
+            "are free. Use .npy files, which are read lazily."
         )
     return tuple(shape)
 

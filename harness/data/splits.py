@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from harness.core.storage import digest
 Indices = NDArray[np.int64]
 _MOST_VALIDATION_IMAGES = 2500
 _MOST_SAMPLED_VALUES = 2**24
+_SLICE_VALUES = 2**22
 
 
 class Split(ABC):
@@ -52,10 +53,27 @@ class Split(ABC):
         return self
 
 
+@dataclass(frozen=True)
+class LazyArray:
+    """An array that stays on disk. `read` fetches some of its rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Indices], NDArray[Any]]
+
+    def __getitem__(self, rows: Indices | slice) -> NDArray[Any]:
+        return self.read(
+            np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        )
+
+
+Array = NDArray[Any] | LazyArray
+
+
 class ArraySplit(Split):
     """Images held as one N×C×H×W array, with values from 0 to `white`."""
 
-    def __init__(self, images: NDArray[Any], labels: Indices, white: int) -> None:
+    def __init__(self, images: Array, labels: Indices, white: int) -> None:
         self.images, self.labels, self.white = images, labels, white
         self.shape = (images.shape[1], images.shape[2], images.shape[3])
 
@@ -120,10 +138,16 @@ def _moments(split: Split, indices: Indices) -> tuple[Tensor, Tensor]:
     return means.mean(0), (variances.mean(0) + means.var(0, correction=0)).sqrt()
 
 
-def array_hash(array: NDArray[Any]) -> str:
-    hashed, array = hashlib.sha256(), np.atleast_1d(array)
-    for start in range(0, len(array), 1024):
-        hashed.update(np.ascontiguousarray(array[start : start + 1024]).data)
+def slices(array: Array) -> Iterator[NDArray[Any]]:
+    """All its rows, a few megabytes at a time."""
+    step = _SLICE_VALUES // max(math.prod(array.shape[1:]), 1) + 1
+    return (array[start : start + step] for start in range(0, array.shape[0], step))
+
+
+def array_hash(array: Array) -> str:
+    hashed = hashlib.sha256()
+    for part in slices(array if isinstance(array, LazyArray) else np.atleast_1d(array)):
+        hashed.update(np.ascontiguousarray(part).data)
     return hashed.hexdigest()[:16]
 
 

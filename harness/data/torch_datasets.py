@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
-from harness.core.errors import InputError, short_list
+from harness.core.errors import InputError
 from harness.core.storage import digest
 from harness.data import images, randomness
 from harness.data.arrays import as_array, channels_first
-from harness.data.labels import numbers_in, read_labels
+from harness.data.labels import read_labels, with_own_numbering
 from harness.data.options import ReadingOptions
 from harness.data.splits import Dataset, Indices, Split, assemble, shuffled
 from harness.data.torch_classes import class_names, has_names, joint_names
@@ -35,6 +36,11 @@ class TorchSplit(Split):
 
     def __init__(self, items: Any, options: ReadingOptions, name: str) -> None:
         self.items, self.options, self.name = items, options, name
+        if is_stream(items):
+            raise InputError(
+                f"{name} is an IterableDataset, but images are read by index. Give a Dataset with "
+                "__getitem__ and __len__, or a list of its (image, label) pairs."
+            )
         if not hasattr(items, "__len__"):
             raise InputError(f"{name} has no length. Give a Dataset that is read by index.")
         if not len(items):
@@ -130,11 +136,13 @@ class TorchSplit(Split):
         return images.to_tensor(seen).numpy(), as_array(label)
 
 
-def from_torch(name: str, sources: Mapping[str, Any], options: ReadingOptions) -> Dataset:
+def from_torch(
+    name: str, sources: Mapping[str, Any], options: ReadingOptions, notes: Sequence[str] = ()
+) -> Dataset:
     splits = {"test": TorchSplit(sources["test"], options, name)}
     if splits["test"].is_random:
         raise _changing(name)
-    notes = []
+    notes = list(notes)
     names = splits["test"].class_names
     if "train" in sources:
         train = splits["train"] = TorchSplit(sources["train"], options, name)
@@ -152,19 +160,17 @@ def from_torch(name: str, sources: Mapping[str, Any], options: ReadingOptions) -
         )
     raw = {key: split.raw_labels for key, split in splits.items()}
     labels = read_labels(raw, name, names, order=options.class_order)
+    labels = with_own_numbering(labels, names, name, options.class_order)
     for key, split in splits.items():
         split.labels = labels.by_split[key]
         notes += split.notes
-    numbers = numbers_in(names) if names and options.class_order is None else None
-    if numbers and numbers != list(range(len(numbers))):
-        notes.append(
-            f"The numbered classes of {name} keep the Dataset's own labels, which count from 0 in "
-            f"the order {short_list(numbers, 4)}. That fits a model trained through ImageFolder, "
-            "which sorts folders as text. If each number is the model's output, give "
-            '--class-order number (class_order="number" in Python).'
-        )
     data = assemble(name, splits, labels.class_names, labels.are_names, [*notes, *labels.notes])
-    return replace(data, assumed_order="text" if numbers else None)
+    return replace(data, assumed_order=labels.assumed_order)
+
+
+def is_stream(items: Any) -> bool:
+    reader = getattr(type(items), "__getitem__", None)
+    return isinstance(items, IterableDataset) and reader is IterableDataset.__getitem__
 
 
 def _checksum(image: NDArray[Any], label: NDArray[Any]) -> int:

@@ -88,8 +88,8 @@ def _protocols(
         class_order=settings.class_order,
     )
     datasets: dict[str, Dataset] = {}
-    for source in [objects.data] if objects.data is not None else settings.dataset or [None]:
-        data = loader.load(source)
+    is_named = objects.data is None and settings.dataset
+    for data in loader.load_each(settings.dataset) if is_named else [loader.load(objects.data)]:
         name, size = data.info.name, len(data.test)
         first = datasets.setdefault(name, data)
         if first is not data and first.test.fingerprint != data.test.fingerprint:

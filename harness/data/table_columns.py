@@ -1,0 +1,135 @@
+"""Which columns of a table hold the images and the labels, and the labels in them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from harness.core.errors import InputError, short_list
+from harness.data.csv_columns import LABEL_HEADERS, LABEL_LIKE, NEVER_LABELS, header_key
+from harness.data.csv_rows import is_image_path
+from harness.data.tables import Table, as_numpy, nesting
+
+IMAGE_COLUMNS = ("image", "img", "images", "pixelvalues")
+LABEL_COLUMNS = (*LABEL_HEADERS[:2], "finelabel", *LABEL_HEADERS[2:])
+_TEXT = (pa.string(), pa.large_string())
+_BYTES = (pa.binary(), pa.large_binary())
+
+
+def image_column(table: Table) -> tuple[str, list[str]]:
+    paths = [name for name, kind in table.types.items() if kind in _TEXT and _is_path(table, name)]
+    held = [name for name, kind in table.types.items() if _is_encoded(kind) or is_array(kind)]
+    found = usual_first(held + paths, IMAGE_COLUMNS) or held or paths
+    if not found:
+        raise InputError(
+            f"{table.name} has no column of images, but {_columns(table)}. Give it one of encoded "
+            "images, of their paths, or of arrays that are H×W, H×W×C or C×H×W."
+        )
+    if len(found) > 1 and header_key(found[0]) not in IMAGE_COLUMNS:
+        raise InputError(
+            f"{table.name} has several columns of images: {short_list(found)}. Rename one to "
+            "'image', or remove the others."
+        )
+    rivals = [repr(name) for name in held if name != found[0]]
+    note = (
+        f"The images of {table.name} come from its column '{found[0]}', not from "
+        f"{short_list(rivals)}. Remove that column to use another."
+    )
+    return found[0], [note] * bool(rivals)
+
+
+def label_column(table: Table, image: str, wanted: str | None) -> tuple[str, list[str]]:
+    """`wanted` is --label-column."""
+    others = [name for name in table.types if name != image]
+    if wanted:
+        found = [wanted] if wanted in others else usual_first(others, [header_key(wanted)])
+        if not found:
+            raise InputError(
+                f"{table.name} has no column '{wanted}' for --label-column, but {_columns(table)}."
+            )
+        return found[0], []
+    named = [name for name in others if class_names(table, name)]
+    usual = usual_first(others, LABEL_COLUMNS)
+    found = usual[:1] or named or [name for name in others if _may_be_labels(table, name)]
+    if len(found) != 1:
+        cause = "several columns that could be the labels" if found else "no column of labels"
+        raise InputError(
+            f"{table.name} has {cause}: it has {_columns(table)}. Name one with --label-column."
+        )
+    alike = [name for name in others if name in named or LABEL_LIKE.search(header_key(name))]
+    rivals = short_list(repr(name) for name in alike if name != found[0])
+    note = (
+        f"The labels of {table.name} come from its column '{found[0]}'"
+        f"{f', not from {rivals}' * bool(rivals)}. --label-column names another."
+    )
+    return found[0], [note] * bool(rivals or not (usual or named))
+
+
+def usual_first(names: Collection[str], usual: Sequence[str]) -> list[str]:
+    """Those of `names` that are usual, in the order of preference."""
+    return [name for key in usual for name in names if header_key(name) == key]
+
+
+def class_names(table: Table, column: str) -> tuple[str, ...] | None:
+    """Those of a `ClassLabel` column."""
+    names = table.feature(column).get("names")
+    return tuple(map(str, names)) if isinstance(names, list) and names else None
+
+
+def labels_in(table: Table, column: str) -> NDArray[Any]:
+    where = f"The column '{column}' of {table.name}"
+    depth, kind = nesting(table.types[column])
+    is_multi_label = "ClassLabel" in str(table.feature(column).get("feature"))
+    is_usable = depth < 2 and not is_multi_label and (_is_number(kind) or kind in _TEXT)
+    array = table.whole(column) if is_usable else None
+    if array is not None and array.null_count:
+        raise _unlabelled(where, array.is_null().to_numpy(zero_copy_only=False), "no label")
+    if array is None or (labels := as_numpy(array)) is None:
+        raise InputError(
+            f"{where} holds {table.types[column]}, which is not one class for each image. Name a "
+            "column of numbers or names with --label-column."
+        )
+    blank = np.isin(labels, ["", "-1"] if kind in _TEXT else [-1])
+    if not depth and blank.any():
+        raise _unlabelled(where, blank, f"{labels[blank][:1].tolist()[0]!r}, for unlabelled,")
+    return labels
+
+
+def is_array(kind: Any) -> bool:
+    depth, values = nesting(kind)
+    return depth in (2, 3) and _is_number(values)
+
+
+def _unlabelled(where: str, rows: NDArray[np.bool_], what: str) -> InputError:
+    fix = "Pass a split with labels, such as validation" if rows.all() else "Filter those rows out"
+    return InputError(
+        f"{where} has {what} in {rows.sum():,} of {len(rows):,} rows, first in row "
+        f"{rows.argmax()}. {fix}."
+    )
+
+
+def _is_encoded(kind: Any) -> bool:
+    fields = {field.name for field in kind} if pa.types.is_struct(kind) else set()
+    return kind in _BYTES or (bool(fields) and fields <= {"bytes", "path"})
+
+
+def _is_path(table: Table, column: str) -> bool:
+    first = table.read(column, 0, 1)[0].as_py() or ""
+    return is_image_path(first) or ("://" in first and header_key(column) in IMAGE_COLUMNS)
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
+def _may_be_labels(table: Table, column: str) -> bool:
+    kind, key = table.types[column], header_key(column)
+    if NEVER_LABELS.fullmatch(key) or column.startswith("__index"):
+        return False
+    return not _is_path(table, column) if kind in _TEXT else _is_number(kind)
+
+
+def _columns(table: Table) -> str:
+    return short_list(map(repr, table.types), 12) or "no columns"
