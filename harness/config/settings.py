@@ -124,7 +124,7 @@ class Settings:
         (),
         _texts,
         "NAME_OR_PATH...",
-        "a name, .npz file, image folder or CSV list (default: mnist)",
+        "a name, folder, CSV list, .npz or Parquet file, or X.npy Y.npy (default: mnist)",
     )
     preset: str = _option(
         "paper",
@@ -193,7 +193,7 @@ class Settings:
     white_level: int | None = _option(
         None, _whole(1), "N", "the value of white in images of over 8 bits, such as 4095"
     )
-    label_column: str | None = _option(None, _text, "HEADER", "the labels' column in a CSV list")
+    label_column: str | None = _option(None, _text, "HEADER", "the column that holds the labels")
     class_order: str | None = _option(
         None,
         _one_of("number", "text"),
