@@ -48,7 +48,7 @@ class ArrowTable(Table):
         with self._file.opened() as file:
             rows = self._find_batches(file)
             features = features or stored_features(self._schema)
-        super().__init__(str(self._file), rows, self._schema, features, (path.parent,))
+            super().__init__(str(self._file), rows, self._schema, features, (path.parent,))
 
     def read(self, column: str, start: int, most: int) -> Any:
         with self._file.opened() as file:

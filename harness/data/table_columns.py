@@ -111,8 +111,9 @@ def _unlabelled(where: str, rows: NDArray[np.bool_], what: str) -> InputError:
 
 
 def _is_encoded(kind: Any) -> bool:
-    fields = {field.name for field in kind} if pa.types.is_struct(kind) else set()
-    return kind in _BYTES or (bool(fields) and fields <= {"bytes", "path"})
+    if not pa.types.is_struct(kind):
+        return kind in _BYTES
+    return bool(0 < sum(kind.get_field_index(key) >= 0 for key in ("bytes", "path")) == len(kind))
 
 
 def _is_path(table: Table, column: str) -> bool:
