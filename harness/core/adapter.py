@@ -30,6 +30,8 @@ class ModelAdapter(nn.Module):
     """Whether it offers gradients, scores or labels, and what the report should say of it."""
     _logits_place: str | None = None
     """Which of several outputs is the logits. The harness sets it."""
+    _is_wrapper = False
+    """It only passes each call on to the adapter `_inner`."""
 
     def __init__(self, dataset: DatasetInfo) -> None:
         super().__init__()
@@ -68,8 +70,14 @@ class ModelAdapter(nn.Module):
         return nn.functional.cross_entropy(logits_of(self, images), labels)
 
 
+def defines(adapter: ModelAdapter, member: str) -> bool:
+    """Whether it has its own form of an optional method. A wrapper has those of its inner one."""
+    owner = adapter._inner if adapter._is_wrapper else adapter
+    return getattr(type(owner), member) is not getattr(ModelAdapter, member)
+
+
 def fits_a_detector(adapter: ModelAdapter) -> bool:
-    return type(adapter).fit_detector is not ModelAdapter.fit_detector
+    return defines(adapter, "fit_detector")
 
 
 def scores_in(model: nn.Module, output: Any, count: int) -> Tensor:

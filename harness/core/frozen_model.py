@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.core.adapter import ModelAdapter, Prediction, scores_in
+from harness.core.adapter import ModelAdapter, Prediction, defines, scores_in
 from harness.core.buffers import scratch_buffers
 from harness.core.errors import InputError, ModelError, describe, short_list
 from harness.core.faults import cudnn_refuses_backward, has_no_derivative, out_of_memory
@@ -122,7 +122,7 @@ class FrozenModel:
 
     def differentiate_training_loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Logits, and the gradient of the loss that the model is trained with."""
-        if type(self.adapter).training_loss is ModelAdapter.training_loss:
+        if not defines(self.adapter, "training_loss"):
             logits, _, gradient = self.differentiate(images, log_odds, labels)
             return logits, gradient
 
