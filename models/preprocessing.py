@@ -5,7 +5,7 @@ The processor cannot serve as it is: the attack works between its cropping and i
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,16 @@ class Preprocessing:
     mean: Sequence[float]
     std: Sequence[float]
     order: Sequence[int]
+    origins: Mapping[str, str] = field(default_factory=lambda: _origins("the model's own"))
+    """Where the "size", the "mean" and the "std" came from."""
+
+    def given(self, part: str) -> "Preprocessing":
+        option = "--image-size" if part == "size" else f"--{part}"
+        return replace(self, origins={**self.origins, part: option})
+
+
+def _origins(words: str) -> dict[str, str]:
+    return dict.fromkeys(("size", "mean", "std"), words)
 
 
 def matching_preprocessing(
@@ -49,6 +59,25 @@ def matching_preprocessing(
         f"The harness cannot reproduce the preprocessing of {name}, so its results would be "
         "wrong. Register a harness.ModelAdapter that does it in forward, with --plugin."
     )
+
+
+def normalisation_in_words(mean: Sequence[float], std: Sequence[float]) -> str:
+    def listed(values: Sequence[float]) -> str:
+        texts = [f"{value + 0:.4g}" for value in values]  # adding turns −0 into 0
+        return texts[0] if len(set(texts)) == 1 else f"({', '.join(texts)})"
+
+    return f"normalised with mean {listed(mean)} and std {listed(std)}"
+
+
+def framing_in_words(framing: Framing) -> str:
+    size = "{}×{}".format(*framing.size)
+    if isinstance(framing.resize, int):
+        resized = f"shorter side resized to {framing.resize}"
+    else:
+        aim = {"stretch": "to", "inside": "to fit inside", "cover": "to cover"}[framing.fit]
+        resized = "resized {} {}×{}".format(aim, *framing.resize)
+    is_whole = framing.resize == framing.size and framing.fit == "stretch"
+    return f"{resized}, {framing.interpolation}" + f", centre {size} taken" * (not is_whole)
 
 
 def timm_framing(config: Mapping[str, Any]) -> Framing:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness import DatasetInfo, InputError, ModelAdapter
+from harness import DatasetInfo, InputError, ModelAdapter, ModelTraits
 from harness.models.preprocessing import (
     Preprocessing,
+    framing_in_words,
+    normalisation_in_words,
 )
 from harness.toolkit import Normalize, describe
 
@@ -27,6 +29,27 @@ class Pretrained(ModelAdapter):
         self.network, self.framing, self.class_names = network, steps.framing, class_names
         self.order, self.patch_size = list(steps.order), patch_size
         self.normalize = Normalize(steps.mean, steps.std, steps.framing.size)
+        self.steps = steps
+
+    def normalise_with(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+        """In place of the hub's. The values are in the order of the image's channels."""
+        for name, given in (("mean", mean), ("std", std)):
+            if given:
+                values = [given[at % len(given)] for at in self.order]
+                setattr(self.normalize, name, torch.tensor(values).view(-1, 1, 1))
+                self.steps = self.steps.given(name)
+
+    def traits_for(self, *, of_files: bool) -> ModelTraits:
+        """Only image files are framed, so the words depend on the data."""
+        steps, origins = self.steps, self.steps.origins
+        scaled = "scaled to {}×{}".format(*steps.framing.size)
+        words = [f"{framing_in_words(steps.framing) if of_files else scaled} ({origins['size']})"]
+        if self.order != sorted(self.order) and len(set(self.order)) == 3:
+            words.append(f"channels in the order {''.join('RGB'[at] for at in self.order)}")
+        mean, std = (each.flatten().tolist() for each in (self.normalize.mean, self.normalize.std))
+        whose = " and ".join(dict.fromkeys([origins["mean"], origins["std"]]))
+        words.append(f"{normalisation_in_words(mean, std)} ({whose})")
+        return ModelTraits(preprocessing="; ".join(words), notes=self.model_traits.notes)
 
     def forward(self, images: Tensor) -> Any:
         # A grey image broadcasts against the three means.

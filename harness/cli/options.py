@@ -10,7 +10,7 @@ from harness.config.settings import Settings, flag
 from harness.core.errors import InputError
 
 MODEL_OPTIONS = (
-    *("models", "plugin", "weights", "weights_key", "logits"),
+    *("models", "plugin", "weights", "weights_key", "mean", "std", "logits"),
     *("dataset", "layout", "image_size", "channels", "white_level", "label_column", "class_order"),
 )
 RUN_OPTIONS = ("quick", "seed", "epochs", "batch_size", "device", "offline")

@@ -95,6 +95,7 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     def assignment(text: str) -> str:
         cuts = [(text[: at + 1], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+        cuts.insert(0, ("", text))
         return next((name + locate(file) for name, file in cuts if locate(file) != file), text)
 
     def model(text: str) -> str:

@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.config.budgets import parse_budgets
+from harness.config.channel_values import read_channel_values
 from harness.core.errors import InputError, suggest
 from harness.core.registry import canonical_name
 
@@ -105,8 +107,6 @@ def _flag(value: Any) -> bool:
 def _assignments(value: Any) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         value = [f"{name}={file}" for name, file in value.items()]
-    if not all("=" in text for text in _texts(value)):
-        raise ValueError("NAME=FILE")
     return _texts(value)
 
 
@@ -118,7 +118,10 @@ def _option(default: Any, read: Reader, metavar: str, text: str) -> Any:
 @dataclass(frozen=True)
 class Settings:
     models: tuple[str, ...] = _option(
-        (), _names, "NAME...", "registered names, timm:ID, hf:ID, torchvision:ID or FILE.pt2"
+        (),
+        _names,
+        "NAME...",
+        "registered names, timm:ID, hf:ID, torchvision:ID, FILE.pt2, FILE.onnx or a saved folder",
     )
     dataset: tuple[str, ...] = _option(
         (),
@@ -175,10 +178,22 @@ class Settings:
         "import these first, to register your own names",
     )
     weights: tuple[str, ...] = _option(
-        (), _assignments, "NAME=FILE...", "load this checkpoint into that model"
+        (),
+        _assignments,
+        "[NAME=]FILE...",
+        "load this checkpoint into that model, or into the only one",
     )
     weights_key: tuple[str, ...] = _option(
         (), _places, "[NAME=]KEY...", "which weights to take from a checkpoint that holds several"
+    )
+    mean: tuple[str, ...] = _option(
+        (),
+        partial(read_channel_values, "--mean"),
+        "[NAME=]M...",
+        "subtract this from the images of model files and checkpoints: one value, or one a channel",
+    )
+    std: tuple[str, ...] = _option(
+        (), partial(read_channel_values, "--std"), "[NAME=]S...", "then divide them by this"
     )
     logits: tuple[str, ...] = _option(
         (), _places, "[NAME=]PLACE...", "which of a model's outputs: a position from 0, or a key"
@@ -186,7 +201,12 @@ class Settings:
     layout: str | None = _option(
         None, _one_of("nchw", "nhwc"), "nchw|nhwc", "the axes of image arrays, where ambiguous"
     )
-    image_size: int | None = _option(None, _whole(1), "N", "resize and crop image files to N×N")
+    image_size: int | None = _option(
+        None,
+        _whole(1),
+        "N",
+        "resize and crop image files to N×N; feed model files and checkpoints that size",
+    )
     channels: int | None = _option(
         None, _channels, "1|3", "read the images as grey or as colour (default: as they are)"
     )
@@ -268,9 +288,12 @@ def flag(name: str) -> str:
 
 
 def split_assignment(text: str) -> tuple[str, Path]:
-    """NAME=FILE, where the name may carry options (`capsnet:routing=1`) and the file an `=`."""
-    cuts = [(text[:at], Path(text[at + 1 :]).expanduser()) for at, c in enumerate(text) if c == "="]
-    return next((cut for cut in cuts if cut[1].is_file()), cuts[0])
+    """[NAME=]FILE, where the name may carry options (`capsnet:routing=1`) and the file an `=`."""
+    cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+    # os.path, unlike Path, takes a text that is too long or has an unknown ~user for no file.
+    found = [(name, os.path.expanduser(file)) for name, file in [*cuts, ("", text)]]  # noqa: PTH111
+    name, file = next((cut for cut in found[-1:] + found if os.path.isfile(cut[1])), found[0])  # noqa: PTH113
+    return name, Path(file)
 
 
 def for_each_name(

@@ -1,6 +1,7 @@
 """Whether a folder holds the run that is asked for, or one that this run extends."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from harness.config.files import read_config
 from harness.config.settings import Settings, flag
@@ -42,9 +43,23 @@ def _differences_from_config(folder: RunFolder, new: Manifest) -> Iterator[str]:
     for name in ("eps_units", "seed", "samples", *_MUST_MATCH):
         if getattr(old, name) != getattr(now, name):
             yield f"its {flag(name)} is {getattr(old, name) or 'not set'}"
+    yield from _normalisations_were(old.given(), new.settings, old.models)
     for name in ("models", "attacks"):
         if lost := set(getattr(old, name)) - set(getattr(now, name)):
             yield f"its {flag(name)} also has {short_list(sorted(lost))}"
+
+
+def _normalisations_were(
+    old: Mapping[str, Any], new: Mapping[str, Any], models: Collection[str]
+) -> Iterator[str]:
+    """A stored run has these by model, so one that is added may bring its own."""
+    for option in ("mean", "std"):
+        before, after = (
+            dict(text.rpartition("=")[::2] for text in each.get(option, ())) for each in (old, new)
+        )
+        for name in sorted({*before, *models}):
+            if before.get(name) != after.get(name):
+                yield f"its {flag(option)} for {name} is {before.get(name, 'not set')}"
 
 
 def _budgets_by_threat(settings: Settings) -> dict[str, set[float]]:
@@ -77,6 +92,7 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
         if old.settings.get(name, new.settings.get(name)) != new.settings.get(name):
             yield f"its {flag(name)} is {old.settings[name]}"
     failed = {failure["model"] for failure in old.failures if not failure["attack"]}
+    yield from _normalisations_were(old.settings, new.settings, set(old.models) - failed)
     broken = {failure["attack"] for failure in old.failures}
     asked = {*new.models, *(failure["model"] for failure in new.failures)}
     datasets = {dataset.name: dataset for dataset in new.datasets}

@@ -20,6 +20,7 @@ from harness.core.repeatability import DRAWS
 from harness.core.storage import file_digest
 from harness.core.threat import Ball, Threat
 from harness.engine.judging import doubt, judge, realized
+from harness.planning.model_options import preparations, weights_files
 from harness.planning.threats import asked_threats, in_units_of
 from harness.records import saved_images
 from harness.records.completeness import gaps
@@ -65,11 +66,12 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
         raise InputError(
             f"The run has no model '{unknown.pop()}'. It has: {', '.join(manifest.models)}."
         )
-    files = {
-        canonical_name(name): file
-        for name, file in map(split_assignment, recorded.weights + given.weights)
-    }
+    files = {canonical_name(name): file for name, file in map(split_assignment, recorded.weights)}
     everyone = [*manifest.models, recorded.surrogate or "cnn"]
+    moved = weights_files(given.weights, [*sources.values()], everyone)
+    files |= {canonical_name(name): file for name, file in moved.items()}
+    named = [text.rpartition("=")[0] for text in recorded.mean + recorded.std]
+    asked = preparations(recorded, (), [*named, *manifest.models])
     keys = for_each_name("weights_key", given.weights_key or recorded.weights_key, everyone)
     threats = {each.threat.name: each.threat for each in asked_threats(recorded)}
     for models in by_model(each_model(folder)):
@@ -85,7 +87,11 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
                 f"The weights {weights} are missing. Pass --weights {entry.model}=FILE."
             )
         source = replace(
-            sources[entry.model], weights=weights, weights_key=key, logits_place=entry.logits_place
+            sources[entry.model],
+            weights=weights,
+            weights_key=key,
+            logits_place=entry.logits_place,
+            preparation=asked[entry.model],
         )
         verdicts: list[tuple[bool, str]] = []
         title = f"{entry.model} on {entry.dataset}"

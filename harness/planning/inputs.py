@@ -13,6 +13,7 @@ from harness.data.loading import Loader
 from harness.data.splits import Dataset
 from harness.planning.attacks import NamedAttack
 from harness.planning.choosing import choose_attacks, unconditional
+from harness.planning.model_options import spelled_out
 from harness.planning.presets import Stage
 from harness.planning.protocol import Protocol, protocol_for
 from harness.planning.sources import find_sources
@@ -71,6 +72,7 @@ def read_inputs(settings: Settings, journal: Journal, objects: Objects | None = 
         raise
     journal.names_threats = len(threats) > 1
     models = find_sources(settings, objects.modules, journal, plugin_failed=bool(problems))
+    settings = spelled_out(settings, [*models[0], models[1]])
     protocols = _protocols(settings, threats, objects, journal)
     return Inputs(settings, objects, device, tuple(threats), stages, attacks, *models, protocols)
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from torch import nn
 
-from harness.config.settings import Settings, for_each_name, split_assignment
-from harness.core.errors import InputError, ModelError, PluginError, describe, suggest
+from harness.config.settings import Settings, for_each_name
+from harness.core.errors import InputError, ModelError, PluginError, describe
 from harness.core.info import DatasetInfo
-from harness.core.registry import MODELS, canonical_name
+from harness.core.registry import MODELS
+from harness.planning.model_options import weights_files, with_preparations
 from harness.runtime.crashes import watched
 from harness.runtime.journal import Journal
 from harness.subjects.building import Source, named_source
@@ -34,15 +34,17 @@ def find_sources(
                 raise
             missing.append((text, error))
             continue
-        if sources.setdefault(source.name, source).file != source.file:
-            raise InputError(f"Two models would be called '{source.name}'. Rename one file.")
+        first = sources.setdefault(source.name, source)
+        if (first.file, first.folder) != (source.file, source.folder):
+            kind = "folder" if source.folder else "file"
+            raise InputError(f"Two models would be called '{source.name}'. Rename one {kind}.")
     if not sources:
         raise PluginError(f"{missing[0][0]} cannot be used: {missing[0][1]}")
     for text, problem in missing:
         journal.fail(text, "", problem)
 
     surrogate = _source(settings.surrogate or DEFAULT_SURROGATE, settings, modules)
-    files = _weights_files(settings, [surrogate.name, *sources])
+    files = weights_files(settings.weights, [*sources.values()], [surrogate.name])
     keys = for_each_name("weights_key", settings.weights_key, files)
     places = for_each_name("logits", settings.logits, sources, others=[surrogate.name])
     *models, surrogate = (
@@ -54,19 +56,8 @@ def find_sources(
         )
         for source in (*sources.values(), surrogate)
     )
+    *models, surrogate = with_preparations(settings, models, surrogate)
     return tuple(models), surrogate
-
-
-def _weights_files(settings: Settings, names: list[str]) -> dict[str, Path]:
-    known = {canonical_name(name): name for name in names}
-    files: dict[str, Path] = {}
-    for name, file in map(split_assignment, settings.weights):
-        if canonical_name(name) not in known:
-            nearest = suggest(name, known.values())
-            raise InputError(f"--weights names '{name}', which is not in this run. {nearest}")
-        if files.setdefault(known[canonical_name(name)], file) != file:
-            raise InputError(f"--weights gives '{name}' two files. Give it one.")
-    return files
 
 
 def _source(text: str, settings: Settings, modules: Mapping[str, nn.Module]) -> Source:

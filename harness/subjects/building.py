@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from harness.runtime.environment import seed_everything, use_exact_kernels
 from harness.subjects.checkpoint_files import is_torchscript
 from harness.subjects.checkpoints import load_weights
 from harness.subjects.copying import private_copy
+from harness.subjects.preparing import Preparation, prepared, state_preprocessing
 from harness.subjects.wrapping import adapter_for
 from harness.training.loop import Job
 
@@ -44,6 +45,10 @@ class Source:
     weights: Path | None = None
     weights_key: str | None = None
     logits_place: str | None = None
+    preparation: Preparation = field(default_factory=Preparation)
+    hub: bool = False
+    """It is an architecture of timm, torchvision or transformers."""
+    folder: Path | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -90,7 +95,8 @@ def named_source(text: str, offline: bool) -> Source:
 
     # What a built-in loader loads is not built in, so it must pass a replay like any user's model.
     defined_by = None if choice.entry.is_built_in else choice.entry.load()
-    return Source(file.stem if file else choice.name, load, defined_by, file)
+    hub = choice.entry.is_built_in and not file
+    return Source(file.stem if file else choice.name, load, defined_by, file, hub=hub)
 
 
 def require_options(choice: Choice, factory: Callable[..., Any], *arguments: object) -> None:
@@ -110,6 +116,14 @@ def require_options(choice: Choice, factory: Callable[..., Any], *arguments: obj
 
 def build(source: Source, data: Dataset, settings: Settings) -> Built:
     adapter, code, notes = build_adapter(source, data.info, settings.seed)
+    stated = state_preprocessing(
+        adapter,
+        source.preparation,
+        is_file=bool(source.file),
+        is_built_in=source.is_built_in,
+        of_files=data.test.can_be_framed,
+    )
+    notes += tuple(f"{source.name} {note}" for note in stated)
     recipe = None if source.weights else adapter.recipe()
     if recipe is None:
         return Built(source.name, adapter, code, None, source, notes)
@@ -129,18 +143,30 @@ def build_adapter(
 ) -> tuple[ModelAdapter, str, tuple[str, ...]]:
     """A private adapter, a hash of its code, and notes on the choices made in loading it."""
     seed_everything(seed)
-    module = _private_module(source, info)
+    asked = source.preparation
+    seen = asked.scaled(info) if source.file else info
+    module = _private_module(source, seen)
     use_exact_kernels()  # training code often asks for fast ones as it is imported
-    adapter = adapter_for(module, info)
+    adapter = adapter_for(module, seen)
     adapter._logits_place = source.logits_place
     notes: tuple[str, ...] = ()
     if source.weights:
         notes = load_weights(adapter, source.weights, source.name, source.weights_key)
+    elif asked.normalises and adapter.recipe():
+        raise InputError(
+            f"{source.name} is trained by the harness, and --mean and --std are for trained "
+            "models. Normalise the images in its forward."
+        )
+    code = _code_of(source, adapter)
+    return prepared(adapter, source.name, asked, info, is_file=bool(source.file)), code, notes
+
+
+def _code_of(source: Source, adapter: ModelAdapter) -> str:
     if source.file:
         loader = [code_hash([source.defined_by])] if source.defined_by else []
-        return adapter, digest(file_digest(source.file), *loader), notes
+        return digest(file_digest(source.file), *loader)
     parts = {type(part) for part in adapter.modules()}
-    return adapter, code_hash([*parts, *filter(None, [source.defined_by])]), notes
+    return code_hash([*parts, *filter(None, [source.defined_by])])
 
 
 def _private_module(source: Source, info: DatasetInfo) -> nn.Module:

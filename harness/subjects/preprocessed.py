@@ -1,0 +1,111 @@
+"""`--mean`, `--std` and `--image-size` round a model that does not carry its preprocessing."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.core.adapter import ModelAdapter, Prediction, resize
+from harness.core.errors import InputError
+from harness.core.info import DatasetInfo, Framing, ModelTraits
+
+
+class Preprocessed(ModelAdapter):
+    """Scales and normalises the images. In all else it is the adapter inside it."""
+
+    _is_wrapper = True
+    _inner: ModelAdapter
+
+    def __init__(
+        self,
+        dataset: DatasetInfo,
+        inner: ModelAdapter,
+        mean: Sequence[float],
+        std: Sequence[float],
+        size: tuple[int, int] | None,
+    ) -> None:
+        super().__init__(dataset)
+        self._inner, self.size, self.words, self.has_answered = inner, size, "", False
+        self.mean: Tensor = torch.nn.Buffer(torch.tensor(mean).view(-1, 1, 1))
+        self.std: Tensor = torch.nn.Buffer(torch.tensor(std).view(-1, 1, 1))
+        # The state's hash is the model's identity, and the size is part of that.
+        self.register_buffer("scaled_to", torch.tensor(size) if size else None)
+
+    # These are read each time, since some adapters learn them at their first call.
+    @property
+    def model_traits(self) -> ModelTraits:  # type: ignore[override]
+        own = self._inner.model_traits
+        return replace(own, preprocessing="; ".join(filter(None, [self.words, own.preprocessing])))
+
+    @property
+    def class_names(self) -> Sequence[str] | None:  # type: ignore[override]
+        return self._inner.class_names
+
+    @property
+    def framing(self) -> Framing | None:  # type: ignore[override]
+        return self._inner.framing
+
+    @property
+    def _logits_place(self) -> str | None:
+        return self._inner._logits_place
+
+    @_logits_place.setter
+    def _logits_place(self, place: str | None) -> None:
+        self._inner._logits_place = place
+
+    def forward(self, images: Tensor) -> Any:
+        inputs = self._inputs(images)
+        try:
+            output = self._inner(inputs)
+        except Exception as error:
+            was_widened = inputs.shape[1] > images.shape[1]
+            if was_widened and not self.has_answered and self._takes(inputs[:, :1]):
+                raise InputError(
+                    "--mean or --std has 3 values, but the model and the images of "
+                    f"{self.dataset.name} have one channel. Give one value."
+                ) from error
+            raise
+        self.has_answered = True
+        return output
+
+    def predict(self, images: Tensor) -> Prediction:
+        return self._inner.predict(self._inputs(images))
+
+    def fit_detector(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
+        self._inner.fit_detector(_Batches(self, batches))
+
+    def reconstruct(self, images: Tensor) -> Tensor | None:
+        drawn = self._inner.reconstruct(self._inputs(images))
+        return None if drawn is None else (drawn * self.std + self.mean).clamp(0, 1)
+
+    def attack_loss(self, images: Tensor, labels: Tensor) -> Tensor | None:
+        return self._inner.attack_loss(self._inputs(images), labels)
+
+    def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self._inner.training_loss(self._inputs(images), labels)
+
+    def _inputs(self, images: Tensor) -> Tensor:
+        """A grey image broadcasts against three means."""
+        return ((resize(images, self.size) if self.size else images) - self.mean) / self.std
+
+    def _takes(self, inputs: Tensor) -> bool:
+        try:
+            self._inner(inputs)
+        except Exception:
+            return False
+        return True
+
+
+class _Batches:
+    """Unlike a generator, it can be read more than once."""
+
+    def __init__(self, model: Preprocessed, batches: Any) -> None:
+        self.model, self.batches = model, batches
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Any:
+        return ((self.model._inputs(images), labels) for images, labels in self.batches)
