@@ -22,6 +22,7 @@ Processor = Callable[[Image.Image], Tensor]
 # Wide and tall, with margins that are odd and even, so that a crop one pixel off shows.
 _TRIAL_SIZES = ((301, 457), (431, 290), (256, 333), (375, 500))
 _MEAN_ERROR = 1 / 255
+ASSUMED = "assumed"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A pretrained network with its own preprocessing: what the loaders of all hubs share."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from harness import DatasetInfo, InputError, ModelAdapter, ModelTraits
+from harness.models.fine_tuned import Tuning
 from harness.models.preprocessing import (
+    ASSUMED,
     Preprocessing,
     framing_in_words,
     normalisation_in_words,
@@ -22,6 +25,7 @@ class Pretrained(ModelAdapter):
         network: nn.Module,
         steps: Preprocessing,
         class_names: Sequence[str] | None,
+        notes: Sequence[str] = (),
         patch_size: int | None = None,
     ) -> None:
         """With a `patch_size`, the network takes a sequence of patches, as SigLIP 2 does."""
@@ -29,7 +33,7 @@ class Pretrained(ModelAdapter):
         self.network, self.framing, self.class_names = network, steps.framing, class_names
         self.order, self.patch_size = list(steps.order), patch_size
         self.normalize = Normalize(steps.mean, steps.std, steps.framing.size)
-        self.steps = steps
+        self.steps, self.notes = steps, tuple(notes)
 
     def normalise_with(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
         """In place of the hub's. The values are in the order of the image's channels."""
@@ -49,7 +53,18 @@ class Pretrained(ModelAdapter):
         mean, std = (each.flatten().tolist() for each in (self.normalize.mean, self.normalize.std))
         whose = " and ".join(dict.fromkeys([origins["mean"], origins["std"]]))
         words.append(f"{normalisation_in_words(mean, std)} ({whose})")
-        return ModelTraits(preprocessing="; ".join(words), notes=self.model_traits.notes)
+        notes = [*self.notes]
+        if flags := " and ".join(f"--{p}" for p in ("mean", "std") if origins[p] == ASSUMED):
+            notes.append(
+                f"is {normalisation_in_words(mean, std)}. That is a guess, since weights do not "
+                f"record their preprocessing. If it was trained otherwise, pass {flags}."
+            )
+        if origins["size"] == ASSUMED:
+            notes.append(
+                "is fed images of {}×{}, as is usual for its architecture. If it was trained at "
+                "another size, pass --image-size.".format(*steps.framing.size)
+            )
+        return ModelTraits(preprocessing="; ".join(words), notes=tuple(notes))
 
     def forward(self, images: Tensor) -> Any:
         # A grey image broadcasts against the three means.
@@ -71,25 +86,62 @@ def _as_patches(images: Tensor, side: int) -> dict[str, Tensor]:
     }
 
 
-Loader = Callable[[DatasetInfo, str, bool], Pretrained]
+Loader = Callable[[DatasetInfo, str, bool, Tuning, dict[str, Any]], Pretrained]
 
 
-def hub_loader(hub: str) -> Callable[[Loader], Loader]:
+def hub_loader(hub: str) -> Callable[[Loader], Callable[..., Pretrained]]:
     """Makes any error of a hub's library one message for the user."""
 
-    def decorate(load: Loader) -> Loader:
-        def guarded(dataset: DatasetInfo, identifier: str, offline: bool) -> Pretrained:
+    def decorate(load: Loader) -> Callable[..., Pretrained]:
+        def guarded(
+            dataset: DatasetInfo,
+            identifier: str,
+            tuning: Tuning | None = None,
+            /,
+            *,
+            offline: bool,
+            **options: Any,
+        ) -> Pretrained:
+            tuning, title = tuning or Tuning(), f"{hub}:{identifier}"
+            if options and not tuning.tensors_for:
+                raise InputError(
+                    f"{title} takes options such as {min(options)} only with --weights, since its "
+                    "own weights are for the usual architecture."
+                )
             try:
-                model = load(dataset, identifier, offline)
+                model = load(dataset, identifier, offline, tuning, options)
             except InputError:
                 raise
             except Exception as error:
                 raise InputError(
-                    f"Cannot load {hub}:{identifier} ({describe(error)[:300]}). Check the "
-                    "spelling, and that the hub can be reached or the model is in its cache."
+                    f"Cannot load {title} ({describe(error)[:300]}). {_fix(identifier, tuning)}"
                 ) from error
+            _require_channels(title, len(model.order), dataset)
             return model.to(memory_format=torch.channels_last)
 
         return guarded
 
     return decorate
+
+
+def _fix(identifier: str, tuning: Tuning) -> str:
+    if tuning.folder:
+        return (
+            "The folder must hold what save_pretrained or save_for_hf wrote. If the head was "
+            "replaced by hand, give its weights file as --weights too."
+        )
+    if identifier.startswith((".", "/", "~")) or os.path.isdir(identifier):  # noqa: PTH112
+        return f"If it is a folder, {identifier}/config.json is missing."
+    if tuning.tensors_for:
+        return "Check the spelling of the architecture and of its options, and --image-size."
+    return "Check the spelling, and that the hub can be reached or the model is in its cache."
+
+
+def _require_channels(title: str, channels: int, dataset: DatasetInfo) -> None:
+    """Grey images serve a colour model."""
+    if dataset.shape[0] != channels and (dataset.shape[0], channels) != (1, 3):
+        fix = "Pass --channels 1." if channels == 1 else "Use a model made for this data."
+        raise InputError(
+            f"{title} takes {channels}-channel images, and those of {dataset.name} have "
+            f"{dataset.shape[0]}. {fix}"
+        )

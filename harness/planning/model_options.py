@@ -5,9 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.config.channel_values import channel_values
+from harness.config.saved_folders import with_hub
 from harness.config.settings import Settings, for_each_name, split_assignment
 from harness.core.errors import InputError, short_list, suggest
 from harness.core.registry import canonical_name
+from harness.data.limits import MAX_IMAGE_SIDE
 from harness.subjects.building import Source
 from harness.subjects.preparing import Preparation
 
@@ -70,6 +72,11 @@ def with_preparations(
                 f"{option} is for model files and fine-tuned checkpoints, and this run has none. "
                 f"For another model, write {option} {models[0].name}={bare[0]}."
             )
+    if (settings.image_size or 0) > MAX_IMAGE_SIDE and any(s.file or s.hub for s in everyone):
+        raise InputError(
+            f"--image-size {settings.image_size} is over the limit of {MAX_IMAGE_SIDE:,}. Give the "
+            "size that the model was trained at."
+        )
     if own := [s.name for s in everyone if s.is_built_in and asked[s.name].normalises]:
         raise InputError(f"{own[0]} normalises its images itself. Give it no --mean or --std.")
     return [replace(source, preparation=asked[source.name]) for source in everyone]
@@ -95,6 +102,7 @@ def spelled_out(settings: Settings, sources: Sequence[Source]) -> Settings:
 
     return replace(
         settings,
+        models=tuple(text if text in named else with_hub(text) for text in settings.models),
         weights=tuple(map(with_name, settings.weights)),
         mean=by_name("mean"),
         std=by_name("std"),

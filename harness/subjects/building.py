@@ -1,6 +1,7 @@
 """From a name, a file or a module to an adapter."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
+from harness.config.saved_folders import folder_digest, hub_folder, with_hub
 from harness.config.settings import Settings
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import InputError
@@ -21,9 +23,10 @@ from harness.core.registry import MODELS, Choice
 from harness.core.sources import code_hash
 from harness.core.storage import digest, file_digest
 from harness.data.splits import Dataset
+from harness.models.fine_tuned import Tuning
 from harness.runtime.environment import seed_everything, use_exact_kernels
 from harness.subjects.checkpoint_files import is_torchscript
-from harness.subjects.checkpoints import load_weights
+from harness.subjects.checkpoints import load_weights, tensors_for
 from harness.subjects.copying import private_copy
 from harness.subjects.preparing import Preparation, prepared, state_preprocessing
 from harness.subjects.wrapping import adapter_for
@@ -39,7 +42,8 @@ class Source:
     """A model before it is built for a data set."""
 
     name: str
-    factory: Callable[[DatasetInfo], Any]
+    factory: Callable[..., Any]
+    """Takes the `DatasetInfo`, and for a hub the `Tuning`."""
     defined_by: object = None
     file: Path | None = None
     weights: Path | None = None
@@ -69,6 +73,7 @@ class Built:
 
 
 def named_source(text: str, offline: bool) -> Source:
+    text = with_hub(text)
     path = Path(text).expanduser()
     if path.is_file() and not MODELS.knows(text):
         if is_torchscript(path):
@@ -90,13 +95,16 @@ def named_source(text: str, offline: bool) -> Source:
         factory = partial(factory, offline=offline)
     require_options(choice, factory, "dataset", "identifier")
 
-    def load(dataset: DatasetInfo) -> Any:
-        return factory(dataset, file or choice.matched, **choice.options)
+    def load(dataset: DatasetInfo, *tuning: Tuning) -> Any:
+        return factory(dataset, file or choice.matched, *tuning, **choice.options)
 
     # What a built-in loader loads is not built in, so it must pass a replay like any user's model.
     defined_by = None if choice.entry.is_built_in else choice.entry.load()
     hub = choice.entry.is_built_in and not file
-    return Source(file.stem if file else choice.name, load, defined_by, file, hub=hub)
+    name, folder = file.stem if file else choice.name, hub_folder(text) if hub else None
+    if folder:  # as for a file, the name must not depend on how the path is written
+        name = replace(choice, matched=Path(os.path.abspath(folder)).name).name  # noqa: PTH100
+    return Source(name, load, defined_by, file, hub=hub, folder=folder)
 
 
 def require_options(choice: Choice, factory: Callable[..., Any], *arguments: object) -> None:
@@ -166,7 +174,8 @@ def _code_of(source: Source, adapter: ModelAdapter) -> str:
         loader = [code_hash([source.defined_by])] if source.defined_by else []
         return digest(file_digest(source.file), *loader)
     parts = {type(part) for part in adapter.modules()}
-    return code_hash([*parts, *filter(None, [source.defined_by])])
+    code = code_hash([*parts, *filter(None, [source.defined_by])])
+    return digest(code, folder_digest(source.folder)) if source.folder else code
 
 
 def _private_module(source: Source, info: DatasetInfo) -> nn.Module:
@@ -180,12 +189,17 @@ def _private_module(source: Source, info: DatasetInfo) -> nn.Module:
         register_module_parameter_registration_hook(note),
         register_module_buffer_registration_hook(note),
     ):
-        module = source.factory(info)
+        module = source.factory(info, _tuning(source)) if source.hub else source.factory(info)
     if not isinstance(module, nn.Module):
         return adapter_for(module, info)
     tensors = set(map(id, [*module.parameters(), *module.buffers()]))
     is_new = inspect.isclass(source.defined_by) and tensors <= created
     return module if source.file or source.is_built_in or is_new else private_copy(module)
+
+
+def _tuning(source: Source) -> Tuning:
+    find = partial(tensors_for, source.weights, source.weights_key) if source.weights else None
+    return Tuning(find, source.preparation.side, source.folder)
 
 
 def _adjusted(recipe: Recipe, settings: Settings) -> Recipe:

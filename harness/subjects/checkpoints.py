@@ -120,7 +120,9 @@ def load_weights(
 ) -> tuple[str, ...]:
     """Load `path`, or its part called `key`, into the model. Returns notes on what was chosen."""
     content = read_checkpoint(path)
-    everything = sorted(_candidates(content, model), key=lambda candidate: candidate.rank)
+    everything = sorted(
+        _candidates(content, [*_holders(model)]), key=lambda candidate: candidate.rank
+    )
     # An optimizer's state is hundreds of dicts that have nothing in common with the model.
     everything = [candidate for candidate in everything if candidate.weights] or everything[:1]
     complete = [candidate for candidate in everything if candidate.is_complete]
@@ -148,8 +150,15 @@ def load_weights(
     return tuple(filter(None, notes))
 
 
-def _candidates(content: Any, model: ModelAdapter) -> Iterator[_Candidate]:
-    holders = [*_holders(model)]
+def tensors_for(path: Path, key: str | None, network: nn.Module) -> State:
+    """The set of weights in `path` that is nearest to the network, whether or not it fits."""
+    found = sorted(_candidates(read_checkpoint(path), [_Holder(network, {})]), key=lambda c: c.rank)
+    allowed = found if key is None else _called(key, found)
+    nearest = min(allowed, key=lambda c: (len(c.missing), len(c.misshapen)), default=None)
+    return nearest.state if nearest and nearest.weights else {}
+
+
+def _candidates(content: Any, holders: list[_Holder]) -> Iterator[_Candidate]:
     for nest, entries in _nests(content):
         group = _by_bare_key({k: v for k, v in entries.items() if isinstance(v, Tensor)})
         for holder in holders if group or not holders[-1].keys else ():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from harness.core.adapter import ModelAdapter, Normalize
 from harness.core.errors import InputError
 from harness.core.info import DatasetInfo
-from harness.models.preprocessing import normalisation_in_words
+from harness.models.preprocessing import framing_in_words, normalisation_in_words
 from harness.models.pretrained import Pretrained
 from harness.subjects.preprocessed import Preprocessed
 
@@ -51,7 +51,9 @@ def state_preprocessing(
         adapter.model_traits = adapter.traits_for(of_files=of_files)
         return ()
     steps = []
-    if is_file and asked.side and (of_files or getattr(adapter, "size", None)):
+    if is_file and of_files and adapter.framing:
+        steps.append(f"{framing_in_words(adapter.framing)} (the file's size)")
+    elif is_file and asked.side and (of_files or getattr(adapter, "size", None)):
         how = "resized and centre-cropped" if of_files else "scaled"
         steps.append(f"{how} to {asked.side}×{asked.side} (--image-size)")
     if asked.normalises:

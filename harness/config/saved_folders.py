@@ -1,0 +1,52 @@
+"""Folders that transformers or timm saved, as they are named among the models."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from harness.core.errors import InputError, describe
+from harness.core.registry import MODELS
+from harness.core.storage import digest, file_digest
+
+_HUB = re.compile(r"((?:hf|timm):)([^,]+)(.*)", re.IGNORECASE | re.DOTALL)
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".pth")
+
+
+def split_hub(text: str) -> tuple[str, str, str]:
+    """The hub's prefix, the identifier or path, and the options, each with its punctuation."""
+    return (found[1], found[2], found[3]) if (found := _HUB.fullmatch(text)) else ("", text, "")
+
+
+def is_saved(place: str) -> bool:
+    # os.path, unlike Path, takes a text that is too long or has an unknown ~user for no file.
+    return os.path.isfile(os.path.expanduser(f"{place}/config.json"))  # noqa: PTH111, PTH113
+
+
+def hub_folder(text: str) -> Path | None:
+    """The folder in `hf:DIR` or `timm:DIR`. None for a model of the hub."""
+    hub, place, _ = split_hub(text)
+    return Path(place).expanduser() if hub and is_saved(place) else None
+
+
+def with_hub(text: str) -> str:
+    """A bare folder as `hf:DIR` or `timm:DIR`, and any other model as it is."""
+    if MODELS.knows(text) or not is_saved(text):
+        return text
+    file = Path(text, "config.json").expanduser()
+    try:
+        config = dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"Cannot read {file} ({describe(error)}). Save it again.") from error
+    if "model_type" not in config and "architecture" not in config:
+        raise InputError(
+            f"{file} is neither transformers' nor timm's. Give a folder that save_pretrained or "
+            "save_for_hf wrote, or register the model with --plugin."
+        )
+    return f"{'hf' if 'model_type' in config else 'timm'}:{text}"
+
+
+def folder_digest(folder: Path) -> str:
+    """Of the files that a model is read from. An optimizer's state beside them does not count."""
+    files = (f for f in folder.iterdir() if f.suffix in _MODEL_FILES and f.is_file())
+    return digest({file.name: file_digest(file) for file in files})
