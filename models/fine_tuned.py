@@ -42,9 +42,10 @@ def side_of_positions(
 
 def require_side(name: str, saved: int | None, given: int | None) -> None:
     if saved and given and saved != given:
+        dynamic = f" If it was built to take any size, name it {name},dynamic_img_size=true."
         raise InputError(
             f"The position embedding of {name} is for images of {saved}×{saved}. Give --image-size "
-            f"{saved}, or leave it out."
+            f"{saved}, or leave it out." + dynamic * name.startswith("timm:")
         )
 
 

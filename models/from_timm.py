@@ -73,7 +73,7 @@ def _rebuilt(
     create: Callable[..., Any],
     state: Mapping[str, Tensor],
     side: int | None,
-    options: Mapping[str, Any],
+    options: dict[str, Any],
 ) -> tuple[Any, int | None]:
     """The network as the checkpoint needs it, and the side of its images if that is settled."""
     changed: dict[str, Any] = {}
@@ -104,7 +104,7 @@ def _steps(timm: Any, title: str, network: Any) -> Preprocessing:
 def _names(timm: Any, network: Any) -> list[str] | None:
     names = network.pretrained_cfg.get("label_names")
     if isinstance(names, dict):
-        return [names.get(str(at), names.get(at, str(at))) for at in range(network.num_classes)]
+        return [str(names.get(str(at), names.get(at, at))) for at in range(network.num_classes)]
     if names is None and (subset := timm.data.infer_imagenet_subset(network)):
         imagenet = timm.data.ImageNetInfo(subset)
         described = (imagenet.index_to_description(i, True) for i in range(imagenet.num_classes()))
