@@ -35,9 +35,14 @@ class Preprocessed(ModelAdapter):
 
     # These are read each time, since some adapters learn them at their first call.
     @property
-    def model_traits(self) -> ModelTraits:  # type: ignore[override]
+    def model_traits(self) -> ModelTraits:
         own = self._inner.model_traits
         return replace(own, preprocessing="; ".join(filter(None, [self.words, own.preprocessing])))
+
+    @model_traits.setter
+    def model_traits(self, traits: ModelTraits) -> None:
+        own = self._inner.model_traits
+        self._inner.model_traits = replace(traits, preprocessing=own.preprocessing)
 
     @property
     def class_names(self) -> Sequence[str] | None:  # type: ignore[override]

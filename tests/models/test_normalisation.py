@@ -121,6 +121,15 @@ def test_the_wrapper_shows_what_a_function_turns_out_to_offer():
         measure({"f": labels}, DATA, attacks="square", eps=0.1, mean=0.2, std=0.25)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_a_quantised_model_gets_its_stand_in_inside_the_wrapper():
+    model = torch.ao.quantization.quantize_dynamic(expecting_normalised())
+    data = first(DATA, 6)
+    results = measure(model, data, attacks="fgsm", eps=[0, 0.3], mean=0.2, std=0.25)
+    assert counts(results) == [exactly_robust(linear_model(), *data, eps).sum() for eps in (0, 0.3)]
+    assert stated(results.path)["m"].count("normalised") == 1
+
+
 class Guarded(harness.ModelAdapter):
     class_names = tuple(map(str, range(10)))
 
