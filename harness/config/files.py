@@ -11,7 +11,7 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from harness.config.saved_folders import is_saved, split_hub
+from harness.config.saved_folders import is_saved
 from harness.config.settings import Settings, flag
 from harness.core.errors import InputError
 from harness.core.storage import require_format
@@ -101,12 +101,9 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     def model(text: str) -> str:
         is_file = _FILE_NAME.fullmatch(text) and os.path.isfile(locate(text))  # noqa: PTH113
-        if is_file:
-            return locate(text)
-        hub, place, options = split_hub(text)
         # A plain word may be a name that a plugin has yet to register.
-        is_path = hub or "/" in place.replace("\\", "/")
-        return hub + locate(place) + options if is_path and is_saved(locate(place)) else text
+        is_folder = "/" in text.replace("\\", "/") and is_saved(locate(text))
+        return locate(text) if is_file or is_folder else text
 
     def data(text: str) -> str:
         if not find_named(text):

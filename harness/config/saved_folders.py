@@ -9,13 +9,8 @@ from harness.core.errors import InputError, describe
 from harness.core.registry import MODELS
 from harness.core.storage import digest, file_digest
 
-_HUB = re.compile(r"((?:hf|timm):)([^,]+)(.*)", re.IGNORECASE | re.DOTALL)
+_HUB = re.compile(r"(?:hf|timm):([^,]+)", re.IGNORECASE)
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".pth")
-
-
-def split_hub(text: str) -> tuple[str, str, str]:
-    """The hub's prefix, the identifier or path, and the options, each with its punctuation."""
-    return (found[1], found[2], found[3]) if (found := _HUB.fullmatch(text)) else ("", text, "")
 
 
 def is_saved(place: str) -> bool:
@@ -25,8 +20,8 @@ def is_saved(place: str) -> bool:
 
 def hub_folder(text: str) -> Path | None:
     """The folder in `hf:DIR` or `timm:DIR`. None for a model of the hub."""
-    hub, place, _ = split_hub(text)
-    return Path(place).expanduser() if hub and is_saved(place) else None
+    found = _HUB.match(text)
+    return Path(found[1]).expanduser() if found and is_saved(found[1]) else None
 
 
 def with_hub(text: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.config.channel_values import channel_values
-from harness.config.saved_folders import with_hub
+from harness.config.saved_folders import is_saved
 from harness.config.settings import Settings, for_each_name, split_assignment
 from harness.core.errors import InputError, short_list, suggest
 from harness.core.registry import canonical_name
@@ -100,9 +100,13 @@ def spelled_out(settings: Settings, sources: Sequence[Source]) -> Settings:
         takers = [name for name, source in named.items() if source.weights == file]
         return f"{min(takers, key=lambda name: canonical_name(name) in taken)}={text}"
 
+    def as_path(text: str) -> str:
+        is_folder = text in named and named[text].folder and is_saved(text)
+        return f"./{text}" if is_folder else text
+
     return replace(
         settings,
-        models=tuple(text if text in named else with_hub(text) for text in settings.models),
+        models=tuple(map(as_path, settings.models)),
         weights=tuple(map(with_name, settings.weights)),
         mean=by_name("mean"),
         std=by_name("std"),

@@ -73,17 +73,22 @@ class Built:
 
 
 def named_source(text: str, offline: bool) -> Source:
-    text = with_hub(text)
-    path = Path(text).expanduser()
+    path, written, text = Path(text).expanduser(), text, with_hub(text)
     if path.is_file() and not MODELS.knows(text):
+        if path.suffix.lower() in (".joblib", ".pickle", ".pkl"):
+            raise InputError(
+                f"{text} is a pickle, which runs code as it loads. If you trust it, register a "
+                f"function that returns joblib.load({text!r}) with --plugin."
+            )
         if is_torchscript(path):
             raise InputError(
                 f"{text} is TorchScript, which runs code as it loads. If you trust it, register a "
                 f"function that returns torch.jit.load({text!r}) with --plugin."
             )
         raise InputError(
-            f"{text} is not a torch.export program (.pt2), so it lacks its architecture. Register "
-            f"that with --plugin, and pass --weights NAME={text}."
+            f"{text} is neither a torch.export program (.pt2) nor ONNX, so it lacks its "
+            f"architecture. Name that, as in --models timm:resnet18 --weights {text}, or register "
+            "it with --plugin."
         )
     choice = MODELS.choose(text)
     factory = choice.entry.load()
@@ -102,8 +107,8 @@ def named_source(text: str, offline: bool) -> Source:
     defined_by = None if choice.entry.is_built_in else choice.entry.load()
     hub = choice.entry.is_built_in and not file
     name, folder = file.stem if file else choice.name, hub_folder(text) if hub else None
-    if folder:  # as for a file, the name must not depend on how the path is written
-        name = replace(choice, matched=Path(os.path.abspath(folder)).name).name  # noqa: PTH100
+    if text != written:  # a bare folder is named as a file is, however its path is written
+        name = Path(os.path.abspath(path)).name  # noqa: PTH100
     return Source(name, load, defined_by, file, hub=hub, folder=folder)
 
 

@@ -232,10 +232,10 @@ def test_a_timm_folder_by_any_path_and_from_a_config_file(cli, monkeypatch):
     results = measure("project/saved/", DATA, attacks="none", image_size=32)
     assert_run_alike(results, network(IMAGES * 2 - 1))
     entry = json.loads(Path(results.path, "run.json").read_text())["entries"][0]
-    assert (entry["model"], entry["class_names"]) == ("timm:saved", ["c", "a", "b"])
+    assert (entry["model"], entry["class_names"]) == ("saved", ["c", "a", "b"])
 
     np.savez("project/d.npz", x_test=DATA[0], y_test=DATA[1])
-    Path("project/c.toml").write_text('models = "timm:saved"\ndataset = "d.npz"\nimage_size = 32')
+    Path("project/c.toml").write_text('models = "./saved"\ndataset = "d.npz"\nimage_size = 32')
     run = "evaluate --config project/c.toml --attacks fgsm --eps 0.1 --save-adversarial --out r"
     assert cli(run).status == 0
     monkeypatch.chdir("r")
@@ -251,8 +251,9 @@ def test_a_transformers_folder_without_its_processor_gets_a_stated_guess():
     network.save_pretrained("saved")
     results = measure("saved", DATA, attacks="none")
     assert_run_alike(results, network(functional.normalize(IMAGES, *IMAGENET)).logits)
-    assert stated(results.path)["hf:saved"].endswith("(0.229, 0.224, 0.225) (assumed)")
-    results = measure("hf:saved", DATA, attacks="none", mean=0.5, std=0.5)
+    assert stated(results.path)["saved"].endswith("(0.229, 0.224, 0.225) (assumed)")
+    results = measure("hf:./saved", DATA, attacks="none", mean=0.5, std=0.5)
+    assert results.clean["model"].item() == "hf:./saved"  # scripts and stored runs know it so
     assert_run_alike(results, network(IMAGES * 2 - 1).logits)
 
 
