@@ -1,0 +1,139 @@
+"""An ONNX model as the harness sees it."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness import DatasetInfo, Framing, InputError, ModelAdapter, ModelError, ModelTraits
+from harness.models.onnx_checking import check, trial_rows
+from harness.models.onnx_conversion import Conversion
+from harness.models.onnx_dequantising import is_quantised
+from harness.models.onnx_graph import Proto, spelled
+from harness.models.onnx_input import find_layout
+from harness.models.onnx_outputs import (
+    Outputs,
+    find_outputs,
+    listed_classes,
+    one_hot,
+    remove_zipmaps,
+)
+from harness.models.onnx_runtime import Runtime
+from harness.toolkit import describe
+
+_GUESSED_ORDER = (
+    "takes a flat colour image, and is given one channel after another. If it wants one pixel "
+    "after another, export it with an input of N×H×W×3."
+)
+
+
+class OnnxModel(ModelAdapter):
+    """A pass without gradients is ONNX Runtime's alone, and verdicts come from no other."""
+
+    def __init__(self, dataset: DatasetInfo, model: Proto) -> None:
+        super().__init__(dataset)
+        listed = listed_classes(model.graph)
+        remove_zipmaps(model.graph)
+        self.layout, quantised = find_layout(model, dataset), is_quantised(model)
+        # Dynamic quantising takes its scale from the batch. Elsewhere, the batch's size changes
+        # float rounding, which may move an integer by a whole step.
+        self.runtime = Runtime(model, self.layout, singly=quantised)
+        # It stands for the weights, so that a change of external data finds no stored work.
+        identity = hashlib.sha256(self.runtime.content).digest()
+        self.register_buffer("identity", torch.tensor(list(identity), dtype=torch.uint8))
+        self.classes = listed or list(map(str, range(max(dataset.classes, 2))))
+        if listed and listed != list(map(str, range(len(listed)))):
+            self.class_names = listed
+        if (size := self.layout.size_for(dataset.shape)) == self.layout.size:
+            is_square = size[0] == size[1]
+            self.framing = Framing(size, size[0]) if is_square else Framing(size, size, fit="cover")
+        self.conversion: Conversion | None = None
+        rows = trial_rows(self.layout, dataset)
+        self.outputs = self._find_outputs(rows)
+        if listed and not self._labels_follow_scores(rows):
+            self.outputs = replace(self.outputs, scores=())
+        traits = (
+            self._convert(model, rows, quantised) if self.outputs.scores else self._labels(rows)
+        )
+        notes = traits.notes + (_GUESSED_ORDER,) * self.layout.is_guessed
+        self.model_traits = replace(
+            traits, preprocessing=self.layout.described(dataset), notes=notes
+        )
+
+    def forward(self, images: Tensor) -> Any:
+        rows, names = self.layout.arranged(images), self.outputs.scores
+        if not names:
+            labels = self.runtime(rows, self.outputs.labels[:1])[0]
+            return torch.from_numpy(one_hot(labels, self.classes)).to(images.device)
+        if not (self.conversion and rows.requires_grad and torch.is_grad_enabled()):
+            scores = self._judged(rows)
+        elif self.conversion.stand_in:
+            scores = list(map(_with_gradient_of, self.conversion(rows), self._judged(rows)))
+        else:
+            scores = self.conversion(rows)
+        return scores[0] if len(names) == 1 else dict(zip(names, scores, strict=True))
+
+    def _judged(self, rows: Tensor) -> list[Tensor]:
+        answers = map(torch.from_numpy, self.runtime(rows, self.outputs.scores))
+        return [x.to(rows.device, torch.promote_types(x.dtype, torch.float32)) for x in answers]
+
+    def _find_outputs(self, rows: Tensor) -> Outputs:
+        try:
+            found = find_outputs(self.runtime.try_out(rows[:1]), self.layout.batch or 1)
+        except ModelError as error:
+            size = spelled(self.layout.size_for(self.dataset.shape))
+            fix = "Export it again." if all(self.layout.size) else "Give its --image-size."
+            raise InputError(f"ONNX Runtime fails on a {size} image ({error}). {fix}") from error
+        if self.layout.batch:
+            return found
+        try:
+            return find_outputs(self.runtime.try_out(rows[:3]), 3)
+        except (ModelError, InputError):  # it declares a free batch, but reshapes to one image
+            self.layout = self.runtime.layout = replace(self.layout, batch=1)
+            return found
+
+    def _labels_follow_scores(self, rows: Tensor) -> bool:
+        """A support vector machine decides by votes, and its scores may say otherwise."""
+        if not (self.outputs.labels and self.outputs.scores):
+            return True
+        labels, scores = self.runtime(rows, [self.outputs.labels[0], self.outputs.scores[0]])
+        chosen = one_hot(labels, self.classes) == 1
+        return chosen.shape == scores.shape and np.array_equal(scores[chosen], scores.max(1))
+
+    def _labels(self, rows: Tensor) -> ModelTraits:
+        labels = self.runtime(rows, self.outputs.labels[:1])[0]
+        if labels.dtype == object and not self.class_names:
+            self.classes = list(self.dataset.class_names)
+        if np.isnan(one_hot(labels, self.classes)).all():
+            raise InputError(
+                f"it returns only labels, such as {labels.item(0)!r:.60}, and they are no classes "
+                f"of {self.dataset.name}. Export it to return scores."
+            )
+        return ModelTraits(offers="labels", notes=("has only its labels to attack.",))
+
+    def _convert(self, model: Proto, rows: Tensor, quantised: bool) -> ModelTraits:
+        stand_in = quantised or self.layout.dtype == torch.uint8
+        try:
+            conversion = Conversion(model, self.layout, self.outputs.scores, stand_in)
+            check(conversion, model, self.runtime, rows, self.outputs.scores)
+        except Exception as error:
+            note = (
+                "is attacked without gradients, because its conversion to torch failed "
+                f"({describe(error)[:200].rstrip('.')})."
+            )
+            return ModelTraits(offers="scores", notes=(note,))
+        self.conversion = conversion
+        return ModelTraits(stand_in=stand_in)
+
+
+def _with_gradient_of(stand_in: Tensor, judged: Tensor) -> Tensor:
+    plain = stand_in.detach()
+    if plain.min() >= 0 and (plain.sum(1) - 1).abs().max() < 0.02:
+        # Attacks take the logarithm of probabilities, which has no slope where one is rounded to 0.
+        judged = judged.where(judged > 0, plain.clamp(1e-30, 1e-6))
+        logs = stand_in.clamp_min(1e-30).log()
+        return judged * (logs - logs.detach()).exp()
+    return judged + (stand_in - plain)

@@ -1,0 +1,143 @@
+"""A file's graph as a torch module in float32, for its gradients."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from harness import bpda
+from harness.models.onnx_dequantising import dequantise
+from harness.models.onnx_graph import Proto, copied, keep_only, parts, replace_all
+from harness.models.onnx_input import Layout
+from harness.models.onnx_runtime import simplified
+from harness.toolkit import import_extra
+
+Batching = Literal["whole", "mapped", "looped"]
+"""All images in one pass; the file's own batches side by side, under `vmap`; or those in turn."""
+_OTHER_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
+_AFTER_THE_LAST_LAYER = {"Add", "Cast", "Clip", "Div", "Flatten", "Identity", "Mul", "Reshape"}
+_AFTER_THE_LAST_LAYER |= {"LogSoftmax", "Softmax", "Squeeze", "Sub"}
+
+
+class Conversion:
+    """It is no part of the adapter's weights, which ONNX Runtime alone decides by."""
+
+    def __init__(
+        self, model: Proto, layout: Layout, outputs: Sequence[str], stand_in: bool
+    ) -> None:
+        model = copied(model)
+        keep_only(model.graph, outputs)
+        _to_float32(model)
+        model = simplified(model)
+        if stand_in:
+            dequantise(model.graph)
+        keep_only(model.graph, outputs)
+        _require_standard_operators(model)
+        _suit_the_converter(model.graph)
+        self.content, self.layout, self.stand_in = model.SerializeToString(), layout, stand_in
+        self.batching: Batching = "looped"
+        self._device = torch.device("cpu")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_device": torch.device("cpu")}
+        return {key: value for key, value in state.items() if key != "_module"}
+
+    def __call__(self, rows: Tensor) -> list[Tensor]:
+        """Each output, with one row for each image."""
+        if rows.device != self._device:
+            self._module.to(rows.device)
+            self._device = rows.device
+        rows, module = rows.float(), self._module
+
+        def one_pass(batch: Tensor) -> list[Tensor]:
+            answers = module(batch if self.layout.has_batch else batch[0])
+            answers = answers if isinstance(answers, list) else [answers]
+            return [answer.reshape(len(batch), -1) for answer in answers]
+
+        with warnings.catch_warnings(action="ignore"):
+            if self.batching == "whole":
+                return one_pass(rows)
+            count, size = len(rows), self.layout.batch or 1
+            if count % size:
+                rows = rows[torch.arange(count + -count % size) % count]
+            batches = rows.unflatten(0, (-1, size))
+            if self.batching == "mapped":
+                return [each.flatten(0, 1)[:count] for each in torch.vmap(one_pass)(batches)]
+            return [torch.cat(each)[:count] for each in zip(*map(one_pass, batches), strict=True)]
+
+    @cached_property
+    def _module(self) -> nn.Module:
+        model = onnx.ModelProto.FromString(self.content)
+        # Its layers draw random weights before they get the file's.
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            # It would call any function of torch that has the name of an operator.
+            warnings.filterwarnings("error", "No explicit conversion")
+            module: Any = import_extra("onnx2pytorch", "onnx").ConvertModel(model)
+        for name in _last_clips(model.graph) if self.stand_in else ():
+            setattr(module, module.mapping[name], _ClipWithGradient())
+        frozen: nn.Module = module.eval().requires_grad_(False)
+        return frozen
+
+
+class _ClipWithGradient(nn.Module):
+    """A score at the end of its range would otherwise give an attack no direction."""
+
+    def forward(self, values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        clipped: Tensor = bpda(lambda plain: plain.clamp(low, high))(values)
+        return clipped
+
+
+def _last_clips(graph: Proto) -> list[str]:
+    late, clips = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if node.output[0] in late and node.op_type in _AFTER_THE_LAST_LAYER:
+            late.update(node.input)
+            clips += node.output[: node.op_type == "Clip" and len(node.input) == 3]
+    return clips
+
+
+def _to_float32(model: Proto) -> None:
+    for tensor in parts(model, onnx.TensorProto):
+        if tensor.data_type in _OTHER_FLOATS:
+            values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    for declared in parts(model, onnx.TypeProto.Tensor):
+        if declared.elem_type in _OTHER_FLOATS:
+            declared.elem_type = onnx.TensorProto.FLOAT
+    for attribute in parts(model, onnx.AttributeProto):
+        if attribute.name == "to" and attribute.i in _OTHER_FLOATS:
+            attribute.i = onnx.TensorProto.FLOAT
+
+
+def _require_standard_operators(model: Proto) -> None:
+    """The converter goes by an operator's name alone, whatever its domain."""
+    for node in parts(model, onnx.NodeProto):
+        if node.domain not in ("", "ai.onnx"):
+            raise NotImplementedError(f"{node.domain}.{node.op_type} has no counterpart in torch")
+
+
+def _suit_the_converter(graph: Proto) -> None:
+    """It takes any weight of a MatMul for a matrix on the right, and names for attributes."""
+    ranks, nodes = {tensor.name: len(tensor.dims) for tensor in graph.initializer}, []
+    for node in graph.node:
+        for at, name in enumerate(node.input) if node.op_type == "MatMul" else ():
+            if name in ranks and (at, ranks[name]) != (1, 2):
+                node.input[at] = f"plain weight {len(nodes)}"
+                nodes.append(onnx.helper.make_node("Identity", [name], [node.input[at]]))
+        nodes.append(node)
+    replace_all(graph.node, nodes)
+    names = {"": ""}
+
+    def plain(name: str) -> str:
+        return names.setdefault(name, f"v{len(names)}")
+
+    for inner in parts(graph, onnx.GraphProto):
+        for value in (*inner.input, *inner.output, *inner.initializer):
+            value.name = plain(value.name)
+        for node in inner.node:
+            node.input[:], node.output[:] = map(plain, node.input), map(plain, node.output)
