@@ -13,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests run side by side
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests import onnxruntime before the harness does
 
 
 @pytest.fixture(scope="session", autouse=True)
