@@ -20,8 +20,8 @@ from harness.toolkit import import_extra
 Batching = Literal["whole", "mapped", "looped"]
 """All images in one pass; the file's own batches side by side, under `vmap`; or those in turn."""
 _OTHER_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
-_AFTER_THE_LAST_LAYER = {"Add", "Cast", "Clip", "Div", "Flatten", "Identity", "Mul", "Reshape"}
-_AFTER_THE_LAST_LAYER |= {"LogSoftmax", "Softmax", "Squeeze", "Sub"}
+_NO_LAYERS = {"Add", "Cast", "Clip", "Div", "Flatten", "Identity", "Mul", "Reshape"}
+_NO_LAYERS |= {"LogSoftmax", "Softmax", "Squeeze", "Sub", "Transpose"}
 
 
 class Conversion:
@@ -78,27 +78,31 @@ class Conversion:
             # It would call any function of torch that has the name of an operator.
             warnings.filterwarnings("error", "No explicit conversion")
             module: Any = import_extra("onnx2pytorch", "onnx").ConvertModel(model)
-        for name in _last_clips(model.graph) if self.stand_in else ():
+        for name in _outer_clips(model.graph) if self.stand_in else ():
             setattr(module, module.mapping[name], _ClipWithGradient())
         frozen: nn.Module = module.eval().requires_grad_(False)
         return frozen
 
 
 class _ClipWithGradient(nn.Module):
-    """A score at the end of its range would otherwise give an attack no direction."""
+    """A pixel or a score at the end of its range would otherwise give an attack no direction."""
 
     def forward(self, values: Tensor, low: Tensor, high: Tensor) -> Tensor:
         clipped: Tensor = bpda(lambda plain: plain.clamp(low, high))(values)
         return clipped
 
 
-def _last_clips(graph: Proto) -> list[str]:
-    late, clips = {value.name for value in graph.output}, []
-    for node in reversed(graph.node):
-        if node.output[0] in late and node.op_type in _AFTER_THE_LAST_LAYER:
-            late.update(node.input)
-            clips += node.output[: node.op_type == "Clip" and len(node.input) == 3]
-    return clips
+def _outer_clips(graph: Proto) -> list[str]:
+    """Those before the first layer, and those after the last."""
+    nodes = [node for node in graph.node if node.op_type in _NO_LAYERS]
+    early = {value.name for value in (*graph.input, *graph.initializer)}
+    late = {value.name for value in graph.output}
+    for node in nodes:
+        early.update(node.output if early.issuperset(node.input) else ())
+    for node in reversed(nodes):
+        late.update(node.input if node.output[0] in late else ())
+    clips = [node.output[0] for node in nodes if node.op_type == "Clip" and len(node.input) == 3]
+    return [name for name in clips if name in early or name in late]
 
 
 def _to_float32(model: Proto) -> None:
@@ -123,7 +127,8 @@ def _require_standard_operators(model: Proto) -> None:
 
 def _suit_the_converter(graph: Proto) -> None:
     """It takes any weight of a MatMul for a matrix on the right, and names for attributes."""
-    ranks, nodes = {tensor.name: len(tensor.dims) for tensor in graph.initializer}, []
+    ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
+    nodes: list[Proto] = []
     for node in graph.node:
         for at, name in enumerate(node.input) if node.op_type == "MatMul" else ():
             if name in ranks and (at, ranks[name]) != (1, 2):

@@ -51,7 +51,7 @@ class _Writer:
                 self.add("Identity", [source], name)
         elif kind in ("ConvInteger", "MatMulInteger"):
             axis = 0 if kind == "ConvInteger" else -1
-            both = [self.real(given[0], "", given[2]), self.real(given[1], "", given[3], axis)]
+            both = [self.real(given[0], "", given[2]), self.real(given[1], "", given[3], axis=axis)]
             self.add(kind.removesuffix("Integer"), both, out, **settings)
         elif kind in ("QLinearConv", "QLinearMatMul", "QGemm"):
             self.product(kind, given, out, settings)
@@ -93,7 +93,7 @@ class _Writer:
         self.sources[out] = clipped, step, offset
         self.add("Add", [self.add("Div", [clipped, self.keep(step)]), self.keep(offset)], out)
 
-    def real(self, name: str, scale: str, zero: str, axis: int = 1) -> str:
+    def real(self, name: str, scale: str, zero: str, *, axis: int = 1) -> str:
         """The values that the integers called `name` stand for."""
         if name in self.constants:
             codes = self.array(name).astype(np.float32)

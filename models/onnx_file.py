@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from harness import InputError
 from harness.models.onnx_graph import Proto, parts, spelled

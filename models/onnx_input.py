@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx
 import torch
@@ -94,7 +95,7 @@ def find_layout(model: Proto, dataset: DatasetInfo) -> Layout:
         )
     inner = _inner_shapes(model, layout, dataset)
     if layout.flat and layout.channels == 3:  # the first reshaping shows the order
-        orders = {(*layout.size, 3): "HWC", (3, *layout.size): "CHW"}
+        orders: dict[Any, str] = {(*layout.size, 3): "HWC", (3, *layout.size): "CHW"}
         axes = next((orders[each[1:]] for each in inner if each[1:] in orders), None)
         return replace(layout, axes=axes or "CHW", is_guessed=axes is None)
     return layout
@@ -126,7 +127,8 @@ def _after_batch(shape: Shape, dataset: DatasetInfo, batch: int | None) -> Layou
             return Layout("HWC", last, (height, width), batch=batch)
         case [first, height, width] if first is None or first in _CHANNELS:
             return Layout("CHW", first, (height, width), batch=batch)
-        case [height, width] if batch != 3 and width != 3:  # those are colours, with no batch
+        # A 3 beside them is the colours of one image, and a 1 or a lone free size is a batch.
+        case [height, width] if 3 not in (batch, width) and height != 1 and (height or not width):
             return Layout("HW", 1, (height, width), batch=batch)
     return None
 
