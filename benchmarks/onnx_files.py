@@ -51,12 +51,17 @@ def evaluate(*words: object) -> list[Any]:
     return [clean["n"], 100 * clean["accuracy"], worst[-1] if worst else None, *times]
 
 
-def rows(zoo: Path, names: list[str], samples: int, folder: Path) -> Iterator[list[Any]]:
+def rows(
+    zoo: Path, names: list[str], samples: int, more: list[str], folder: Path
+) -> Iterator[list[Any]]:
     load = runpy.run_path(str(zoo / "zoo.py"))["load"]
     for name in names:
         dataset, shape, eps = CASES[name]
-        common = ["--dataset", dataset, "--preset", "standard", "--eps", eps, "--samples", samples]
-        original = evaluate("--plugin", zoo / "zoo.py", "--models", name, *common)
+        common = ["--dataset", dataset, "--preset", "standard", "--eps", eps]
+        common += ["--samples", str(samples), *more]
+        in_torch = ["--plugin", zoo / "zoo.py", "--models", name, *common]
+        evaluate(*in_torch, "--samples", 2)  # trains the surrogate, which is not to be timed
+        original = evaluate(*in_torch)
         yield [name, "torch", *original, 1]
         for form, free in (("ONNX, free batch", True), ("ONNX, batch of 1", False)):
             file = export(load(name), shape, folder / f"{name}-{free}.onnx", free=free)
@@ -71,9 +76,9 @@ def main() -> None:
     parser.add_argument("--zoo", type=Path, required=True, help="the folder with zoo.py")
     parser.add_argument("--models", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--samples", type=int, default=1000)
-    arguments = parser.parse_args()
+    arguments, more = parser.parse_known_args()  # the others go to `evaluate`
     with tempfile.TemporaryDirectory() as folder:
-        table = list(rows(arguments.zoo, arguments.models, arguments.samples, Path(folder)))
+        table = list(rows(arguments.zoo, arguments.models, arguments.samples, more, Path(folder)))
     print(tabulate(table, HEADER, "github", floatfmt=".2f"))
 
 
