@@ -37,7 +37,9 @@ def _parsed(path: Path) -> Proto:
         model = onnx.ModelProto.FromString(path.read_bytes())
     except (DecodeError, UnicodeDecodeError):
         model = onnx.ModelProto()
-    if not (model.graph.output and model.opset_import):
+    # Damaged text comes back as bytes.
+    is_legible = all(isinstance(node.op_type, str) for node in parts(model, onnx.NodeProto))
+    if not (model.graph.output and model.opset_import and is_legible):
         raise InputError("it is not an ONNX model, or it was cut short. Copy or export it again.")
     return model
 

@@ -1,6 +1,7 @@
 """Running a file as it is, in ONNX Runtime on the CPU."""
 
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it would report to its ma
 onnxruntime = import_extra("onnxruntime", "onnx")
 
 _MOST_SECONDS = 20
+_PREAMBLE = re.compile(r"^\w+: \[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ [^)]*\) ")
+"""Its messages start with a code, and often with a C++ signature."""
 _FATAL_ONLY = 4  # errors reach us as exceptions
 
 
@@ -128,4 +131,4 @@ def _why_not(model: Proto, error: Exception) -> str:
 
 
 def _reason(error: Exception) -> str:
-    return describe(error).partition("[ONNXRuntimeError] : ")[2][:400] or describe(error)[:400]
+    return _PREAMBLE.sub("", describe(error))[:400].rstrip(".")

@@ -28,9 +28,11 @@ def refused(words, path="net.onnx"):
         (b"", "not an ONNX model"),
         (b"<html>Sign in</html>", "not an ONNX model"),
         (WHOLE[:700], "cut short"),
+        (WHOLE.replace(b"MatMul", b"Mat\xfful"), "not an ONNX model"),
+        (graph(LINEAR, 99, w=matrix()).SerializeToString(), "Opset 99"),
         (POINTER, "git lfs pull"),
     ],
-    ids=["empty", "page", "truncated", "pointer"],
+    ids=["empty", "page", "truncated", "damaged", "too new", "pointer"],
 )
 def test_the_command_refuses_what_is_no_model(content, words, cli):
     write_known()
