@@ -44,6 +44,7 @@ def assert_same_model(model, original, batch, tolerance=1e-5):
     assert model.model_traits.offers == "gradients", model.model_traits.notes
     close = {"atol": tolerance, "rtol": tolerance, "check_dtype": False}
     torch.testing.assert_close(model(batch), original(batch), **close)
+    torch.testing.assert_close(model(batch.clone().requires_grad_()), original(batch), **close)
     torch.testing.assert_close(gradient(model, batch), gradient(original, batch), **close)
 
 

@@ -29,7 +29,7 @@ def refused(words, path="net.onnx"):
         (b"<html>Sign in</html>", "not an ONNX model"),
         (WHOLE[:700], "cut short"),
         (WHOLE.replace(b"MatMul", b"Mat\xfful"), "not an ONNX model"),
-        (graph(LINEAR, 99, w=matrix()).SerializeToString(), "Opset 99"),
+        (graph(LINEAR.replace("72", "4"), 99, w=matrix(4)).SerializeToString(), "Opset 99"),
         (POINTER, "git lfs pull"),
     ],
     ids=["empty", "page", "truncated", "damaged", "too new", "pointer"],
