@@ -14,6 +14,8 @@ from torch.nn.parameter import is_lazy
 from harness.core.adapter import ModelAdapter, Normalize
 from harness.core.errors import InputError, short_list
 from harness.subjects.checkpoint_files import Unread, read_checkpoint
+from harness.subjects.quantised import load_quantised
+from harness.training.cache import unpacked
 
 _USUAL_NESTS = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
 _WRAPPERS = ("module", "_orig_mod")
@@ -120,6 +122,9 @@ def load_weights(
 ) -> tuple[str, ...]:
     """Load `path`, or its part called `key`, into the model. Returns notes on what was chosen."""
     content = read_checkpoint(path)
+    if unpacked(model.state_dict()):
+        load_quantised(model, content, path, name, key)
+        return ()
     everything = sorted(
         _candidates(content, [*_holders(model)]), key=lambda candidate: candidate.rank
     )

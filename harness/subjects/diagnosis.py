@@ -57,7 +57,8 @@ def diagnose(
         nan_gradients=0,
         unbounded_survivors=0,
         flat_signals=[],
-        saturated=model.output == "logits" and _has_a_ceiling(scores),
+        # A stand-in's gradient passes through the end of an integer's range.
+        saturated=model.output == "logits" and not declared.stand_in and _has_a_ceiling(scores),
         coarse=declared.offers == "labels"
         or _takes_few_values(scores)
         or (declared.offers == "scores" and _moves_in_steps(task, scores[: len(images)])),

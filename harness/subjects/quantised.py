@@ -1,7 +1,9 @@
-"""Recognising a quantised torch model, and finding out whether it can have a float stand-in."""
+"""Quantised torch models: recognising one, loading its weights, and giving it a stand-in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,4 +67,17 @@ def give_stand_in(model: FrozenModel, images: Tensor, quantisation: Quantisation
         offers="scores" if obstacle else traits.offers,
         stand_in=not obstacle,
         notes=(*traits.notes, *notes),
+    )
+
+
+def load_quantised(model: nn.Module, content: Any, path: Path, name: str, key: str | None) -> None:
+    """Its state holds more than tensors, and only torch's own loading packs them again."""
+    state = content.get(key) if key and isinstance(content, Mapping) else content
+    for part in (model, *model.children()):
+        if isinstance(state, Mapping) and state.keys() == part.state_dict().keys():
+            part.load_state_dict(state)
+            return
+    raise InputError(
+        f"{path} does not fit {name}, which is quantised. Save the state_dict() of the same "
+        "quantised model alone, or name the entry that holds it with --weights-key."
     )

@@ -14,6 +14,7 @@ from torch.ao.quantization import quantize_fx
 
 import harness
 from harness.engine.packing import pack
+from harness.subjects.checkpoints import load_weights
 from harness.subjects.feeding import find_feeding
 from harness.subjects.quantised import quantisation_of
 from harness.subjects.wrapping import ModuleAdapter
@@ -115,6 +116,19 @@ def test_a_quantised_program_loads_from_its_file(cli, without_figures):
     outcome = cli("check --models int8.pt2 --dataset noise.npz")
 
     assert re.search(r"ok +gradients", outcome.out), outcome
+
+
+@pytest.mark.parametrize("quantise", [static, dynamic])
+def test_its_checkpoint_loads_into_the_same_quantised_architecture(quantise):
+    saved, other = quantise(network(1)), ModuleAdapter(INFO, quantise(network(2)))
+    torch.save(saved.state_dict(), "int8.pt")
+    torch.save(network().state_dict(), "float.pt")
+
+    load_weights(other, Path("int8.pt"), "it")
+
+    assert torch.equal(other(IMAGES), saved(IMAGES))
+    with pytest.raises(harness.InputError, match="which is quantised"):
+        load_weights(other, Path("float.pt"), "it")
 
 
 def test_without_a_stand_in_it_offers_scores_and_says_so():
