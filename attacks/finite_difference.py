@@ -1,5 +1,6 @@
 """Gradients estimated from queries (after Chen et al., 2017), for models that hide their own."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from harness import AttackTask, Ball, Traits
 from harness.attacks.apgd_l1 import vertex
+from harness.attacks.random_search import allowed_steps
 from harness.toolkit import (
     Best,
     SearchAttack,
@@ -21,9 +23,13 @@ _MOST_CELLS_A_SIDE = 32
 _NUDGE = 4 / 255  # large enough to survive rounding to 8 bits
 _TARGETS = 9
 
+Grid = tuple[int, int, int]
+
 
 @dataclass
 class _Estimates(Walk[float]):
+    grid: Grid
+
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         model, origin = self.task.model, self.current
         logits = model.logits(origin)
@@ -50,10 +56,8 @@ class _Estimates(Walk[float]):
         def leads(scores: Tensor) -> Tensor:
             return (scores.gather(1, targets).T - of_class(scores, to_beat)).float()
 
-        channels, height, width = self.clean.shape[1:]
-        grid = (channels, min(height, _MOST_CELLS_A_SIDE), min(width, _MOST_CELLS_A_SIDE))
-        before, slopes = leads(logits), []
-        for cell in range(grid[0] * grid[1] * grid[2]):
+        grid, before, slopes = self.grid, leads(logits), []
+        for cell in range(math.prod(grid)):
             marker = self.clean.new_zeros(1, *grid)
             marker.view(-1)[cell] = 1
             marker = self._enlarge(marker)
@@ -88,8 +92,19 @@ class FiniteDifference(SearchAttack):
         self.steps = steps
 
     def search(self, task: AttackTask, eps: float, best: Best) -> None:
-        rows = best.standing()
-        walk = _Estimates(
-            task, eps, self.steps, task.images[rows], task.goal[rows], best.images[rows]
-        )
+        if not (affordable := self._affordable(task)):
+            return
+        (steps, grid), rows = affordable, best.standing()
+        clean, goal = task.images[rows], task.goal[rows]
+        walk = _Estimates(task, eps, steps, clean, goal, best.images[rows], grid)
         best.pursue(walk, rows, stop_early=True)
+
+    def _affordable(self, task: AttackTask) -> tuple[int, Grid] | None:
+        """Under a cap on the queries it takes fewer steps, and then a coarser grid."""
+        channels, height, width = task.images.shape[1:]
+        for side in range(_MOST_CELLS_A_SIDE, 0, -1):
+            grid = (channels, min(height, side), min(width, side))
+            calls = 1 + math.prod(grid) + _TARGETS
+            if steps := allowed_steps(task, self.steps * calls) // calls:
+                return steps, grid
+        return None

@@ -15,7 +15,7 @@ Score = Callable[[Tensor, Tensor], Tensor]
 class Grid(Attack):
     """The mildest proposal that succeeds, or past the boundary the worst one."""
 
-    traits = Traits({"scores"}, (Enumerable,), may_stop_early=True, tries_all=True)
+    traits = Traits({"labels"}, (Enumerable,), may_stop_early=True, tries_all=True)
 
     def sweep(self, task: AttackTask[Enumerable], budgets: Sequence[float]) -> Iterator[Proposal]:
         def margin(images: Tensor, rows: Tensor) -> Tensor:

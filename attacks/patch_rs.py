@@ -18,6 +18,7 @@ from torch import Tensor
 from harness import AttackTask, Traits
 from harness.attacks.host_arrays import on_device_of
 from harness.attacks.patch_windows import Windows
+from harness.attacks.random_search import allowed_steps
 from harness.threats.patch import Patch
 from harness.toolkit import Best, SearchAttack, Walk, pick, require_counts
 
@@ -152,7 +153,9 @@ class PatchRS(SearchAttack):
     def search(self, task: AttackTask[Patch], eps: float, best: Best) -> None:
         windows = Windows.of(task.images, task.threat.side(task.images, eps))
         queries = self.queries or (_QUERIES_IF_MASKED if task.never_give_up else _QUERIES)
-        steps, gives_up = math.ceil(queries / task.model.draws), self.gives_up(task)
+        if not (steps := allowed_steps(task, math.ceil(queries / task.model.draws))):
+            return
+        gives_up = self.gives_up(task)
         places = max(int(_SCAN_SHARE * steps / _TRIES_AT_A_PLACE), 1)
         for rows in windows.groups(best.standing(), len(windows.lattice(places))):
             clean, goal = task.images[rows], task.goal[rows]

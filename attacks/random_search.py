@@ -10,13 +10,18 @@ from torch import Tensor
 
 from harness import AttackTask
 from harness.attacks.host_arrays import on_device_of
-from harness.toolkit import Best, SearchAttack, Walk, pick, require_counts
+from harness.toolkit import Best, SearchAttack, Walk, allowed_calls, pick, require_counts
 
 # The share of its gap that an image must have closed rises from the first value to the second.
 _PACE = (0.1, 0.9)
 _QUERIES_FOR_EVERY_IMAGE = 200
 _QUERIES = 2000
 _QUERIES_IF_MASKED = 5000
+
+
+def allowed_steps(task: AttackTask[Any], wanted: int) -> int:
+    """How many calls a walk may make, after those for the clean image and for its start."""
+    return max(allowed_calls(task, wanted + 2) - 2, 0)
 
 
 @dataclass
@@ -73,7 +78,9 @@ class QueryAttack(SearchAttack):
 
     def search(self, task: AttackTask[Any], eps: float, best: Best) -> None:
         queries = self.queries or (_QUERIES_IF_MASKED if task.never_give_up else _QUERIES)
-        steps, rows = math.ceil(queries / task.model.draws), best.standing()
+        steps, rows = allowed_steps(task, math.ceil(queries / task.model.draws)), best.standing()
+        if not steps:
+            return
         clean, random = task.images[rows], np.random.default_rng(task.seed)
         kind = self.kind(task)
         walk = kind(task, eps, steps, clean, task.goal[rows], clean, random, self.gives_up(task))

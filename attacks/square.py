@@ -146,7 +146,8 @@ class Square(QueryAttack):
         """Spend queries only on the images that PGD leaves. The result is that of both."""
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
-        if not self.after_pgd:
+        # Without gradients, PGD would only spend the queries.
+        if not (self.after_pgd and task.model.differentiable):
             yield from super().sweep(task, budgets)
             return
         best = Best(task, task.goal.margin(task.model.logits(task.images)))

@@ -4,7 +4,7 @@ from harness.core.adapter import Normalize, resize
 from harness.core.errors import describe
 from harness.core.extras import import_extra
 from harness.core.framing import frame
-from harness.core.losses import likeliest_rivals, log_odds, of_class, rivals
+from harness.core.losses import likeliest_rivals, log_odds, of_class, predicted, rivals
 from harness.core.tensors import movable, per_image, pick, unit_length
 from harness.toolkit.aiming import aimed_lead, aimed_odds, lead_gradient
 from harness.toolkit.frontier import Frontier
@@ -12,6 +12,7 @@ from harness.toolkit.search import (
     Best,
     SearchAttack,
     Walk,
+    allowed_calls,
     came_near,
     require_counts,
     side_by_side,
@@ -28,6 +29,7 @@ __all__ = [
     "Walk",
     "aimed_lead",
     "aimed_odds",
+    "allowed_calls",
     "came_near",
     "describe",
     "frame",
@@ -39,6 +41,7 @@ __all__ = [
     "of_class",
     "per_image",
     "pick",
+    "predicted",
     "require_counts",
     "resize",
     "rivals",

@@ -185,6 +185,16 @@ def side_by_side(task: AttackTask[Any], rows: Tensor, runs: int) -> Iterator[Ten
         yield group.expand(runs, -1)
 
 
+def allowed_calls(task: AttackTask[Any], wanted: int, budgets: int = 1) -> int:
+    """How many of the `wanted` calls of the model for one image fit in `task.most_queries`.
+
+    A call is one query for each draw. A search that serves several `budgets` has the share of each.
+    """
+    if task.most_queries is None:
+        return wanted
+    return min(wanted, budgets * task.most_queries // task.model.draws)
+
+
 def require_counts(**counts: object) -> None:
     """Refuse options that are not whole numbers above 0."""
     for name, value in counts.items():
