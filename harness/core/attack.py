@@ -96,6 +96,9 @@ class Attack:
         for eps in budgets:
             yield Proposal(self.perturb(task, eps))
 
+    def check_goal(self, is_targeted: bool) -> None:
+        """Raise `InputError` if it cannot serve such a run. It is asked before any work."""
+
     def passes_for(self, budgets: int, past_boundary: bool) -> float:
         """Roughly the forward passes for one image at this many budgets."""
         return self.passes * (1 if self.traits.minimises else budgets)

@@ -25,7 +25,8 @@ def is_full_disk(error: BaseException) -> bool:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known spelling, or else all of them."""
     choices = sorted(known)
-    nearest = get_close_matches(name.lower(), choices, n=1)
+    spellings = {choice.lower(): choice for choice in choices}
+    nearest = [spellings[each] for each in get_close_matches(name.lower(), spellings, n=1)]
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 

@@ -25,6 +25,7 @@ def choose_attacks(
     for text in named:
         if not any(map(made[text].fits, threats)):
             raise InputError(_refusal(made[text], threats))
+        made[text].attack.check_goal(settings.target is not None)
 
     fitting = {}
     for threat in threats:

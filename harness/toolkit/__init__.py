@@ -1,10 +1,11 @@
 """What the built-in attacks, threats and models are written with. Plugins may use all of it."""
 
 from harness.core.adapter import Normalize, resize
-from harness.core.errors import describe
+from harness.core.errors import describe, suggest
 from harness.core.extras import import_extra
 from harness.core.framing import frame
 from harness.core.losses import likeliest_rivals, log_odds, of_class, predicted, rivals
+from harness.core.options import typed_option
 from harness.core.tensors import movable, per_image, pick, unit_length
 from harness.toolkit.aiming import aimed_lead, aimed_odds, lead_gradient
 from harness.toolkit.frontier import Frontier
@@ -46,5 +47,7 @@ __all__ = [
     "resize",
     "rivals",
     "side_by_side",
+    "suggest",
+    "typed_option",
     "unit_length",
 ]
