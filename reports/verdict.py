@@ -8,6 +8,7 @@ from harness.analysis.results import Results, select
 from harness.analysis.statistics import paired
 from harness.config.settings import RANDOM_TARGET
 from harness.core.errors import short_list
+from harness.core.registry import without_options
 from harness.core.traits import WHITE_BOX, Kind
 from harness.records.completeness import gaps
 from harness.records.model_records import ModelRecords
@@ -165,7 +166,7 @@ def threat_model(view: View) -> str:
     knowledge = []
     for kinds, knows in _KNOWLEDGE.items():
         names = {
-            name.partition(":")[0]: None for model in view.models for name in model.of_kind(*kinds)
+            without_options(name): None for model in view.models for name in model.of_kind(*kinds)
         }
         knowledge += [f"{knows} ({', '.join(names)})"] if names else []
     goal = (

@@ -23,6 +23,11 @@ def canonical_name(name: str) -> str:
     return re.sub(r"[-_\s]", "", name).casefold()
 
 
+def without_options(name: str) -> str:
+    """`pgd` for `pgd:steps=5`, and `art:DeepFool` for `art:DeepFool,max_iter=5`."""
+    return re.sub(r"[:,][^:,=]*=.*", "", name)
+
+
 @dataclass
 class Entry:
     name: str

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from harness.core.errors import ModelError
+from harness.core.registry import without_options
 from harness.core.storage import file_digest
 from harness.engine.describe import attack_entry, model_entry
 from harness.engine.dispatch import Dispatcher, Pending
@@ -99,7 +100,7 @@ class _Runner:
                 if self._is_due(model, stage)
                 for item in self._items(model, stage)
             ]
-            title = " and ".join(dict.fromkeys(item.name.partition(":")[0] for item in items))
+            title = " and ".join(dict.fromkeys(without_options(item.name) for item in items))
             # Slice by slice, so that its images and its surrogate gradient serve every model.
             items.sort(key=lambda item: (item.plan.protocol.name, item.start))
             self._run_items(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.core.registry import canonical_name
+from harness.core.registry import canonical_name, without_options
 from harness.core.threat import Threat
 from harness.core.traits import Kind
 from harness.records.manifest import Diagnosis
@@ -59,7 +59,7 @@ def stages_of(preset: str, threat: Threat) -> list[Stage]:
 
 def stages_for(attacks: Sequence[str], threat: Threat) -> list[Stage]:
     """For attacks that the user named. Each sees all images."""
-    running = {canonical_name(name.partition(":")[0]) for name in attacks}
+    running = {canonical_name(without_options(name)) for name in attacks}
     own = (name for name in _GRADIENT_FREE_UNDER.get(threat.name, ()) if name in threat.attacks)
     others = tuple(name for name in (*_GRADIENT_FREE, *own) if canonical_name(name) not in running)
     added = [_TRANSFER, Stage(others, when=_GRADIENTS_ARE_MISSING), _by_labels(threat)]
