@@ -11,7 +11,7 @@ from harness.analysis.units import number
 from harness.core.traits import Kind
 from harness.records.schema import WORST_CASE
 from harness.reports.document import Figure
-from harness.reports.plotting import GREY, finish, legend, marker_of, panels, shorten
+from harness.reports.plotting import GREY, finish, legend, marker_of, panels, shorten, wrapped
 from harness.reports.view import View
 
 _MOST_CLASSES = 25
@@ -45,25 +45,26 @@ def curves(view: View) -> Iterator[Figure]:
         canvas, grid = panels(len(view.attacks), (2.9, 2.3))
         for axes, attack in zip(grid, view.attacks, strict=True):
             _draw(view, axes, attack, "--" if attack in transfer else "-")
-            axes.set_title(shorten(attack) + _cumulative_mark(view, attack))
+            axes.set_title(wrapped(attack) + _cumulative_mark(view, attack))
         legend(canvas, model_keys(view))
         caption = f"Accuracy on {view.name} under each attack.{view.cumulative_note}"
         yield finish(canvas, view.file("attacks"), caption, view.name)
 
 
 def radius_curves(view: View) -> Iterator[Figure]:
-    rows = view.rows("radii").drop_duplicates("model")
+    rows = view.rows("radii")
     if rows.empty:
         return
     canvas, (axes,) = panels(1, (5.6, 3.4))
     for model in view.models:
-        for attack in rows["attack"][rows["model"] == model.entry.model]:
-            radii = np.sort(model.at(attack, model.budgets[-1])["radius"].to_numpy()[model.aimed])
+        attacks = rows["attack"][rows["model"] == model.entry.model]
+        if each := [model.at(name, model.budgets[-1])["radius"].to_numpy() for name in attacks]:
+            radii = np.sort(np.fmin.reduce(each)[model.aimed])
             found = radii[np.isfinite(radii)]
             left = 1 - np.arange(len(found) + 1) / len(radii)
             axes.step([0, *found], left, where="post", color=view.colours[model.entry.model])
     _label(view, axes)
-    legend(canvas, [(name, {"color": view.colours[name]}) for name in rows["model"]])
+    legend(canvas, [(name, {"color": view.colours[name]}) for name in rows["model"].unique()])
     curve = "share of images short of the target" if view.is_targeted else "whole accuracy curve"
     axes.set_ylabel("Short of the target" if view.is_targeted else "Accuracy")
     caption = f"The {curve} on {view.name}, from each image's smallest perturbation."

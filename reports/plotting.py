@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -68,10 +69,11 @@ def panels(
 
 def legend(canvas: Canvas, entries: Sequence[tuple[str, dict[str, Any]]]) -> None:
     """A legend beside the panels, which takes none of their room."""
-    labels = [shorten(label, 34) for label, _ in entries]
+    labels = [wrapped(label, 34) for label, _ in entries]
+    lines = [line for label in labels for line in label.split("\n")]
     width, height = canvas.get_size_inches()
     canvas.set_size_inches(
-        width + 0.7 + 0.075 * max(map(len, labels)), max(height, 0.2 * len(labels) + 0.3)
+        width + 0.7 + 0.075 * max(map(len, lines)), max(height, 0.2 * len(lines) + 0.3)
     )
     handles = [Line2D([], [], **style) for _, style in entries]
     drawn = canvas.legend(handles, ["."] * len(labels), loc="outside right upper")
@@ -81,6 +83,16 @@ def legend(canvas: Canvas, entries: Sequence[tuple[str, dict[str, Any]]]) -> Non
 
 def shorten(text: str, most: int = 26) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) + 1 :]}"
+
+
+def wrapped(name: str, width: int = 26) -> str:
+    """On up to three lines, since long names may differ only in the part that `shorten` cuts."""
+    lines = [""]
+    for part in re.split(r"(?<=[:, /])|(?<=[a-z])(?=[A-Z])", name):
+        if lines[-1] and len(lines[-1] + part) > width and len(lines) < 3:
+            lines.append("")
+        lines[-1] += part
+    return "\n".join(shorten(line, width) for line in lines)
 
 
 def finish(canvas: Canvas, name: str, caption: str, dataset: str | None = None) -> Figure:
