@@ -37,8 +37,8 @@ for _name, _source, _summary in [
     ("corrupt", "corrupt:Corrupt", "No search: one seeded draw of a corruption for each image"),
     ("patch-pgd", "patch_pgd:PatchPGD", "Gradient ascent on a patch, with a search for its place"),
     ("patch-rs", "patch_rs:PatchRS", "Random search for a patch and its place, with no gradient"),
-    ("art:*", "from_art:load", "An evasion attack of ART, such as art:DeepFool"),
-    ("foolbox:*", "from_foolbox:load", "An attack of foolbox, such as foolbox:LinfPGD"),
+    ("art:*", "from_art:load", "An attack of ART, such as art:DeepFool. See `list art`"),
+    ("foolbox:*", "from_foolbox:load", "An attack such as foolbox:LinfPGD. See `list foolbox`"),
     ("autoattack", "from_autoattack:AutoAttack", "The reference AutoAttack, from pyautoattack"),
 ]:
     ATTACKS.register(_name, f"harness.attacks.{_source}", summary=_summary)
