@@ -1,15 +1,17 @@
 """The one place that touches the Adversarial Robustness Toolbox."""
 
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness import AttackTask
 from harness.attacks.loss_choice import Loss, logits_and_gradient
@@ -22,8 +24,11 @@ with mock.patch("logging.config.dictConfig"), warnings.catch_warnings():
     # meanwhile. The file is then there, so the import below succeeds.
     with suppress(NameError):
         import_module("art")
-    from art.attacks.evasion import FastGradientMethod
+    from art.attacks import evasion
+    from art.estimators.classification import PyTorchClassifier
     from art.estimators.estimator import BaseEstimator, LossGradientsMixin
+
+__all__ = ["classifier_of", "evasion", "fgsm_step", "mended_attacks"]
 
 
 class _Perturbed(LossGradientsMixin, BaseEstimator):
@@ -54,8 +59,37 @@ class _Perturbed(LossGradientsMixin, BaseEstimator):
 def fgsm_step(task: AttackTask, loss: Loss = "cross-entropy") -> Tensor:
     """ART's FGSM perturbation for ε = 1, in pixel units. Any other budget is a multiple of it."""
     norm = np.inf if task.threat.norm == "linf" else 2
-    attack = FastGradientMethod(
+    attack = evasion.FastGradientMethod(
         _Perturbed(task, loss), norm=norm, eps=1.0, eps_step=1.0, batch_size=len(task.images)
     )
     step = attack.generate(np.zeros(task.images.shape, np.float32), task.labels.cpu().numpy())
     return task.threat.to_pixels(torch.from_numpy(step).to(task.images.device))
+
+
+class _Classifier(PyTorchClassifier):
+    def predict(self, x: Any, *_: Any, **__: Any) -> Any:
+        """ART's own builds a DataLoader, which takes longer than a small model's pass."""
+        with torch.no_grad():
+            return self.model(torch.from_numpy(np.array(x, np.float32))).numpy()
+
+
+def classifier_of(model: nn.Module, shape: tuple[int, ...], classes: int) -> Any:
+    """ART's own arrays stay on the host. The model takes them to its device."""
+    # Summed, since ART adds a constant to a gradient's length, and a mean would shrink that.
+    loss = nn.CrossEntropyLoss(reduction="sum")
+    return _Classifier(model, loss, shape, classes, clip_values=(0, 1), device_type="cpu")
+
+
+@contextmanager
+def mended_attacks() -> Iterator[None]:
+    """GeoDA would save its DCT basis in the working directory, and trust any that it finds there.
+
+    It also calls `np.mat`, which NumPy 2 has dropped. Brendel and Bethge's always draws a bar.
+    """
+    no_files = SimpleNamespace(path=SimpleNamespace(exists=lambda _: False))
+    numpy = SimpleNamespace(**vars(np) | {"save": lambda *_: None, "mat": np.asmatrix})
+    with (
+        mock.patch.multiple(evasion.geometric_decision_based_attack, os=no_files, np=numpy),
+        mock.patch("tqdm.auto.trange", lambda *bounds, **_: range(*bounds)),
+    ):
+        yield

@@ -2,6 +2,7 @@
 
 import platform
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -22,6 +23,8 @@ _PACKAGES = (
     "numpy",
     "pandas",
 )
+_EXTRAS = ("foolbox", "pyautoattack")
+"""These are imported only for an attack of theirs, which is built before a run is described."""
 _PRECISION_SCOPES = (
     ("generic", "all"),
     *product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn")),
@@ -55,7 +58,8 @@ def describe_device(device: torch.device) -> str:
 
 def versions() -> dict[str, str]:
     own = {"advharness": __version__, "python": platform.python_version()}
-    return own | {package: version(package) for package in _PACKAGES}
+    used = [package for package in _EXTRAS if sys.modules.get(package)]
+    return own | {package: version(package) for package in (*_PACKAGES, *used)}
 
 
 def seed_everything(seed: int) -> None:
