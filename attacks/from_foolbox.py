@@ -1,5 +1,6 @@
 """`foolbox:CLASS`: an attack of foolbox (Rauber et al., 2020)."""
 
+import warnings
 from functools import partial
 from typing import Any, cast
 
@@ -40,7 +41,8 @@ class FoolboxAttack(LibraryAttack):
             import_extra("numba", "foolbox")
         checked = checked_options(self.name, self._class, options, _RESERVED)
         self.options = {**self.method.defaults, **checked}
-        self._build(self.method.threats[0])  # so that foolbox refuses a value before any work
+        with warnings.catch_warnings(action="ignore"):
+            self._build(self.method.threats[0])  # so that foolbox refuses a value before any work
 
     @property
     def _class(self) -> Any:
