@@ -25,7 +25,8 @@ _METHODS = {
     "DeepFool": Method("gradients", _L2, "smallest", 500, "never"),
     "NewtonFool": Method("gradients", _L2, "smallest", 1000, "never"),
     "CarliniL2Method": Method("gradients", _L2, "smallest", 2500),
-    "CarliniLInfMethod": Method("gradients", _LINF, "smallest", 5000, batched=False),
+    # With its default options it fails even on a linear model.
+    "CarliniLInfMethod": Method("gradients", _LINF, "smallest", 5000, strong=False, batched=False),
     "CarliniL0Method": Method("gradients", _L0, "smallest", 25_000, batched=False),
     "ElasticNet": Method("gradients", _L1, "smallest", 15_000),
     # Under ℓ0 a pixel costs the same however far it moves. The paper's θ is 1 too.
