@@ -84,9 +84,7 @@ def _alone_broke_some(model: ModelRecords, attacks: list[str]) -> bool:
     return bool(model.broken_only_by(attacks).mean(1).max() > TELLING_SHARE)
 
 
-_TRANSFER = Stage(
-    ("pgd-transfer",), when=_settled(lambda seen: seen.is_black_box)
-)
+_TRANSFER = Stage(("pgd-transfer",), when=_settled(lambda seen: seen.is_black_box))
 _MISSED = "PGD and APGD missed images of {model} that other attacks broke"
 _GRADIENTS_ARE_MISSING = Condition(
     lambda model: model.lacked_gradients,
