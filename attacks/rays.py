@@ -26,6 +26,7 @@ _FINEST = 1e-5
 _LEAST_GAIN = 0.005
 """A descent ends when a round over all of its blocks gains less than this."""
 _SIDE_IN_LATER_ROUNDS = 2
+_AT_A_CORNER = 0.99
 
 Block = tuple[int, slice, slice]
 
@@ -51,11 +52,15 @@ class _Ray(Descent):
         ray = partial(self._at, self.end)
         yield from self._note(*(yield from self.bisect(ray, self.miss, self.radius, precision)))
         here, up, down = (self._at(e, self.miss) for e in (self.end, oracle.highest, oracle.lowest))
-        lean, probes, turns = 2 * here - up - down, np.repeat(here[None], len(blocks), 0), []
-        for probe, block in zip(probes, blocks, strict=True):
-            there, bound = (up, oracle.highest) if lean[block].sum() < 0 else (down, oracle.lowest)
-            probe[block] = there[block]
-            turns.append((block, bound))
+        lean, turns = 2 * here - up - down, []
+        is_between = abs(lean) < _AT_A_CORNER * (up - down)
+        for block in blocks:
+            # A value at a corner can only turn to the other. One between them may gain either way.
+            ways = (True, False) if is_between[block].all() else (lean[block].sum() < 0,)
+            turns += [(block, oracle.highest if rises else oracle.lowest) for rises in ways]
+        probes = np.repeat(here[None], len(turns), 0)
+        for probe, (block, bound) in zip(probes, turns, strict=True):
+            probe[block] = (up if bound is oracle.highest else down)[block]
         good = [turns[at] for at in np.flatnonzero((yield from self.hits(probes)))]
         while good:  # turns that help alone need not help together
             end = self.end.copy()
