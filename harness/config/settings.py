@@ -160,7 +160,7 @@ class Settings:
         None, _whole(2), "N", "passes averaged on a model with random outputs (default: 16)"
     )
     max_queries: int | None = _option(
-        None, _whole(1), "N", "send at most N images in all to each model that has no gradients"
+        None, _whole(1), "N", "send each black box at most N images for each data set"
     )
     samples: int | None = _option(None, _whole(1), "N", "a seeded random N test images")
     surrogate: str | None = _option(
