@@ -92,6 +92,20 @@ def test_a_format_3_run_gives_every_value_that_it_gave(cli):
     assert cli("verify run --plugin", FORMATS / "known.py").status == 0
 
 
+def test_a_format_4_run_gives_every_value_that_it_gave(cli):
+    run = shutil.copytree(FORMATS / "run-4", Path("run"))
+    stored = results_json(run)
+    assert cli("report run").status == 0
+    fresh = results_json(run)
+    assert [model["offers"] for model in fresh["models"]] == ["gradients", "labels"]
+    assert "few-queries" in {row["code"] for row in fresh["findings"]}
+    for table in ("clean", "robustness", "detection", "classes", "cost"):
+        for old, new in zip(stored[table], fresh[table], strict=True):
+            assert old.pop("signals", {}) == pytest.approx(new.get("signals", {}))
+            assert old == pytest.approx({key: new[key] for key in old})
+    assert cli("gate run --baseline run").status == 0
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
