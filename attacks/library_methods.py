@@ -57,6 +57,9 @@ class Library:
         see = f"`list {self.prefix}` shows those that work."
         if name in self.refused:
             raise InputError(f"Cannot run {self.prefix}:{name}: it {self.refused[name]}. {see}")
+        if ":" in name:
+            meant = f"{self.prefix}:{name.replace(':', ',', 1)}"
+            raise InputError(f"Options of a library's attack follow a comma. Write {meant}.")
         if name not in self.methods:
             raise InputError(
                 f"Unknown attack '{self.prefix}:{name}'. {suggest(name, self.methods)} {see}"

@@ -1,6 +1,7 @@
 """The user's options for another library's attack, checked against its class."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ NO_TEXT = "it takes an object, which an option cannot give"
 BY_BUDGET = "it comes from --eps or --threats"
 BY_THREAT = "it comes from --norm or --threats"
 SILENT = "a library's attack runs silently, and writes no files"
+_EFFORT = re.compile(r"(^steps|search_steps|max_iter|iterations|queries)$")
 
 
 def checked_options(
@@ -32,6 +34,11 @@ def checked_options(
             raise InputError(
                 f"The option {key} of '{name}' cannot be '{value}'. Give {wanted}."
             ) from None
+        if _EFFORT.search(key) and isinstance(typed, int) and typed < 1:
+            raise InputError(
+                f"The option {key} of '{name}' cannot be {value}, which would leave the images "
+                "as they are. Give a whole number above 0."
+            )
         # ART refuses 1 in place of 1.0.
         is_float = type(typed) is int and type(parameters[key].default) is float
         options[key] = float(typed) if is_float else typed

@@ -147,7 +147,7 @@ def _access(view: View) -> Iterator[str]:
             costs = select(view.results.cost, model=entry.model, dataset=entry.dataset)
             yield (
                 f"The attacker saw only the {entry.diagnosis.offers} of {entry.model}, whose "
-                f"results took {costs['forward'].sum():,} queries."
+                f"stored results took {costs['forward'].sum():,} queries."
             )
     if len({model.entry.diagnosis.offers for model in view.models}) > 1:
         yield "A model that shows less may look more robust than it is."

@@ -174,8 +174,7 @@ class Registry:
 
     def choose(self, text: str) -> Choice:
         if (found := self._find(text)) is None:
-            known = [entry.name for entry in self.entries.values()]
-            raise InputError(f"Unknown {self.kind} '{text}'. {suggest(text, known)}")
+            raise InputError(f"Unknown {self.kind} '{text}'. {self._advice(text)}")
         entry, options, matched = found
         if entry.rivals:
             raise InputError(self._clash(entry, entry.rivals[0]))
@@ -198,6 +197,14 @@ class Registry:
             if entry.is_file_format and text.casefold().endswith(entry.name[1:].casefold()):
                 return entry, "", text
         return None
+
+    def _advice(self, unknown: str) -> str:
+        name, comma, options = unknown.partition(",")
+        if comma and canonical_name(name) in self.entries:
+            return f"Its options follow a colon: {name}:{options}."
+        if canonical_name(f"{unknown}:*") in self.entries:
+            return f"Say which, as in {unknown}:NAME."
+        return suggest(unknown, [entry.name for entry in self.entries.values()])
 
     def _clash(self, entry: Entry, module: str) -> str:
         return (

@@ -6,6 +6,9 @@ from torch import Tensor
 
 from harness.core.errors import ModelError
 
+PROBE_QUERIES = 400
+"""The most that loading, probing and replay take, for each draw."""
+
 
 @dataclass
 class Tally:

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from harness.core.errors import InputError
+from harness.core.tally import PROBE_QUERIES
 from harness.planning.model_plan import ModelPlan
 from harness.records.saved_images import FILE_FORMATS
 from harness.toolkit import Enumerable
 
-PROBE_QUERIES = 400
-"""The most that loading, probing and replay take, for each draw."""
 _FEWEST = 10
 
 

@@ -13,7 +13,7 @@ from harness.core.frozen_model import FrozenModel
 from harness.core.info import ModelTraits
 from harness.core.repeatability import DRAWS
 from harness.core.storage import digest
-from harness.core.tally import QueryCap, Tally
+from harness.core.tally import PROBE_QUERIES, QueryCap, Tally
 from harness.core.threat import Threat
 from harness.data.class_mapping import ClassMap, map_classes
 from harness.data.splits import Dataset, Indices, Split, hold_out, shuffled
@@ -53,8 +53,7 @@ class Subject:
         built, adapter = self.built, self.built.adapter
         self._views: dict[int, Split] = {}
         self.weights = Weights(built, self.device, fresh=self.settings.fresh)
-        most = self.settings.max_queries
-        cap = QueryCap(most) if most and self.is_black_box else None
+        cap = self._query_cap()
         feeding = find_feeding(self.name, adapter, self.probe()[0], self.settings.batch_size, cap)
         self.model, self.probing = feeding.model, feeding.model.tally
         wants_fitting = bool(self.settings.detectors) or not self.model.is_fitted
@@ -76,6 +75,16 @@ class Subject:
                 "training split. Add one (x_train and y_train, or a train/ folder), or pass "
                 + ("only --detectors squeezing." if self.model.is_fitted else "--no-detection.")
             )
+
+    def _query_cap(self) -> QueryCap | None:
+        if not ((most := self.settings.max_queries) and self.is_black_box):
+            return None
+        if most < PROBE_QUERIES:
+            raise InputError(
+                f"--max-queries {most} is too few for {self.name}: the probe alone may take "
+                f"{PROBE_QUERIES}, and a strong attack takes thousands for each image. Raise it."
+            )
+        return QueryCap(most)
 
     @property
     def name(self) -> str:

@@ -182,7 +182,9 @@ def test_beside_a_white_box_it_gets_other_attacks_and_the_verdict_says_what_was_
     assert counts(results, model="shut") == counts(results, model="open") == KNOWN_COUNTS
     assert results.cost.query("model == 'shut'")["forward"].sum() == service.queries
     verdict = Path("r/report.md").read_text().partition("## Findings")[0]
-    assert f"only the labels of shut, whose results took {service.queries:,} queries" in verdict
+    assert (
+        f"only the labels of shut, whose stored results took {service.queries:,} queries" in verdict
+    )
 
 
 @pytest.mark.parametrize("answer", [labels_of, probability])
@@ -207,6 +209,27 @@ def test_a_cap_that_is_too_low_is_refused_before_the_attacks():
     with pytest.raises(InputError, match="this run needs at least"):
         measure({"f": service}, KNOWN_DATA, preset="standard", max_queries=500)
     assert service.queries < 400
+
+
+def test_a_cap_that_the_probe_would_use_up_is_refused_before_any_query():
+    service = Service(labels_of)
+    with pytest.raises(InputError, match="the probe alone may take 400"):
+        measure({"f": service}, KNOWN_DATA, max_queries=100)
+    assert service.queries == 0
+
+
+def test_a_percentage_that_is_read_as_a_logit_is_reported():
+    models = {"percent": lambda x: 100 * probability(x), "share": probability}
+    findings = measure(models, KNOWN_DATA, attacks="none").findings
+    assert findings.query("code == 'one-answer'")["model"].tolist() == ["percent"]
+
+
+def test_a_failed_search_is_not_reported_as_one_that_was_left_out():
+    service = Service(labels_of)
+    service.lasts = 600
+    results = measure({"f": service}, KNOWN_DATA, preset="standard", eps=0.05)
+    assert "failed" in codes(results)
+    assert "upper-bound" not in codes(results)
 
 
 def test_when_a_service_fails_its_finished_work_is_kept(without_figures):

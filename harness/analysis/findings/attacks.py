@@ -118,7 +118,7 @@ def queries_break_more(case: Case) -> Iterator[str]:
 def upper_bound(case: Case) -> Iterator[str]:
     model, is_black_box = case.model, case.model.entry.diagnosis.is_black_box
     searching = Kind.QUERY if is_black_box else Kind.ITERATIVE
-    if model.attacks and not (model.of_kind(searching) or model.tried_all):
+    if model.has_worst_case and not (model.of_kind(searching) or model.tried_all):
         missing = (
             "attack that searches by queries" if is_black_box else "iterative white-box attack"
         )

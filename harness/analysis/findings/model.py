@@ -13,6 +13,7 @@ from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import Array, signal_column
 
 _FEWEST_IMAGES_OF_A_MOVED_CLASS = 3
+_FEWEST_IMAGES_OF_OTHER_CLASSES = 2
 
 
 def nan_gradients(case: Case) -> Iterator[str]:
@@ -73,6 +74,18 @@ def _every_pass(model: ModelRecords) -> Iterator[tuple[str, Records]]:
 
 def near_chance(case: Case) -> Iterator[str]:
     yield from guessing(is_correct(case.model.clean), len(case.model.entry.class_names))
+
+
+def one_answer(case: Case) -> Iterator[str]:
+    """Where one class is the commonest by far, such a model is not near chance."""
+    clean = case.model.clean
+    answers, others = clean["prediction"].unique(), int((~is_correct(clean)).sum())
+    if len(answers) == 1 and answers[0] >= 0 and others >= _FEWEST_IMAGES_OF_OTHER_CLASSES:
+        name = case.model.entry.class_names[answers[0]]
+        yield (
+            f"It answers '{name}' for all {len(clean):,} clean images, though {others:,} are of "
+            "another class, so its robustness means little."
+        )
 
 
 def guessing(correct: Array, classes: int) -> Iterator[str]:

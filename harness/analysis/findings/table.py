@@ -150,6 +150,15 @@ _RULES = [
         of_clean=True,
     ),
     Rule(
+        "one-answer",
+        "warning",
+        "Check its normalisation. A single score is read as a probability if it lies in [0, 1], "
+        "and else as a logit, which means the second class when it is above 0.",
+        of_run=model.one_answer,
+        once=True,
+        of_clean=True,
+    ),
+    Rule(
         "class-order",
         "warning",
         "The model may number its classes otherwise. Give its adapter class_names, or number "
