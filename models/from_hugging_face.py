@@ -1,7 +1,8 @@
 """`hf:ID`: a model of Hugging Face transformers, from the hub or from a folder."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,8 @@ def load(
                 f"{title} has no trained weights for {sorted(missing)[0]}, so it would answer "
                 "at random. Choose a model that was trained for image classification."
             )
-        names, notes = _names(network.config), ()
+        names = _names(network.config)
+        notes = _unused_weights(title, network, loading["unexpected_keys"]) if tuning.folder else ()
     channels = getattr(network.config, "num_channels", 3)
     if tuning.folder and not _has_processor(tuning.folder, network.config):
         side = getattr(network.config, "image_size", None)
@@ -57,6 +59,23 @@ def load(
     if tuning.tensors_for:
         steps = assumed(steps, tuning.side, fit.channels)
     return Pretrained(dataset, network, steps, names, notes, patch_size)
+
+
+def _unused_weights(title: str, network: Any, keys: Collection[str]) -> tuple[str, ...]:
+    """transformers drops them. Further blocks of a kind that the network has are no side part."""
+
+    def stack(key: str) -> str:
+        return re.sub(r"\.\d+\..*", ".", key)
+
+    stacks = {stack(key) for key in network.state_dict()}
+    if further := sorted(key for key in keys if stack(key) in stacks):
+        raise InputError(
+            f"{title} has weights for more layers than its config.json gives, such as "
+            f"{further[0]}. Save both again with save_pretrained."
+        )
+    return (
+        (f"has weights that its architecture does not use, such as {min(keys)}.",) if keys else ()
+    )
 
 
 def _refuse_code(transformers: Any, folder: Path) -> None:

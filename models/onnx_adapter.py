@@ -19,6 +19,7 @@ from harness.models.onnx_outputs import (
     find_outputs,
     listed_classes,
     one_hot,
+    ranked_scores,
     remove_zipmaps,
 )
 from harness.models.onnx_runtime import Runtime
@@ -52,7 +53,7 @@ class OnnxModel(ModelAdapter):
             self.framing = Framing(size, size[0]) if is_square else Framing(size, size, fit="cover")
         self.conversion: Conversion | None = None
         rows = trial_rows(self.layout, dataset)
-        self.outputs = self._find_outputs(rows)
+        self.outputs = self._find_outputs(rows, ranked_scores(model.graph))
         if listed and not self._labels_follow_scores(rows):
             self.outputs = replace(self.outputs, scores=())
         traits = (
@@ -80,9 +81,9 @@ class OnnxModel(ModelAdapter):
         answers = map(torch.from_numpy, self.runtime(rows, self.outputs.scores))
         return [x.to(rows.device, torch.promote_types(x.dtype, torch.float32)) for x in answers]
 
-    def _find_outputs(self, rows: Tensor) -> Outputs:
+    def _find_outputs(self, rows: Tensor, ranked: set[str]) -> Outputs:
         try:
-            found = find_outputs(self.runtime.try_out(rows[:1]), self.layout.batch or 1)
+            found = find_outputs(self.runtime.try_out(rows[:1]), self.layout.batch or 1, ranked)
         except ModelError as error:
             size = spelled(self.layout.size_for(self.dataset.shape))
             fix = "Export it again." if all(self.layout.size) else "Give its --image-size."
@@ -90,7 +91,7 @@ class OnnxModel(ModelAdapter):
         if self.layout.batch:
             return found
         try:
-            return find_outputs(self.runtime.try_out(rows[:3]), 3)
+            return find_outputs(self.runtime.try_out(rows[:3]), 3, ranked)
         except (ModelError, InputError):  # it declares a free batch, but reshapes to one image
             self.layout = self.runtime.layout = replace(self.layout, batch=1)
             return found

@@ -1,6 +1,6 @@
 """Which outputs of a file are class scores or labels, as one pass shows them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from harness import InputError
 from harness.models.onnx_graph import Proto, attributes, spelled
 
 _MOST_CLASSES = 100_000
+_KEEP_ORDER = ("Identity", "Cast", "Softmax", "LogSoftmax", "Sigmoid", "Exp")
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,29 @@ def listed_classes(graph: Proto) -> list[str] | None:
     return None
 
 
-def find_outputs(answers: Mapping[str, Any], count: int) -> Outputs:
+def ranked_scores(graph: Proto) -> set[str]:
+    """The outputs that hold the top scores, best first, and so not one for each class."""
+    ranked: set[str] = set()
+    for node in graph.node:
+        if node.op_type == "TopK" or (node.op_type in _KEEP_ORDER and ranked & {*node.input}):
+            ranked.update(node.output[:1])
+    return ranked & {value.name for value in graph.output}
+
+
+def find_outputs(answers: Mapping[str, Any], count: int, ranked: Collection[str]) -> Outputs:
     """From the answers for `count` images."""
     scores, labels = [], []
     for name, answer in answers.items():
-        if (columns := _columns(answer, count)) is None:
+        if name in ranked or (columns := _columns(answer, count)) is None:
             continue
         if answer.dtype.kind == "f" or (answer.dtype in (np.int8, np.uint8) and columns > 1):
             scores.append(name)
         elif columns == 1:
             labels.append(name)
+    if ranked and not (scores or labels):
+        raise InputError(
+            "it returns its top scores in sorted order. Export it without the TopK at its end."
+        )
     if not (scores or labels):
         shapes = (spelled(getattr(each, "shape", [None])) for each in list(answers.values())[:5])
         raise InputError(

@@ -22,7 +22,7 @@ Processor = Callable[[Image.Image], Tensor]
 # Wide and tall, with margins that are odd and even, so that a crop one pixel off shows.
 _TRIAL_SIZES = ((301, 457), (431, 290), (256, 333), (375, 500))
 _MEAN_ERROR = 1 / 255
-ASSUMED = "assumed"
+ASSUMED, OWN = "assumed", "the model's own"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Preprocessing:
     mean: Sequence[float]
     std: Sequence[float]
     order: Sequence[int]
-    origins: Mapping[str, str] = field(default_factory=lambda: _origins("the model's own"))
+    origins: Mapping[str, str] = field(default_factory=lambda: _origins(OWN))
     """Where the "size", the "mean" and the "std" came from."""
 
     def given(self, part: str) -> "Preprocessing":

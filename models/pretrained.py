@@ -11,11 +11,14 @@ from harness import DatasetInfo, InputError, ModelAdapter, ModelTraits
 from harness.models.fine_tuned import Tuning
 from harness.models.preprocessing import (
     ASSUMED,
+    OWN,
     Preprocessing,
     framing_in_words,
     normalisation_in_words,
 )
 from harness.toolkit import Normalize, describe
+
+_STD_OF_UNSCALED_PIXELS = 0.01
 
 
 class Pretrained(ModelAdapter):
@@ -58,6 +61,11 @@ class Pretrained(ModelAdapter):
             notes.append(
                 f"is {normalisation_in_words(mean, std)}. That is a guess, since weights do not "
                 f"record their preprocessing. If it was trained otherwise, pass {flags}."
+            )
+        if origins["std"] == OWN and max(std) < _STD_OF_UNSCALED_PIXELS:
+            notes.append(
+                "is fed pixels on the scale of 0 to 255, as its processor says. If that has "
+                "do_rescale=False because it was given images in [0, 1], pass --mean and --std."
             )
         if origins["size"] == ASSUMED:
             notes.append(
@@ -127,8 +135,10 @@ def hub_loader(hub: str) -> Callable[[Loader], Callable[..., Pretrained]]:
 def _fix(identifier: str, tuning: Tuning) -> str:
     if tuning.folder:
         return (
-            "The folder must hold what save_pretrained or save_for_hf wrote. If the head was "
-            "replaced by hand, give its weights file as --weights too."
+            "Name the folder alone, with no hf: or timm:, to have its library found. "
+            "If a file is missing or cut short, copy the folder again. If its config.json and its "
+            "weights differ, save both again, or for a head that was replaced by hand give the "
+            "weights file as --weights too."
         )
     if identifier.startswith((".", "/", "~")) or os.path.isdir(identifier):  # noqa: PTH112
         return f"If it is a folder, {identifier}/config.json is missing."

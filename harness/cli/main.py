@@ -68,6 +68,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         parsed = _parse(arguments)
         return int(parsed.run(parsed))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 141
     except KeyboardInterrupt:
         message, status = (
             f"Interrupted. {_RESUME}",

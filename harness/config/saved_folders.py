@@ -26,9 +26,20 @@ def hub_folder(text: str) -> Path | None:
 
 def with_hub(text: str) -> str:
     """A bare folder as `hf:DIR` or `timm:DIR`, and any other model as it is."""
-    if MODELS.knows(text) or not is_saved(text):
+    if MODELS.knows(text):
         return text
-    file = Path(text, "config.json").expanduser()
+    if is_saved(text):
+        return f"{_hub_of(Path(text).expanduser())}:{text}"
+    if os.path.isdir(text):  # noqa: PTH112
+        raise InputError(
+            f"The folder {text} has no config.json. Give one that save_pretrained or save_for_hf "
+            "wrote, or name the architecture and give --weights."
+        )
+    return text
+
+
+def _hub_of(folder: Path) -> str:
+    file = folder / "config.json"
     try:
         config = dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
@@ -38,7 +49,7 @@ def with_hub(text: str) -> str:
             f"{file} is neither transformers' nor timm's. Give a folder that save_pretrained or "
             "save_for_hf wrote, or register the model with --plugin."
         )
-    return f"{'hf' if 'model_type' in config else 'timm'}:{text}"
+    return "hf" if "model_type" in config else "timm"
 
 
 def folder_digest(folder: Path) -> str:

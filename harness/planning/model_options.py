@@ -72,6 +72,13 @@ def with_preparations(
                 f"{option} is for model files and fine-tuned checkpoints, and this run has none. "
                 f"For another model, write {option} {models[0].name}={bare[0]}."
             )
+        named = {canonical_name(text.rpartition("=")[0]) for text in texts}
+        folders = (s.name for s in everyone if s.folder and s.name not in takers)
+        if bare and (unclear := [n for n in folders if canonical_name(n) not in named]):
+            raise InputError(
+                f"{option} {bare[0]} does not say whether it is for the folder {unclear[0]} too. "
+                f"Name each model that it is for, as in {option} {takers[0]}={bare[0]}."
+            )
     if (settings.image_size or 0) > MAX_IMAGE_SIDE and any(s.file or s.hub for s in everyone):
         raise InputError(
             f"--image-size {settings.image_size} is over the limit of {MAX_IMAGE_SIDE:,}. Give the "

@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
+from textwrap import shorten
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,6 +42,8 @@ def read_checkpoint(path: Path) -> Any:
     """The file's tensors and plain values, with an `Unread` in place of every other object."""
     if not path.is_file():
         raise InputError(f"The checkpoint {path} is not a file. Check the path.")
+    if path.suffix.casefold() in (".onnx", ".pt2"):
+        raise InputError(f"{path} is a whole model, not a checkpoint. Give it to --models.")
     if is_torchscript(path):
         raise InputError(
             f"{path} is TorchScript, which runs code as it loads. If you trust it, save its "
@@ -52,8 +55,8 @@ def read_checkpoint(path: Path) -> Any:
         return safetensors.torch.load(path.read_bytes()) if is_safetensors else _load_pickled(path)
     except Exception as error:
         raise InputError(
-            f"Cannot read the checkpoint {path} ({describe(error)[:200]}). Copy it again, or save "
-            "it with torch.save(model.state_dict(), FILE)."
+            f"Cannot read the checkpoint {path} ({shorten(describe(error), 200)}). Copy it again, "
+            "or save it with torch.save(model.state_dict(), FILE)."
         ) from error
 
 

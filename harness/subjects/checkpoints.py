@@ -271,7 +271,10 @@ def _fix(chosen: _Candidate, faults: dict[str, list[str]], name: str) -> str:
     extra = faults.get("Extra keys", [])
     if len(faults) == 1 and extra and not any(key.startswith(chosen.prefix) for key in extra):
         return f"If the model needs none of them, pass --weights-key {name}={chosen.name}."
-    return "Use the checkpoint of this architecture."
+    if any(key.endswith("zero_point") for key in extra):
+        return "It is quantised: build and load that model in a --plugin, or export it to ONNX."
+    options = f" If it was built with arguments, write {name},key=value." * name.startswith("timm:")
+    return f"Use the checkpoint of this architecture, or build your own in a --plugin.{options}"
 
 
 def _nothing_found(path: Path, content: Any, key: str | None, complete: list[_Candidate]) -> str:

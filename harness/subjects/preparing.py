@@ -22,6 +22,10 @@ class Preparation:
     def normalises(self) -> bool:
         return bool(self.mean or self.std)
 
+    def contradicts(self, adapter: ModelAdapter) -> bool:
+        """Whether the model fixes another size."""
+        return bool(self.side and adapter.framing and adapter.framing.size != (self.side,) * 2)
+
     def scaled(self, info: DatasetInfo) -> DatasetInfo:
         """The data as a model file gets it. Image files have that size already."""
         return replace(info, shape=(info.shape[0], self.side, self.side)) if self.side else info
@@ -34,7 +38,7 @@ def prepared(
         _require_counts(name, asked, len(adapter.order), "it takes")
         adapter.normalise_with(asked.mean, asked.std)
         return adapter
-    shape = asked.scaled(info).shape if is_file else info.shape
+    shape = asked.scaled(info).shape if is_file and not asked.contradicts(adapter) else info.shape
     if shape == info.shape and not asked.normalises:
         return adapter
     if {len(values) for values in (asked.mean, asked.std) if values} - {1, 3} or shape[0] != 1:
@@ -76,7 +80,10 @@ def state_preprocessing(
         "is given images in [0, 1], since a file does not say how it wants them. If it was trained "
         "on normalised images and does not normalise them itself, pass --mean and --std."
     )
-    return (note,) if is_file and not asked.normalises else ()
+    notes = (note,) if is_file and not asked.normalises else ()
+    if is_file and asked.contradicts(adapter):
+        notes += ("has a fixed size of its own, so --image-size does not apply to it.",)
+    return notes
 
 
 def _require_counts(name: str, asked: Preparation, channels: int, whose: str) -> None:

@@ -278,6 +278,28 @@ def edit_config(**entries):
     file.write_text(json.dumps(json.loads(file.read_text()) | entries))
 
 
+def test_a_folder_with_more_layers_than_its_config_is_refused():
+    config = transformers.ViTConfig(image_size=32, **TINY_VIT | {"num_hidden_layers": 2})
+    transformers.ViTForImageClassification(config).save_pretrained("saved")
+    edit_config(num_hidden_layers=1)
+    with pytest.raises(harness.InputError, match="weights for more layers"):
+        measure("saved", DATA, attacks="none")
+
+
+def test_a_bare_mean_must_not_pass_a_folder_by():
+    network = timm.create_model("test_resnet", num_classes=3).eval()
+    save_for_hf(network, "saved")
+    torch.save(network.state_dict(), "best.pt")
+    with pytest.raises(harness.InputError, match="whether it is for the folder saved too"):
+        measure(["timm:test_resnet", "saved"], DATA, weights="best.pt", mean=0.4)
+
+
+def test_a_processor_that_does_not_rescale_is_pointed_out():
+    save_hugging_face("ViT", size=SQUARE, do_rescale=False)
+    notes = measure("saved", (DATA[0], DATA[1] % 2), attacks="none").manifest.notes
+    assert any("do_rescale=False" in note for note in notes)
+
+
 class Payload:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)

@@ -217,6 +217,28 @@ def test_labels_alone():
     assert torch.equal(model(batch), nn.functional.one_hot(linear_model()(batch).argmax(1), 10))
 
 
+def test_sorted_top_scores_are_not_taken_for_the_classes():
+    def write_top(count):
+        steps = f"k = Constant<value_ints=[{count}]>() v, at = TopK(z, k) y = Softmax(v)"
+        write_linear(steps, "float[] y, int64[] at")
+
+    write_top(1)
+    assert loaded(shape=(1, 12, 12), classes=10).model_traits.offers == "labels"
+    write_top(10)
+    with pytest.raises(harness.InputError, match="without the TopK"):
+        loaded(shape=(1, 12, 12), classes=10)
+
+
+def test_an_image_size_that_the_file_contradicts_is_not_applied():
+    weight, bias = (p.detach().numpy() for p in linear_model()[1].parameters())
+    body = "f = Flatten(x) y = Gemm<transB=1>(f, w, b)"
+    write(f"(float[N,1,12,12] x) => (float[N,10] y) {{ {body} }}", w=weight, b=bias)
+    data = first(digits()["test"], 200)
+    plain, sized = (measure("net.onnx", data, attacks="none", image_size=s) for s in (None, 5))
+    assert sized.clean["correct"].item() == plain.clean["correct"].item()
+    assert any("--image-size does not apply" in note for note in sized.manifest.notes)
+
+
 @pytest.mark.parametrize("contrary", [False, True])
 def test_a_scikit_learn_export_gives_its_scores_unless_its_labels_differ(contrary):
     labels, weights = 'classlabels_strings=["e", "d", "c", "b", "a"]', matrix().T.ravel().tolist()
