@@ -80,10 +80,10 @@ def state_preprocessing(
         "is given images in [0, 1], since a file does not say how it wants them. If it was trained "
         "on normalised images and does not normalise them itself, pass --mean and --std."
     )
-    notes = (note,) if is_file and not asked.normalises else ()
+    notes = [note] if is_file and not asked.normalises else []
     if is_file and asked.contradicts(adapter):
-        notes += ("has a fixed size of its own, so --image-size does not apply to it.",)
-    return notes
+        notes.append("has a fixed size of its own, so --image-size does not apply to it.")
+    return tuple(notes)
 
 
 def _require_counts(name: str, asked: Preparation, channels: int, whose: str) -> None:
