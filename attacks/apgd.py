@@ -10,11 +10,12 @@ from torch import Tensor
 
 from harness import AttackTask, Ball, Traits
 from harness.attacks.apgd_l1 import L1Runs
+from harness.attacks.outlook import Allowance, Checked, Outlook
+from harness.attacks.race import NEAREST, run_heats
 from harness.threats.l1 import L1
 from harness.toolkit import (
     Best,
     SearchAttack,
-    Walk,
     aimed_lead,
     aimed_odds,
     came_near,
@@ -32,6 +33,14 @@ _CLOSED_FOR_FULL_RUN = 0.5
 _CLOSED_FOR_TARGETED_RUNS = 0.75
 _FULL_TARGETED_RUNS = 3
 _L1_RESTARTS = 3
+_PROBE_OUTLOOK = {1: None, 3: Allowance(0.6, 3), 6: Allowance(0.4, 3)}
+_FULL_OUTLOOK = {
+    0.1: None,
+    0.25: Allowance(0.2, 4),
+    0.45: Allowance(0.08, 3),
+    0.7: Allowance(0.03, 2),
+}
+"""By the share of the run's steps."""
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes logits, labels and target classes."""
@@ -60,7 +69,7 @@ def checkpoints(steps: int) -> dict[int, int]:
 
 
 @dataclass
-class _Ascent(Walk[float]):
+class _Ascent(Checked):
     loss: Loss
     targets: Tensor
     previous: Tensor = field(init=False)
@@ -126,16 +135,20 @@ class _Search:
     eps: float
     best: Best
     steps: int
+    outlook: Outlook
+    """Empty if no run is given up."""
 
     def run(self, rows: Tensor, loss: Loss, targets: Tensor, start: Tensor) -> Tensor:
         task = self.task
         clean, goal = task.images[rows], task.goal[rows]
         walk = _Ascent(task, self.eps, self.steps, clean, goal, start, loss, targets)
+        walk.check_by(self.outlook, self.best.clean_score[rows])
         return self.best.pursue(walk, rows, stop_early=not task.past_boundary).score
 
     def probe(self, rows: Tensor, loss: Loss, targets: Tensor) -> Tensor:
         """A short run for each of the `targets`, which are targets × rows."""
-        short, late = replace(self, steps=min(_PROBE_STEPS, self.steps)), self.best.late.clone()
+        outlook, late = self.outlook and _PROBE_OUTLOOK, self.best.late.clone()
+        short = replace(self, steps=min(_PROBE_STEPS, self.steps), outlook=outlook)
         starts = torch.cat([self._probe_start(rows, place) for place in range(len(targets))])
         reached = short.run(rows.repeat(len(targets)), loss, targets.flatten(), starts)
         self.best.late = late  # the end of a short run says nothing about convergence
@@ -169,7 +182,12 @@ class APGD(SearchAttack):
             runs = L1Runs(task, eps, best, self.steps, self.gives_up(task))
             runs.search(self.targets, _L1_RESTARTS)
             return
-        search = _Search(task, eps, best, self.steps)
+        checks = self.gives_up(task) and not task.past_boundary
+        outlook = {round(share * self.steps): each for share, each in _FULL_OUTLOOK.items()}
+        search = _Search(task, eps, best, self.steps, outlook if checks else {})
+        if task.threat.norm == "linf" and self.gives_up(task):
+            self._race(search)
+            return
         if task.past_boundary:
             rows = best.every_row()
         else:
@@ -181,6 +199,18 @@ class APGD(SearchAttack):
         ranked = task.goal.aims(task.model.logits(task.images), self.targets)
         for rows in side_by_side(task, best.standing(), len(ranked)):
             self._aim(search, rows, ranked[:, rows[0]])
+
+    def _race(self, search: _Search) -> None:
+        task, eps, best = search.task, search.eps, search.best
+        if task.past_boundary:
+            rows = best.every_row()
+            search.run(rows, aimed_odds, task.goal.aim, task.random_start(eps, 0, rows))
+        race = run_heats(task, eps, best, self.steps, self.targets)
+        race.shake(self.steps)
+        chosen = race.entering(NEAREST)
+        rows, aims = race.rows[chosen], race.aims[chosen]
+        lead = partial(aimed_lead, must_win=task.goal.targets is not None)
+        search.run(rows, lead, aims, task.random_start(eps, 1, rows))
 
     def _aim(self, search: _Search, rows: Tensor, targets: Tensor) -> None:
         """Targeted runs. `rows` and `targets` are both targets × images."""

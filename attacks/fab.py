@@ -26,8 +26,14 @@ _SHORT_RUN = 0.15
 _SHRINKING_RUN = 0.3
 """The steps of the search that follows each run, likewise."""
 _FIRST_SHRINK = 0.3
-_NEAR = 1.4
-"""A target gets a full run if its short one came within this many times a budget."""
+_SOUNDING_STEPS = (2, 1)
+_SETTLED = 1.1
+"""Two soundings whose hits differ by less than this factor have found a smooth boundary."""
+_NEAR_IF_SETTLED = 1.25
+_NEAR_AFTER_A_THIRD = 1.45
+_NEAR = 1.25
+"""Within how many times a budget a short run must have come: to go on, and to earn a full run."""
+_FULL_RUNS = 3
 _NEWTON_STEPS = 10
 
 
@@ -78,6 +84,17 @@ class BoundaryWalk(NearestHit):
 
 
 @dataclass
+class _Shrinking(ShrinkingBall):
+    wanted: Tensor
+    """The size that each run is of use at."""
+
+    def hopeless(self, step: int, score: Tensor) -> Tensor | None:
+        if step != self.steps // 3:
+            return None
+        return score.isfinite() & (self.eps - score > _NEAR_AFTER_A_THIRD * self.wanted)
+
+
+@dataclass
 class BoundarySearch:
     """Runs that improve `best`. An image leaves them once it has a hit within `eps`."""
 
@@ -85,29 +102,58 @@ class BoundarySearch:
     eps: float
     best: Best
     steps: int
+    budgets: Sequence[float] | None = None
+    """If given, a short run ends when it is too far from all that its image has withstood."""
 
-    def full_run(self, rows: Tensor, targets: Tensor) -> Tensor:
-        return self._run(rows, targets, self.steps, _KEPT_IN_FULL_RUN)
+    def full_run(self, rows: Tensor, targets: Tensor) -> None:
+        clean = self.task.images[rows]
+        images, score = self._walk(rows, targets, clean, self.steps, _KEPT_IN_FULL_RUN)
+        self._shrink(rows, targets, images, torch.full_like(score, torch.inf))
 
     def short_run(self, rows: Tensor, targets: Tensor) -> Tensor:
-        return self._run(rows, targets, math.ceil(_SHORT_RUN * self.steps), _KEPT_IN_SHORT_RUN)
-
-    def smallest(self, rows: Tensor) -> Tensor:
-        """The size of each row's smallest hit so far."""
-        return self.eps - self.best.score[rows]
-
-    def _run(self, rows: Tensor, targets: Tensor, steps: int, kept: float) -> Tensor:
         """The size of each run's smallest hit, which is infinite if it had none."""
-        task, eps, best = self.task, self.eps, self.best
-        clean, goal = task.images[rows], task.goal[rows]
-        walk = BoundaryWalk(task, eps, steps, clean, goal, clean, targets, kept)
-        start, score = best.pursue(walk, rows, stop_early=True)
+        clean, steps = self.task.images[rows], math.ceil(_SHORT_RUN * self.steps)
+        images, sizes = clean, []
+        for part in _SOUNDING_STEPS:
+            start = clean.lerp(images, _KEPT_IN_SHORT_RUN)
+            images, score = self._walk(rows, targets, start, part, _KEPT_IN_SHORT_RUN)
+            sizes.append(self.eps - score)
+        size = torch.minimum(*sizes)
+        is_settled = size.isfinite() & (torch.maximum(*sizes) < _SETTLED * size)
+        is_far = is_settled & (size > _NEAR_IF_SETTLED * self.wanted(rows))
+        left = ~is_far & (self.best.score[rows] <= 0)
 
-        left, steps = best.score[rows] <= 0, math.ceil(_SHRINKING_RUN * self.steps)
-        ball = ShrinkingBall(task, eps, steps, clean, goal, start, targets, _FIRST_SHRINK)
+        rows, targets = rows[left], targets[left]
+        start = clean[left].lerp(images[left], _KEPT_IN_SHORT_RUN)
+        steps = max(steps - sum(_SOUNDING_STEPS) - len(_SOUNDING_STEPS), 1)
+        images, score = self._walk(rows, targets, start, steps, _KEPT_IN_SHORT_RUN)
+        score = score.maximum(self._shrink(rows, targets, images, self.wanted(rows)))
+        size[left] = size[left].minimum(self.eps - score)
+        return size
+
+    def wanted(self, rows: Tensor) -> Tensor:
+        """For each row, the largest budget that holds no hit so far."""
+        smallest = self.eps - self.best.score[rows]
+        if self.budgets is None:
+            return torch.full_like(smallest, torch.inf)
+        budgets = smallest.new_tensor(self.budgets)
+        return (budgets * (budgets < smallest[:, None])).amax(1)
+
+    def _walk(
+        self, rows: Tensor, targets: Tensor, start: Tensor, steps: int, kept: float
+    ) -> tuple[Tensor, Tensor]:
+        clean, goal = self.task.images[rows], self.task.goal[rows]
+        walk = BoundaryWalk(self.task, self.eps, steps, clean, goal, start, targets, kept)
+        return self.best.pursue(walk, rows, stop_early=True)
+
+    def _shrink(self, rows: Tensor, targets: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
+        task, steps = self.task, math.ceil(_SHRINKING_RUN * self.steps)
+        clean, goal, left = task.images[rows], task.goal[rows], self.best.score[rows] <= 0
+        ball = _Shrinking(task, self.eps, steps, clean, goal, start, targets, _FIRST_SHRINK, wanted)
         ball.keep(left)
-        score[left] = score[left].maximum(best.pursue(ball, rows[left], stop_early=True).score)
-        return eps - score
+        score = torch.full_like(wanted, -torch.inf)
+        score[left] = self.best.pursue(ball, rows[left], stop_early=True).score
+        return score
 
 
 class FAB(Attack):
@@ -125,30 +171,38 @@ class FAB(Attack):
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
         logits = task.model.logits(task.images)
         best = clean_hits(task, logits, budgets[0])
-        search = BoundarySearch(task, budgets[0], best, self.steps)
+        gives_up = not (self.exhaustive or task.never_give_up)
+        search = BoundarySearch(task, budgets[0], best, self.steps, budgets if gives_up else None)
 
         rows = best.standing()
         search.short_run(rows, task.goal.aim[rows])
-        ranked = task.goal.aims(logits, self.targets)
-        for group in side_by_side(task, best.standing(), len(ranked)):
-            rows, targets = group.flatten(), ranked[:, group[0]].flatten()
-            reached = search.short_run(rows, targets)
+        ranked, finalists = task.goal.aims(logits, self.targets), []
+        for rows in side_by_side(task, best.standing(), len(ranked)):
+            targets = ranked[:, rows[0]]
+            reached = search.short_run(rows.flatten(), targets.flatten()).view_as(rows)
             chosen = best.score[rows] <= 0
-            if not (self.exhaustive or task.never_give_up):
-                chosen &= _is_promising(reached, search.smallest(rows), budgets)
-            search.full_run(rows[chosen], targets[chosen])
+            if gives_up:
+                chosen &= _is_promising(reached, search.wanted(rows[0]))
+            finalists.append(torch.stack([rows[chosen], targets[chosen]]))
+        _run_in_full(search, *torch.cat(finalists, 1))
 
         size = task.threat.size(best.images - task.images)
         for eps in budgets:
             yield Proposal(pick(size <= eps, best.images, task.images))
 
 
-def _is_promising(reached: Tensor, smallest: Tensor, budgets: Sequence[float]) -> Tensor:
-    """Whether each short run came near a budget that its image has withstood.
+def _is_promising(reached: Tensor, wanted: Tensor) -> Tensor:
+    """Of each image's short runs, the few that came nearest to a budget that it has withstood.
 
     One without any hit says nothing about how far its target is, so it is promising too.
     """
-    promising = reached.isinf()
-    for eps in budgets:
-        promising |= (smallest > eps) & (reached <= _NEAR * eps)
-    return promising
+    places = reached.argsort(dim=0, stable=True).argsort(dim=0)
+    return reached.isinf() | ((reached <= _NEAR * wanted) & (places < _FULL_RUNS))
+
+
+def _run_in_full(search: BoundarySearch, rows: Tensor, targets: Tensor) -> None:
+    """In groups that fit in memory. An image's runs stay together, as one hit ends them all."""
+    runs = max(1, int(rows.bincount().max())) if len(rows) else 1
+    for group in side_by_side(search.task, rows.unique(), runs):
+        own = torch.isin(rows, group[0])
+        search.full_run(rows[own], targets[own])

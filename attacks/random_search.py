@@ -77,14 +77,19 @@ class QueryAttack(SearchAttack):
         raise NotImplementedError
 
     def search(self, task: AttackTask[Any], eps: float, best: Best) -> None:
-        queries = self.queries or (_QUERIES_IF_MASKED if task.never_give_up else _QUERIES)
-        steps, rows = allowed_steps(task, math.ceil(queries / task.model.draws)), best.standing()
-        if not steps:
-            return
-        clean, random = task.images[rows], np.random.default_rng(task.seed)
-        kind = self.kind(task)
-        walk = kind(task, eps, steps, clean, task.goal[rows], clean, random, self.gives_up(task))
-        best.pursue(walk, rows, stop_early=True)
+        usual = _QUERIES_IF_MASKED if task.never_give_up else _QUERIES
+        rows = best.standing()
+        if walk := self.walk(task, eps, rows, self.queries or usual):
+            best.pursue(walk, rows, stop_early=True)
+
+    def walk(
+        self, task: AttackTask[Any], eps: float, rows: Tensor, queries: int
+    ) -> RandomSearch | None:
+        """None if the cap on queries allows no step."""
+        if not (steps := allowed_steps(task, math.ceil(queries / task.model.draws))):
+            return None
+        clean, random, kind = task.images[rows], np.random.default_rng(task.seed), self.kind(task)
+        return kind(task, eps, steps, clean, task.goal[rows], clean, random, self.gives_up(task))
 
     def passes_for(self, budgets: int, past_boundary: bool) -> float:
         return budgets * self.passes * (self.queries or _QUERIES) / _QUERIES

@@ -46,8 +46,7 @@ class Contest:
 
     def __post_init__(self) -> None:
         inputs, journal = self.inputs, self.journal
-        groups = probe_models(train_models(build_models(inputs, journal), journal), journal)
-        self.plan = make_plan(inputs, groups, journal)
+        self.groups = groups = train_models(build_models(inputs, journal), journal)
         self.subject, protocol = groups[0].subjects[0], groups[0].protocol
         self.model, self.batch_size = self.subject.built.adapter, self.subject.model.batch_size
         self.device, self.budgets = inputs.device, list(protocol.sweeps[0].budgets)
@@ -55,10 +54,11 @@ class Contest:
         self.labels = self.subject.labels(protocol.data.test, protocol.indices).to(self.device)
 
     def ours(self) -> float:
-        """A whole run but for its report: every attack, the budget checks and the record files."""
+        """A whole run but for its report: the probe, every attack and the record files."""
+        plan = make_plan(self.inputs, probe_models(self.groups, self.journal), self.journal)
         with tempfile.TemporaryDirectory() as path:
             folder, manifest = RunFolder(path), new_manifest(self.inputs, self.journal)
-            run_plan(self.plan, StoredWork(folder, self.journal.messenger), manifest, self.journal)
+            run_plan(plan, StoredWork(folder, self.journal.messenger), manifest, self.journal)
             model = records_of(folder, manifest, manifest.entries[0])
             # The peers judge each budget alone, so nothing is carried up from a smaller one.
             return float(np.all([model.correct(a) for a in model.attacks], 0).mean())

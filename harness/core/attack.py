@@ -40,6 +40,8 @@ class AttackTask(Generic[SomeThreat]):
     """Under `--target`, the class that each image must be taken for. Read it through `goal`."""
     most_queries: int | None = None
     """Under `--max-queries`, the most that an attack may make for one image at one budget."""
+    after_gradients: bool = False
+    """These images have withstood a search by gradients in which the probe found no fault."""
 
     @property
     def goal(self) -> Goal:

@@ -98,6 +98,10 @@ class Item:
         return self.plan.most_queries if self.step and self.step.searches_by_queries else None
 
     @property
+    def after_gradients(self) -> bool:
+        return bool(self.step and self.step.after_gradients)
+
+    @property
     def key(self) -> str:
         subject, protocol, info = self.subject, self.plan.protocol, self.plan.protocol.data.info
         return digest(
@@ -109,7 +113,7 @@ class Item:
             (info.name, info.mean, info.std, self.split, self.source.fingerprint),
             array_hash(self.indices),
             (self.name, self.step and (self.step.attack.identity, self.plan.sweep.threat_identity)),
-            (dict(self.limits), self.after, self.most_queries),
+            (dict(self.limits), self.after, self.most_queries, self.after_gradients),
             (protocol.units, self.of_pass.threat),
             self.surrogate and (self.surrogate.fingerprint, self.surrogate.revision),
         )
@@ -139,6 +143,7 @@ class Item:
             never_give_up=subject.diagnosis.gradients_mislead,
             limits=self.limits,
             most_queries=self.most_queries,
+            after_gradients=self.after_gradients,
             surrogate=(surrogate.name, self._goal(surrogate)) if surrogate else None,
             example_budgets=_example_budgets(budgets) if self.has_examples else (),
             save_images=self.saves_images,

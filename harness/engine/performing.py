@@ -185,6 +185,7 @@ def _task(work: Work, shared: SharedObjects, device: torch.device) -> Task:
         work.limits,
         targets=targets,
         most_queries=work.most_queries,
+        after_gradients=work.after_gradients,
     )
     if work.surrogate is None:
         return task

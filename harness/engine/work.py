@@ -52,6 +52,7 @@ class Work:
     never_give_up: bool
     limits: Mapping[str, float]
     most_queries: int | None
+    after_gradients: bool
     surrogate: tuple[str, Goal] | None
     example_budgets: tuple[float, ...]
     save_images: bool

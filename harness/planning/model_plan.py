@@ -18,6 +18,7 @@ class Step:
     cumulative: bool
     """It sees only the images that the attacks of earlier stages left standing."""
     feeds_auc: bool
+    after_gradients: bool = False
 
     @property
     def searches_by_queries(self) -> bool:

@@ -8,9 +8,10 @@ from harness.planning.attacks import NamedAttack
 from harness.planning.inputs import Inputs
 from harness.planning.model_plan import ModelPlan, PlannedStage, Step
 from harness.planning.models import DatasetModels, Groups, require_known_signals
-from harness.planning.presets import Stage
+from harness.planning.presets import Condition, Stage
 from harness.planning.protocol import Sweep
 from harness.planning.queries import with_query_shares
+from harness.planning.query_trial import queries_help
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 
@@ -71,15 +72,25 @@ def _plan(inputs: Inputs, group: DatasetModels, subject: Subject, sweep: Sweep) 
             (gets_more and stage.when.settled_by_probe(subject.diagnosis)) if stage.when else True
         )
         after_others, steps = bool(planned) and stage.on == "survivors", []
+        after_gradients = stage.after_gradients and subject.diagnosis.has_sound_gradients
         for attack in () if certain is False else _applying(inputs, stage, group, subject):
             feeds_auc = attack.traits.feeds_auc(subject.past_boundary)
             # An AUC is over all images, so an attack that feeds one must see them all.
             cumulative = after_others and (inputs.settings.no_detection or not feeds_auc)
             if attack.name not in planned:
                 planned.add(attack.name)
-                steps.append(Step(attack, cumulative, feeds_auc))
-        stages.append(PlannedStage(tuple(steps), None if certain else stage.when))
+                steps.append(Step(attack, cumulative, feeds_auc, after_gradients))
+        when = None if certain else stage.when
+        if when and steps and after_gradients:
+            when = _after_a_trial(when, subject, sweep)
+        stages.append(PlannedStage(tuple(steps), when))
     return ModelPlan(group, subject, sweep, tuple(stages))
+
+
+def _after_a_trial(when: Condition, subject: Subject, sweep: Sweep) -> Condition:
+    if when.reason_if_queries_help and queries_help(subject, sweep.threat, sweep.budgets):
+        return Condition(lambda _: True, when.reason_if_queries_help)
+    return when
 
 
 def _applying(

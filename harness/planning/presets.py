@@ -25,6 +25,8 @@ class Condition:
     """What was seen, for the report. It may name the {model}."""
     settled_by_probe: Callable[[Diagnosis], bool | None] = lambda _: None
     """The answer, if it is known before any attack has run."""
+    reason_if_queries_help: str = ""
+    """If given, it also holds when a trial shows that queries improve on sound gradients."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Stage:
     on: Literal["all", "survivors"] = "all"
     """Survivors are the images that stand under every earlier attack."""
     when: Condition | None = None
+    after_gradients: bool = False
+    """Its attacks only check on those by gradients, unless the probe has found fault with these."""
 
 
 def stages_of(preset: str, threat: Threat) -> list[Stage]:
@@ -40,15 +44,16 @@ def stages_of(preset: str, threat: Threat) -> list[Stage]:
     if preset == "paper":
         attacks = ("fgsm", "fgsm-transfer") if threat.name in ("linf", "l2") else threat.attacks
         return stages_for(attacks or ("fgsm", "fgsm-transfer"), threat)
+    checks = threat.name in ("linf", "l2")
     stages = [
         Stage(("noise", "fgsm", "fgsm-transfer", "pgd")),
         _TRANSFER,
         Stage(("apgd",), "survivors"),
         *(Stage((name,), "survivors") for name in threat.attacks),
-        Stage(("square",), "survivors"),
+        Stage(("square",), "survivors", after_gradients=checks),
         Stage(("adaptive",)),
         Stage(("finite-difference",), "survivors", _GRADIENTS_ARE_MISSING),
-        Stage(("square:queries=5000",), "survivors", _QUERIES_BROKE_MORE),
+        Stage(("square:queries=5000",), "survivors", _QUERIES_BROKE_MORE, after_gradients=checks),
         _by_labels(threat),
     ]
     if threat.name == "l2":
@@ -92,9 +97,10 @@ _GRADIENTS_ARE_MISSING = Condition(
     lambda seen: True if seen.lacks_gradients else None,
 )
 _QUERIES_BROKE_MORE = Condition(
-    lambda model: _alone_broke_some(model, model.of_kind(Kind.QUERY)),
+    lambda model: model.lacked_gradients or _alone_broke_some(model, model.of_kind(Kind.QUERY)),
     _MISSED,
     lambda seen: False if seen.gradients_mislead else None,  # its first Square is as long then
+    "queries improved on the gradients of {model} in a short trial",
 )
 _FAR_SEARCHES_BROKE_MORE = Condition(
     lambda model: _alone_broke_some(model, [*model.of_kind(Kind.QUERY), *model.minimising]),

@@ -44,6 +44,12 @@ class Diagnosis:
         return lacking or self.saturated or bool(self.gradient_error) or self.is_black_box
 
     @property
+    def has_sound_gradients(self) -> bool:
+        """They are the model's own, and the probe saw nothing wrong with them."""
+        is_indirect = self.is_black_box or self.stand_in or self.random or self.coarse
+        return not (is_indirect or self.gradient_error or self.gradients_mislead)
+
+    @property
     def gradients_mislead(self) -> bool:
         """Whether slow progress on an image says nothing about its robustness."""
         return self.lacks_gradients or self.unbounded_survivors > 0.1 * self.probed

@@ -38,6 +38,10 @@ class Walk(Generic[Eps]):
         """The share of its gap that an image must have closed by this step to stay in the run."""
         return 0
 
+    def hopeless(self, step: int, score: Tensor) -> Tensor | None:
+        """Which rows should leave the run after this step. `score` is the best of each so far."""
+        return None
+
     def is_late(self, step: int) -> bool:
         return step > _LATE * self.steps
 
@@ -100,6 +104,8 @@ class Best:
                 done = done | (self._highest(rows, score)[rows] > 0)
             if step % _STEPS_BETWEEN_PACE_CHECKS == 0 and (pace := walk.pace(step)):
                 done = done | ~came_near(pace, score, self.clean_score[rows])
+            if (hopeless := walk.hopeless(step, score)) is not None:
+                done = done | hopeless
             if step == walk.steps:
                 done = torch.ones_like(done)
             elif not (stop_early and time_to_drop(step, done)):
