@@ -1,24 +1,41 @@
 """Projected gradient descent (Madry et al., 2018), keeping the best iterate."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from harness import AttackTask, Ball, Proposal, Traits
 from harness.attacks.loss_choice import Loss, logits_and_gradient
-from harness.toolkit import Best, Frontier, SearchAttack, Walk, per_image, require_counts
+from harness.attacks.outlook import Allowance
+from harness.toolkit import (
+    Best,
+    Frontier,
+    SearchAttack,
+    Walk,
+    per_image,
+    require_counts,
+    unit_length,
+)
 
 _CLIMB_STEPS = 2
 _PROBE_STEPS = 8
 _CLOSED_FOR_FULL_RUN = 0.85
+_AFTER_PROBE = Allowance(0.01, 1)
 _CLOSED_FOR_RESTART = 0.98
 _CLOSED_FOR_RESTART_PAST_BOUNDARY = 0.9
+_BUDGETS_IN_A_CURVE = 4
+_WARM_RUN = 0.3
+"""The steps of a run that starts from the last budget's images, as a share of a full one's."""
+_WARM_MOMENTUM = 0.6
 
 
 @dataclass
 class _Descent(Walk[Tensor]):
     loss: Loss
+    momentum: float = 0
+    velocity: Tensor = field(init=False)
 
     def advance(self, step: int) -> tuple[Tensor, Tensor]:
         images, model, goal = self.current, self.task.model, self.goal
@@ -27,6 +44,11 @@ class _Descent(Walk[Tensor]):
         logits, gradient = logits_and_gradient(
             self.task, images, goal.labels, goal.targets, self.loss
         )
+        if self.momentum:
+            gradient = unit_length(gradient)
+            self.velocity = gradient = (
+                gradient + self.momentum * self.velocity if step else gradient
+            )
         # Long steps first to cross the ball, short ones last to settle.
         size = per_image(self.eps * (1 - step / self.steps) ** 2)
         self.current = self.project(images + size * self.task.threat.steepest(gradient, images))
@@ -51,9 +73,12 @@ class PGD(SearchAttack):
         self.steps, self.restarts, self.loss = steps, restarts, loss
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
-        if task.past_boundary or not self.gives_up(task):
-            return super().sweep(task, budgets)
-        return self._frontier(task, budgets).proposals()
+        if self.gives_up(task) and not task.past_boundary:
+            return self._frontier(task, budgets).proposals()
+        is_curve = len(budgets) >= _BUDGETS_IN_A_CURVE and self.loss == "cross-entropy"
+        if self.gives_up(task) and is_curve and task.model.signals and task.model.draws == 1:
+            return self._warm_curve(task, budgets)
+        return super().sweep(task, budgets)
 
     def passes_for(self, budgets: int, past_boundary: bool) -> float:
         return self.passes * (budgets if past_boundary or self.exhaustive else 1)
@@ -70,6 +95,27 @@ class PGD(SearchAttack):
         for restart in range(1, self.restarts):
             rows = best.standing(self.needed(task, _CLOSED_FOR_RESTART_PAST_BOUNDARY))
             run(rows, task.random_start(eps, restart, rows))
+
+    def _warm_curve(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:
+        """Past the boundary at every budget, each time from the last perturbations, scaled up."""
+        clean, steps = task.images, max(1, round(_WARM_RUN * self.steps))
+        clean_score = task.goal.margin(task.model.logits(clean))
+        per_budget = torch.zeros_like(clean)
+        for eps in budgets:
+            best = Best(task, clean_score)
+            rows, start = (
+                best.every_row(),
+                task.threat.project(clean + eps * per_budget, clean, eps),
+            )
+            walk = self._walk(task, eps, steps, rows, start)
+            walk.momentum = _WARM_MOMENTUM
+            best.pursue(walk, rows, stop_early=False)
+            best.late.zero_()  # the end of a short run says nothing about convergence
+            rows = best.standing(_CLOSED_FOR_RESTART_PAST_BOUNDARY)
+            walk = self._walk(task, eps, self.steps, rows, best.images[rows])
+            best.pursue(walk, rows, stop_early=False)
+            per_budget = (best.images - clean) / (eps or 1)
+            yield Proposal(best.images, best.late)
 
     def _walk(
         self, task: AttackTask, eps: Tensor | float, steps: int, rows: Tensor, start: Tensor
@@ -92,6 +138,7 @@ class PGD(SearchAttack):
             walk = self._walk(task, eps, min(_PROBE_STEPS, self.steps), rows, start)
             frontier.descend(walk, rows, notes_late=False)
 
+        climbed = frontier.score
         probe(*frontier.standing(0))
         if task.threat.norm != "linf" and self.restarts > 1:
             # In other balls a run can stall far from a boundary that another start reaches.
@@ -101,6 +148,10 @@ class PGD(SearchAttack):
             rows, eps, start = frontier.standing(
                 _CLOSED_FOR_RESTART if run else _CLOSED_FOR_FULL_RUN
             )
+            # Where the probe gained little, the loss is smooth and a longer run gains less.
+            score = frontier.score[rows]
+            hope = _AFTER_PROBE.reaches(score, -clean_score[rows], (score - climbed[rows]).abs())
+            rows, eps, start = rows[hope], eps[hope], start[hope]
             if run:
                 start = task.random_start(eps, run, rows)
             frontier.descend(self._walk(task, eps, self.steps, rows, start), rows, notes_late=True)

@@ -26,7 +26,7 @@ from harness.engine.reuse import StoredWork
 from harness.engine.runner import run_plan
 from harness.planning.inputs import Inputs, Objects, read_inputs
 from harness.planning.models import build_models, probe_models, train_models
-from harness.planning.plan import make_plan
+from harness.planning.plan import Plan, make_plan
 from harness.records.folder import RunFolder
 from harness.records.model_records import records_of
 from harness.runtime.journal import Journal
@@ -47,15 +47,19 @@ class Contest:
     def __post_init__(self) -> None:
         inputs, journal = self.inputs, self.journal
         self.groups = groups = train_models(build_models(inputs, journal), journal)
+        self.plan = self._probed()
         self.subject, protocol = groups[0].subjects[0], groups[0].protocol
         self.model, self.batch_size = self.subject.built.adapter, self.subject.model.batch_size
         self.device, self.budgets = inputs.device, list(protocol.sweeps[0].budgets)
         self.images = protocol.data.test.read(protocol.indices).to(self.device)
         self.labels = self.subject.labels(protocol.data.test, protocol.indices).to(self.device)
 
+    def _probed(self) -> Plan:
+        return make_plan(self.inputs, probe_models(self.groups, self.journal), self.journal)
+
     def ours(self) -> float:
-        """A whole run but for its report: the probe, every attack and the record files."""
-        plan = make_plan(self.inputs, probe_models(self.groups, self.journal), self.journal)
+        """A whole run but for its report. The probe is a part of `standard`, but of no one attack."""
+        plan = self.plan if self.inputs.settings.attacks else self._probed()
         with tempfile.TemporaryDirectory() as path:
             folder, manifest = RunFolder(path), new_manifest(self.inputs, self.journal)
             run_plan(plan, StoredWork(folder, self.journal.messenger), manifest, self.journal)

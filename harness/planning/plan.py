@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from harness.attacks.query_trial import queries_help
+from harness.core.attack import AttackTask
+from harness.core.threat import Ball
 from harness.planning.access import can_face, left_out, misses_an_attack
 from harness.planning.attacks import NamedAttack
 from harness.planning.inputs import Inputs
@@ -11,7 +14,6 @@ from harness.planning.models import DatasetModels, Groups, require_known_signals
 from harness.planning.presets import Condition, Stage
 from harness.planning.protocol import Sweep
 from harness.planning.queries import with_query_shares
-from harness.planning.query_trial import queries_help
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 
@@ -88,9 +90,11 @@ def _plan(inputs: Inputs, group: DatasetModels, subject: Subject, sweep: Sweep) 
 
 
 def _after_a_trial(when: Condition, subject: Subject, sweep: Sweep) -> Condition:
-    if when.reason_if_queries_help and queries_help(subject, sweep.threat, sweep.budgets):
-        return Condition(lambda _: True, when.reason_if_queries_help)
-    return when
+    if not (when.reason_if_queries_help and isinstance(sweep.threat, Ball)):
+        return when
+    task = AttackTask(subject.model, *subject.labelled_probe(), sweep.threat, subject.probe()[1])
+    helps = queries_help(task, sweep.budgets)
+    return Condition(lambda _: True, when.reason_if_queries_help) if helps else when
 
 
 def _applying(

@@ -51,6 +51,11 @@ class Frontier:
             score=clean_score.clone(),
         )
 
+    @property
+    def score(self) -> Tensor:
+        """How near each image came to falling at the largest budget that it has withstood."""
+        return self._all.score.clone()
+
     def climb(self, best: Best) -> None:
         """Note what is left after a try at the next larger budget."""
         state, stands = self._all, best.score <= 0
