@@ -25,7 +25,8 @@ class Adaptive(Attack):
     """
 
     traits = Traits({"gradients", "signals"}, (Ball, PixelSet, Enumerable), iterative=True)
-    passes = 600
+    passes = 200
+    _is_by_image = True
 
     def __init__(
         self, steps: int = 60, targets: int = 2, signal: str | None = None, exhaustive: bool = False

@@ -170,7 +170,8 @@ class APGD(SearchAttack):
     """
 
     traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
-    passes = 400
+    passes = 250
+    _is_by_image = True
 
     def __init__(self, steps: int = 100, targets: int = 9, exhaustive: bool = False) -> None:
         super().__init__(exhaustive)

@@ -162,7 +162,8 @@ class FAB(Attack):
     """
 
     traits = Traits({"gradients"}, iterative=True, stops_at_boundary=True, minimises=True)
-    passes = 1500
+    passes = 700
+    _is_by_image = True
 
     def __init__(self, steps: int = 100, targets: int = 9, exhaustive: bool = False) -> None:
         require_counts(steps=steps, targets=targets)

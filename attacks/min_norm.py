@@ -15,6 +15,7 @@ class MinNorm(Attack):
 
     traits = Traits({"gradients"}, iterative=True, stops_at_boundary=True, minimises=True)
     passes = 400
+    _is_by_image = True
 
     def __init__(self, steps: int = 100) -> None:
         require_counts(steps=steps)

@@ -60,6 +60,7 @@ class PGD(SearchAttack):
 
     traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
     passes = 100
+    _is_by_image = True
 
     def __init__(
         self,

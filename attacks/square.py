@@ -150,6 +150,7 @@ class Square(QueryAttack):
     """One run of `queries`, which an image leaves when it is broken or falls behind."""
 
     traits = Traits({"scores"}, ("linf", "l2", L1), iterative=True, stops_at_boundary=True)
+    _is_by_image = True
 
     def __init__(
         self, queries: int | None = None, exhaustive: bool = False, after_pgd: bool = False

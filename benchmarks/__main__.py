@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -12,8 +13,8 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from benchmarks import commands, routing
-from benchmarks.contestants import ZOO_PLUGIN, contest
+from benchmarks import agreement, commands, routing
+from benchmarks.contestants import ZOO_PLUGIN, Contest, contest
 from benchmarks.meter import Reading, measure
 from benchmarks.sigma_zero import load_sigma_zero
 from harness.cli.main import keep_freed_memory
@@ -26,13 +27,12 @@ BUDGETS = {
     "cnn-adv": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.25},
     "kcn": {"pgd": 0.16, "standard": 0.075, "standard-l2": 1.2},
     "capsnet": {"pgd": 0.16, "standard": 0.075, "standard-l2": 1.2},
-    "resnet18": {"pgd": 0.24 / 255, "standard": 0.12 / 255, "standard-l2": 0.037},
 }
 # Classifiers that other people trained. The plugin in the `--zoo` folder registers them.
 ZOO_BUDGETS = {
     "wk17a": {"pgd": 0.2, "standard": 0.1, "standard-l2": 1.5},
     "mnist-cnn-a-adv": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.5},
-    "eran-convsmall": {"pgd": 0.2, "standard": 0.12, "standard-l2": 1.5},
+    "eran-convsmall": {"pgd": 0.2, "standard": 0.12, "falling": 0.2, "standard-l2": 1.5},
     "cifar-cnn-a-mix": {"pgd": 8 / 255, "standard": 2 / 255, "standard-l2": 0.5},
     "trades-mnist": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.5},
 }
@@ -43,11 +43,12 @@ SPARSE_BUDGETS = {
     "eran-convsmall": {"standard-l1": 8, "standard-l0": 8},
     "cifar-cnn-a-mix": {"standard-l1": 5, "standard-l0": 3},
 }
-USUAL_MODELS = ("cnn-adv", "kcn", "resnet18")
+USUAL_MODELS = ("cnn-adv", "kcn")
+# `falling` is `standard` at a budget where most images fall.
 # Of 200 images, one is the half point that `standard` may lie above AutoAttack.
-IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 200, "standard-l2": 200}
+IMAGES = {"fgsm": 1000, "pgd": 100, "standard": 200, "falling": 200, "standard-l2": 100}
 IMAGES |= {"standard-l1": 100, "standard-l0": 100}
-RESNET_IMAGES = 16
+KINDS = {"falling": "standard"}
 REPEATS = 3
 REPEATS_OF_SHORT_WORK = {"fgsm": 9, "pgd": 5}
 MNIST_STD = next(named.info.std[0] for named in CATALOG if named.info.name == "mnist")
@@ -58,7 +59,7 @@ COMMANDS = {
     "memory": commands.memory,
     "sharing": commands.sharing,
 }
-WORKS = (*IMAGES, "routing", *COMMANDS)
+WORKS = ("device", *IMAGES, "routing", *COMMANDS)
 HEADER = [
     "Work",
     "Model",
@@ -122,12 +123,38 @@ def read_options() -> argparse.Namespace:
         parser.error(f"--zoo needs a folder that holds {ZOO_PLUGIN}, and {options.zoo} does not")
     if not options.zoo and (missing := [name for name in options.models if name in ZOO_BUDGETS]):
         parser.error(f"give --zoo FOLDER to run {', '.join(missing)}")
+    for work in IMAGES.keys() & set(options.work) if options.work != WORKS else ():
+        if not any(budgets_for(work, model) for model in options.models):
+            parser.error(f"{work} has a budget for none of these models; add --zoo FOLDER")
     if "standard-l0" in options.work and SPARSE_BUDGETS.keys() & set(options.models):
         try:
             load_sigma_zero()
         except ImportError as error:
             parser.error(str(error))
     return options
+
+
+def contest_of(
+    work: str, model: str, options: argparse.Namespace, device: str | None = None
+) -> Contest:
+    kind, _, norm = KINDS.get(work, work).partition("-")
+    budgets, count = budgets_for(work, model), options.images or IMAGES[work]
+    zoo, no_detection = options.zoo if model in ZOO_BUDGETS else None, not options.detection
+    return contest(
+        model, kind, budgets, count, zoo, norm or "linf", no_detection=no_detection, device=device
+    )
+
+
+def check_device(options: argparse.Namespace, device: str) -> bool:
+    if device == "cpu":
+        print("There is no GPU to compare with the CPU.")
+        return True
+    rows = [
+        agreement.agreement(model, partial(contest_of, "standard", model, options), device)
+        for model in options.models
+    ]
+    print(tabulate(rows, agreement.HEADER, "github", disable_numparse=True), end="\n\n")
+    return all(row[-1] == "yes" for row in rows)
 
 
 def main() -> None:
@@ -138,18 +165,12 @@ def main() -> None:
     repeats = {work: options.repeats or REPEATS_OF_SHORT_WORK.get(work, REPEATS) for work in WORKS}
     print(f"{describe_device(device)}; medians of", *(f"{repeats[w]} ({w})" for w in options.work))
 
+    disagrees = "device" in options.work and not check_device(options, str(device))
     rows = []
     for work in (work for work in options.work if work in IMAGES):
-        for model in options.models:
-            if not (budgets := budgets_for(work, model)):
-                print(f"{work} is left out on {model}; it runs on {', '.join(SPARSE_BUDGETS)}")
-                continue
-            count = options.images or (RESNET_IMAGES if model == "resnet18" else IMAGES[work])
-            kind, _, norm = work.partition("-")
-            zoo = options.zoo if model in ZOO_BUDGETS else None
-            entry = contest(
-                model, kind, budgets, count, zoo, norm or "linf", no_detection=not options.detection
-            )
+        for model in (model for model in options.models if budgets_for(work, model)):
+            entry = contest_of(work, model, options)
+            count, kind = len(entry.labels), KINDS.get(work, work).partition("-")[0]
             for row in race(entry.contestants(kind), entry.model, count, repeats[work]):
                 rows.append([work, f"{model}, {count:,} images", *row])
                 print(*rows[-1], sep="  ", flush=True)
@@ -161,6 +182,8 @@ def main() -> None:
     rows = [row for w in options.work if w in COMMANDS for row in COMMANDS[w](repeats[w])]
     if rows:
         print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))
+    if disagrees:
+        raise SystemExit(f"The results on {device} differ from those on the CPU.")
 
 
 if __name__ == "__main__":

@@ -13,28 +13,26 @@ import foolbox
 import numpy as np
 import torch
 from pyautoattack import AutoAttack
-from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
 from benchmarks.sigma_zero import left_by_sigma_zero
 from harness.config.settings import Settings
-from harness.core.adapter import Normalize, resize
 from harness.core.extras import import_extra
 from harness.data.loading import Loader
 from harness.engine.describe import new_manifest
 from harness.engine.reuse import StoredWork
-from harness.engine.runner import run_plan
+from harness.engine.running import run_plan
 from harness.planning.inputs import Inputs, Objects, read_inputs
 from harness.planning.models import build_models, probe_models, train_models
 from harness.planning.plan import Plan, make_plan
 from harness.records.folder import RunFolder
 from harness.records.model_records import records_of
+from harness.records.schema import Array
 from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
 
 PGD_STEPS = 40
 ZOO_PLUGIN = "zoo.py"
-_RESNET_SIDE = 64
 
 
 @dataclass
@@ -58,14 +56,17 @@ class Contest:
         return make_plan(self.inputs, probe_models(self.groups, self.journal), self.journal)
 
     def ours(self) -> float:
-        """A whole run but for its report. The probe is a part of `standard`, but of no one attack."""
+        return float(self.standing().mean())
+
+    def standing(self) -> Array:
+        """A whole run but for its report. The probe counts for `standard`, not for one attack."""
         plan = self.plan if self.inputs.settings.attacks else self._probed()
         with tempfile.TemporaryDirectory() as path:
             folder, manifest = RunFolder(path), new_manifest(self.inputs, self.journal)
             run_plan(plan, StoredWork(folder, self.journal.messenger), manifest, self.journal)
             model = records_of(folder, manifest, manifest.entries[0])
             # The peers judge each budget alone, so nothing is carried up from a smaller one.
-            return float(np.all([model.correct(a) for a in model.attacks], 0).mean())
+            return np.asarray(np.all([model.correct(a) for a in model.attacks], 0))
 
     def floor(self) -> float:
         """One gradient, and one forward pass for each budget."""
@@ -159,7 +160,7 @@ def contest(
         **settings,
     }
     options |= {"preset": "standard"} if work == "standard" else {"attacks": work}
-    objects = _resnet(count) if model == "resnet18" else None
+    objects = None
     if zoo:
         options["plugin"] = [str(zoo / ZOO_PLUGIN)]
         objects = _first_test_images("cifar10" if model.startswith("cifar") else "mnist", count)
@@ -173,16 +174,3 @@ def _first_test_images(dataset: str, count: int) -> Objects:
     split = Loader().load(dataset).test
     indices = np.arange(min(count, len(split)))
     return Objects({}, (split.read(indices), split.labels[indices]))
-
-
-@torch.no_grad()
-def _resnet(count: int) -> Objects:
-    """ImageNet weights on crops of two photographs, labelled by the model itself."""
-    network = import_extra("timm", "timm").create_model("resnet18.a1_in1k", pretrained=True)
-    config, size = network.pretrained_cfg, (_RESNET_SIDE, _RESNET_SIDE)
-    model = nn.Sequential(Normalize(config["mean"], config["std"], size), network).eval()
-    photographs = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
-    corners = np.random.default_rng(0).integers(0, (170, 380), (count, 2))
-    crops = [photographs[at % 2, :, y : y + 256, x : x + 256] for at, (y, x) in enumerate(corners)]
-    images = resize(torch.stack(crops), size).clamp(0, 1)
-    return Objects({"resnet18": model}, (images, model(images).argmax(1)))

@@ -12,7 +12,7 @@ from harness.core.errors import ModelError
 from harness.core.storage import write_text
 from harness.engine.describe import new_manifest
 from harness.engine.reuse import StoredWork
-from harness.engine.runner import run_plan
+from harness.engine.running import run_plan
 from harness.engine.same_run import require_same_run
 from harness.planning.inputs import Inputs, Objects, read_inputs
 from harness.planning.models import (

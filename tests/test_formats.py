@@ -110,7 +110,6 @@ def test_a_format_4_run_gives_every_value_that_it_gave(cli):
     ("change", "words"),
     [
         (lambda run: run["entries"].append(run["entries"][0] | {"seed": 1}), "several seeds"),
-        (lambda run: run["entries"][0].update(finished=5), "a time limit"),
         (lambda run: run["entries"][0].update(certificates={"linear": []}), "certificates"),
     ],
 )

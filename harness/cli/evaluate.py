@@ -1,6 +1,7 @@
 """Train what is missing, attack, analyse and write the reports."""
 
 import argparse
+import time
 from typing import TYPE_CHECKING
 
 from harness.cli.options import add_config, add_settings, read_settings
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = read_settings(arguments)
+    settings, started = read_settings(arguments), time.time()  # the imports take seconds
 
     from harness import pipeline
     from harness.planning.inputs import read_inputs
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     from harness.runtime.journal import Journal
     from harness.runtime.progress import Messenger
 
-    journal = Journal(Messenger(), arguments.debug)
+    journal = Journal(Messenger(), arguments.debug, started=started)
     with isolated():
         if arguments.dry_run:
             inputs = read_inputs(settings, journal)
@@ -40,10 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_plan(inputs: "Inputs", journal: "Journal") -> None:
+    from harness.engine.pilot import pilot
     from harness.planning.estimate import estimate
     from harness.runtime.progress import duration
 
-    steps = estimate(inputs, journal)
+    steps = estimate(inputs, journal, pilot)
     rows = [
         [
             step.dataset,
@@ -57,7 +59,9 @@ def _print_plan(inputs: "Inputs", journal: "Journal") -> None:
     least = duration(sum(step.seconds for step in steps if step.certain))
     most = duration(sum(step.seconds for step in steps))
     span = least if least == most else f"{least} to {most}"
-    print(
-        f"Estimate: about {span} on {inputs.device}, from a few timed passes. "
-        "Attacks on a fragile model end sooner, and stored work is skipped."
-    )
+    basis = "a pilot on a few images"
+    if rough := [step.model for step in steps if step.is_rough]:
+        basis = f"a few timed passes of {', '.join(dict.fromkeys(rough))}, so it is rough"
+    print(f"Estimate: about {span} on {inputs.device}, from {basis}. Stored work is skipped.")
+    if limit := inputs.settings.time_limit:
+        print(f"--time-limit ends the run after {duration(limit)}, not counting training.")

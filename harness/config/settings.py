@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from harness.core.registry import canonical_name
 
 Reader = Callable[[Any], Any]
 RANDOM_TARGET = "random"
+_DURATION = r"(\d+(?:\.\d+)?)(s|min|m|h)"
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 
 
 def _text(value: Any) -> str:
@@ -78,6 +81,17 @@ def _whole(least: int) -> Reader:
         return int(digits)
 
     return read
+
+
+def _seconds(value: Any) -> float:
+    """A bare number on the command line might be meant as minutes, so text needs its unit."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    text = f"{value:f}s" if type(value) in (int, float) else str(value).replace(" ", "").lower()
+    parts = re.findall(_DURATION, text) if re.fullmatch(f"(?:{_DURATION})+", text) else []
+    if not (seconds := sum(float(number) * _SECONDS_IN[unit[0]] for number, unit in parts)):
+        raise ValueError("a time with its unit, such as 90s, 10m or 1.5h")
+    return seconds
 
 
 def _one_of(*choices: str) -> Reader:
@@ -163,6 +177,9 @@ class Settings:
         None, _whole(1), "N", "send each black box at most N images for each data set"
     )
     samples: int | None = _option(None, _whole(1), "N", "a seeded random N test images")
+    time_limit: float | None = _option(
+        None, _seconds, "TIME", "finish as many random images as fit in 90s, 10m or 2h, say"
+    )
     surrogate: str | None = _option(
         None, _text, "NAME", "source of transfer attacks (default: cnn)"
     )

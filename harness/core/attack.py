@@ -88,6 +88,8 @@ class Attack:
     traits: Traits = Traits()
     passes: float = 100
     """Roughly the forward passes for one image and budget, for `--dry-run`."""
+    _is_by_image = False
+    """No image's result depends on the other images of the task."""
 
     def perturb(self, task: AttackTask[Any], eps: float) -> Tensor:
         """Images within `eps` of `task.images`, meant to be misclassified."""

@@ -22,6 +22,10 @@ def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+class OutOfTime(ModelError):
+    """The time for a work item is up. It is no fault of the model's, and is never reported."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known spelling, or else all of them."""
     choices = sorted(known)

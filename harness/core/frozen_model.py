@@ -1,6 +1,7 @@
 """A model as attacks and the engine see it: frozen, batched, and averaged if it is random."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from harness.core.adapter import ModelAdapter, Prediction, defines, scores_in
 from harness.core.buffers import scratch_buffers
-from harness.core.errors import InputError, ModelError, describe, short_list
+from harness.core.errors import InputError, ModelError, OutOfTime, describe, short_list
 from harness.core.faults import cudnn_refuses_backward, has_no_derivative, out_of_memory
 from harness.core.losses import log_odds
 from harness.core.outputs import OutputKind, as_logits
@@ -50,6 +51,8 @@ class FrozenModel:
     query_cap: QueryCap | None = None
     stand_in: AbstractContextManager[Any] | None = None
     """For a quantised model: passes that are made inside it have gradients."""
+    _deadline: float | None = None
+    """On the clock of `time.time`, which workers share."""
     _uses_cudnn: bool = True
 
     @property
@@ -181,6 +184,8 @@ class FrozenModel:
 
     def _call(self, method: Callable[..., Any], batch: Tensor, *arguments: Tensor) -> Any:
         """Every forward pass goes through here, and is counted."""
+        if self._deadline and time.time() > self._deadline:
+            raise OutOfTime
         if self.channels:
             batch = batch.expand(-1, self.channels, -1, -1)
         if self.query_cap and method in (self.adapter, self.adapter.predict):

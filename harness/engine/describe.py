@@ -24,7 +24,7 @@ from harness.runtime.environment import describe_device, versions
 from harness.runtime.journal import Journal
 from harness.training.cache import unpacked
 
-HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh")
+HOW_IT_RAN = ("out", "workers", "scheduler", "device", "fresh", "time_limit")
 
 
 def new_manifest(inputs: Inputs, journal: Journal) -> Manifest:

@@ -1,19 +1,22 @@
 """Handing work items to an executor, with their images, and noting those that fail."""
 
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pandas as pd
 from torch import Tensor
 
-from harness.core.errors import InputError, is_full_disk
+from harness.core.errors import InputError, OutOfTime, is_full_disk
 from harness.engine.executors import Executor
 from harness.engine.items import Item, Pass
 from harness.engine.work import Work, WorkResult
 from harness.records.folder import RunFolder
 from harness.records.schema import CARRIED, has_fallen
 from harness.runtime.journal import Journal
+from harness.subjects.subject import Subject
 
 
 class Pending(NamedTuple):
@@ -29,24 +32,37 @@ class Dispatcher:
     folder: RunFolder
     journal: Journal
     failed: set[Pass] = field(default_factory=set)
+    deadline: float | None = None
+    """Work that is not done by then raises `OutOfTime`."""
+    may_work: bool = True
+    """False to learn whether all is stored: a missing record then raises `OutOfTime` too."""
+    seconds: defaultdict[tuple[Subject, str, str], float] = field(
+        default_factory=lambda: defaultdict(float)
+    )
+    """The time that each pass has taken."""
 
     def perform(self, title: str, pending: Sequence[Pending]) -> Iterator[tuple[Item, WorkResult]]:
         """The items that succeed."""
         if not pending:
             return
         with self.journal.messenger.progress(title, sum(map(_cost, pending))) as update:
-            done = 0.0
+            done, last = 0.0, time.perf_counter()
             for job, result in self.executor.map(self._loaded(pending)):
                 if isinstance(result, WorkResult):
                     yield job.item, result
                 else:
                     self.fail(job.item.of_pass, result)
-                done += _cost(job)
+                now = time.perf_counter()
+                self.seconds[job.item.of_pass] += now - last
+                done, last = done + _cost(job), now
                 update(done, f"{job.item.name} on {job.item.subject.name}")
 
     def fail(self, failed: Pass, error: Exception) -> None:
         if isinstance(error, InputError) or is_full_disk(error):
             raise error
+        # Users' code may have made another error of it.
+        if self.deadline and time.time() > self.deadline:
+            raise OutOfTime from error
         if failed not in self.failed:
             self.failed.add(failed)
             subject, threat, attack = failed
@@ -61,7 +77,7 @@ class Dispatcher:
                 if last is None or last[0] != mark:
                     last = mark, item.source.read(item.indices)
                 fallen = self._fallen_rows(job.earlier_files) if job.earlier_files else None
-                yield job, item.work(job.budgets, last[1], fallen)
+                yield job, replace(item.work(job.budgets, last[1], fallen), deadline=self.deadline)
 
     def _fallen_rows(self, stems: Sequence[str]) -> pd.DataFrame:
         parts = []

@@ -1,8 +1,9 @@
 """Cutting a plan into work items, and the key that each is stored under."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import pandas as pd
@@ -165,7 +166,7 @@ class Item:
 def unattacked_items(plan: ModelPlan) -> Iterator[Item]:
     for name, selection in plan.unattacked.items():
         view = plan.subject.view(selection.split)
-        for start, part in _slices(plan.subject, selection.indices):
+        for start, part in _slices(plan.subject, selection.indices, selection.cuts):
             yield Item(plan, name, None, selection.split_name, view, start, part)
 
 
@@ -178,16 +179,23 @@ def attack_items(
         if not limits:
             return
     view, after = plan.subject.view(plan.protocol.data.test), earlier if step.cumulative else None
-    for start, part in _slices(plan.subject, plan.protocol.indices):
+    for start, part in _slices(plan.subject, plan.protocol.indices, plan.protocol.cuts):
         yield Item(plan, attack.name, step, "test", view, start, part, limits, after)
 
 
-def _slices(subject: Subject, indices: Indices) -> Iterator[tuple[int, Indices]]:
-    """The size depends on no stored work, so that it never changes between runs."""
+def slice_size(subject: Subject) -> int:
+    """It depends on no stored work, so that it never changes between runs."""
     most = _SLICE_FOR_A_SERVICE if subject.may_be_a_service else 1000
-    size = min(most, max(16, 2**22 // math.prod(subject.view(subject.data.test).shape)))
-    for start in range(0, len(indices), size):
-        yield start, indices[start : start + size]
+    return min(most, max(16, 2**22 // math.prod(subject.view(subject.data.test).shape)))
+
+
+def _slices(
+    subject: Subject, indices: Indices, cuts: Sequence[int]
+) -> Iterator[tuple[int, Indices]]:
+    ends = [*(cut for cut in cuts if cut < len(indices)), len(indices)]
+    for first, end in pairwise([0, *ends]):
+        for start in range(first, end, size := slice_size(subject)):
+            yield start, indices[start : min(start + size, end)]
 
 
 def _example_budgets(budgets: tuple[float, ...]) -> tuple[float, ...]:

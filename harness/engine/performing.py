@@ -53,11 +53,18 @@ def perform(
     work: Work, shared: SharedObjects, device: torch.device, scratch: Path | None = None
 ) -> WorkResult:
     """Saved images wait in a nameless file in the folder `scratch`."""
-    task, attack = _task(work, shared, device), shared.attacks.get(work.attack)
-    task.model.tally, task.model.draws = Tally(), work.draws
+    with shared.until(work.deadline):
+        return _perform(work, shared, device, scratch)
+
+
+def _perform(
+    work: Work, shared: SharedObjects, device: torch.device, scratch: Path | None
+) -> WorkResult:
+    task, attack = task_of(work, shared, device), shared.attacks.get(work.attack)
+    task.model.tally = Tally()
     if work.is_sample:
         return WorkResult(b"", evidence=_sample(task, proposals(work, task, attack, None)))
-    recorder = _Recorder(work, task)
+    recorder = Recorder(work, task)
     if not work.save_images:
         return recorder.record_all(attack)
     others = {"eps": np.array(work.budgets), "index": work.indices, "clean": work.images.numpy()}
@@ -73,31 +80,41 @@ def perform(
 
 
 @dataclass
-class _Recorder:
+class Recorder:
     work: Work
     task: Task
     kept: IO[bytes] | None = None
     """Where the judged images go, if they are saved."""
     kept_beside: dict[str, Array] = field(default_factory=dict)
     """The other arrays of that file."""
+    fallen: Fallen | None = field(init=False, default=None)
+    _by_budget: list[Columns] = field(default_factory=list)
     _examples: list[Columns] = field(default_factory=list)
     _last: tuple[Tensor, Tensor] | None = None
     _drew: bool = False
 
+    def __post_init__(self) -> None:
+        if self.work.fallen is not None:
+            nested = self.task.threat.nested
+            self.fallen = Fallen(self.work.fallen, self.work.indices, nested=nested)
+
     def record_all(self, attack: Attack | None) -> WorkResult:
-        work, task, fallen = self.work, self.task, None
-        if work.fallen is not None:
-            fallen = Fallen(work.fallen, work.indices, nested=task.threat.nested)
-        by_budget = []
-        for proposed in proposals(work, task, attack, fallen):
-            own = self._record(proposed, attack)
-            by_budget.append(fallen.complete(proposed.eps, own) if fallen else own or {})
-        observed = observe(task.model, self._ask, self._last, drew=self._drew)
+        for proposed in proposals(self.work, self.task, attack, self.fallen):
+            self.record(proposed, attack)
+        return self.result(attack)
+
+    def record(self, proposed: Proposed, attack: Attack | None) -> None:
+        own, fallen = self._rows(proposed, attack), self.fallen
+        self._by_budget.append(fallen.complete(proposed.eps, own) if fallen else own or {})
+
+    def result(self, attack: Attack | None) -> WorkResult:
+        work = self.work
+        observed = observe(self.task.model, self._ask, self._last, drew=self._drew)
         examples = _npz(self._examples, index=work.indices[:_EXAMPLES])
         threat = work.threat if attack else NO_THREAT
-        return WorkResult(_parquet(work, threat, by_budget, observed), examples)
+        return WorkResult(_parquet(work, threat, self._by_budget, observed), examples)
 
-    def _record(self, proposed: Proposed, attack: Attack | None) -> Columns | None:
+    def _rows(self, proposed: Proposed, attack: Attack | None) -> Columns | None:
         """The rows of the images that were attacked at one budget, if there were any."""
         (eps, rows, proposal), work, task = proposed, self.work, self.task
         legal = _legal(task, proposed)
@@ -170,11 +187,13 @@ def _sample(task: Task, by_budget: Iterator[Proposed]) -> Evidence:
     return {"perturbations": np.concatenate(changes), "passes": np.array(task.model.tally.forward)}
 
 
-def _task(work: Work, shared: SharedObjects, device: torch.device) -> Task:
+def task_of(work: Work, shared: SharedObjects, device: torch.device) -> Task:
     name = work.dataset.name
+    model = shared.models[name, work.model]
+    model.draws = work.draws
     labels, targets = _on(device, work.goal)
     task = AttackTask(
-        shared.models[name, work.model],
+        model,
         work.images.to(device),
         labels,
         shared.threats[name, work.threat],
@@ -189,9 +208,9 @@ def _task(work: Work, shared: SharedObjects, device: torch.device) -> Task:
     )
     if work.surrogate is None:
         return task
-    model, goal = work.surrogate
+    surrogate, goal = work.surrogate
     labels, targets = _on(device, goal)
-    source = replace(task, model=shared.models[name, model], labels=labels, targets=targets)
+    source = replace(task, model=shared.models[name, surrogate], labels=labels, targets=targets)
     return replace(task, surrogate=source)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,12 +11,17 @@ from torch import Tensor
 from harness.core.attack import Attack, AttackTask, Proposal
 from harness.core.errors import ModelError
 from harness.core.threat import Threat
-from harness.engine.fallen import Fallen
 from harness.engine.guarding import guarded_sweep, is_plugin
 from harness.engine.work import Work
+from harness.records.schema import Array
 from harness.runtime.environment import seed_everything
 
 Task = AttackTask[Threat]
+
+
+class Survivors(Protocol):
+    def standing(self, eps: float) -> Array:
+        """The places of the images that are still to be attacked at this budget."""
 
 
 class Proposed(NamedTuple):
@@ -28,7 +33,7 @@ class Proposed(NamedTuple):
 
 
 def proposals(
-    work: Work, task: Task, attack: Attack | None, fallen: Fallen | None
+    work: Work, task: Task, attack: Attack | None, fallen: Survivors | None
 ) -> Iterator[Proposed]:
     """Each budget in turn. `fallen` is read anew for each, so the caller's verdicts count."""
 

@@ -35,14 +35,26 @@ class StoredWork:
         self.folder, self.messenger = folder, messenger
         self._stems = folder.stems_by_key()
         self._behaviour: dict[Subject, Evidence] = {}
+        self._trusted: set[str] = set()
+        """The keys of what this run has made or replayed, which a later round need not replay."""
+
+    def add(self, item: Item, result: WorkResult) -> str:
+        stem = self.folder.add(item.key, result.records, result.examples, result.images)
+        self._stems[item.key] = sorted({*self._stems.get(item.key, ()), stem})
+        self._trusted.add(item.key)
+        return stem
+
+    def add_sample(self, sample: Item, evidence: Evidence) -> None:
+        self.folder.save_evidence(sample.key, evidence)
+        self._trusted.add(_sample_mark(sample))
 
     def holds(self, item: Item) -> bool:
-        return item.key in self._stems
+        return bool(self._stems.get(item.key))
 
     def usable(self, item: Item) -> tuple[list[str], tuple[float, ...]]:
         """The item's sound files, and the budgets that they lack. Other files are set aside."""
         stems, missing = [], set(item.budgets)
-        for stem in self._stems.get(item.key, []):
+        for stem in [*self._stems.get(item.key, [])]:
             covered = self.folder.budgets_in(stem)
             if covered is None or (item.has_examples and not _opens(self.folder.examples(stem))):
                 self.messenger.say(f"The record {stem} is damaged, and is made again.")
@@ -53,6 +65,7 @@ class StoredWork:
                 stems.append(stem)
                 continue
             self.folder.set_aside([stem])
+            self._stems[item.key].remove(stem)
         return stems, tuple(sorted(missing))
 
     def revision_of(self, item: Item) -> str:
@@ -70,13 +83,14 @@ class StoredWork:
             for plan in one_for_each_model(plans)
             if not plan.subject.built.source.is_built_in
             for item in unattacked_items(plan)
-            if item.name == CLEAN and self.holds(item)
+            if item.name == CLEAN and self.holds(item) and item.key not in self._trusted
         ]
         changed = {
             item.subject: None
             for item, result in dispatcher.perform("Checking stored records", pending)
             if not self._repeats(item, result)
         }
+        self._trusted |= {job.item.key for job in pending}
         for subject in changed:
             self._revise(subject)
 
@@ -87,6 +101,7 @@ class StoredWork:
             return [i for i in items if i.of_pass == sample.of_pass]
 
         samples = [item.sample() for item in items if item.start == 0 and item.needs_replay]
+        samples = [sample for sample in samples if _sample_mark(sample) not in self._trusted]
         earlier = {
             sample: self.folder.evidence(sample.key) or {}
             for sample in samples
@@ -98,6 +113,7 @@ class StoredWork:
             for sample, result in dispatcher.perform("Checking stored attacks", pending)
             if agrees(earlier[sample], result.evidence or {})
         ]
+        self._trusted.update(map(_sample_mark, confirmed))
         for sample in earlier:
             if sample not in confirmed and sample.of_pass not in dispatcher.failed:
                 reason = f"{sample.name} does not repeat what it did on {sample.subject.name}"
@@ -136,6 +152,11 @@ class StoredWork:
         now = pd.read_parquet(io.BytesIO(result.records)).sort_values("index", kind="stable")
         stems = [stem for stem in self._stems[item.key] if self.folder.budgets_in(stem)]
         return all(_same_answers(self.folder.read([stem]), now) for stem in stems)
+
+
+def _sample_mark(sample: Item) -> str:
+    """A first slice of as few images has the same key."""
+    return f"sample {sample.key}"
 
 
 def _evidence_name(subject: Subject) -> str:

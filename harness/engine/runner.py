@@ -7,15 +7,13 @@ from itertools import product
 
 import numpy as np
 
-from harness.core.errors import ModelError
+from harness.core.errors import ModelError, OutOfTime
 from harness.core.registry import without_options
 from harness.core.storage import file_digest
 from harness.engine.describe import attack_entry, model_entry
 from harness.engine.dispatch import Dispatcher, Pending
-from harness.engine.executors import open_executor
 from harness.engine.items import Item, Pass, attack_items, unattacked_items
 from harness.engine.reuse import StoredWork
-from harness.engine.work import SharedObjects
 from harness.planning.model_plan import ModelPlan, PlannedStage
 from harness.planning.plan import Plan, one_for_each_model, plans_of
 from harness.records.folder import RunFolder
@@ -23,7 +21,6 @@ from harness.records.manifest import Manifest, ModelEntry
 from harness.records.model_records import records_of
 from harness.records.schema import CALIBRATION, CLEAN, NO_THREAT
 from harness.records.thresholds import calibrate
-from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 
 
@@ -44,21 +41,7 @@ class _Progress:
         return not self.plan.subject.diagnosis.random and any(each.random for each in seen)
 
 
-def run_plan(plan: Plan, stored: StoredWork, manifest: Manifest, journal: Journal) -> None:
-    """Fill the folder's records, and list them in the manifest."""
-    inputs, groups = plan.inputs, plan.groups
-    shared = SharedObjects(
-        {(g.protocol.name, s.name): s.model for g in groups for s in g.everyone},
-        {step.attack.name: step.attack.attack for model in plan.models for step in model.steps}
-        | {attack.name: attack.attack for attack in inputs.attacks.values()},
-        {(g.protocol.name, threat.name): threat for g in groups for threat in g.protocol.threats},
-    )
-    with open_executor(inputs.settings, shared, inputs.device, stored.folder.path) as executor:
-        dispatcher = Dispatcher(executor, stored.folder, journal)
-        _Runner(plan, stored, manifest, dispatcher).run()
-
-
-class _Runner:
+class Runner:
     def __init__(
         self, plan: Plan, stored: StoredWork, manifest: Manifest, dispatcher: Dispatcher
     ) -> None:
@@ -67,7 +50,14 @@ class _Runner:
         self.journal = dispatcher.journal
         self.progress: dict[Subject, dict[str, _Progress]] = {}
 
-    def run(self) -> None:
+    @property
+    def plans(self) -> list[ModelPlan]:
+        """As they are now."""
+        begun = [model.plan for models in self.progress.values() for model in models.values()]
+        return begun or [*self.plan.models]
+
+    def run(self, *, is_whole: bool = True) -> None:
+        """If the plan is of the first images only, the records of the others stay in the folder."""
         self.stored.replay_clean_passes(self.plan.models, self.dispatcher)
         plans: Sequence[ModelPlan] = self.plan.models
         while plans:
@@ -79,7 +69,7 @@ class _Runner:
             random = [plan for plan in plans if self._turned_out_random(plan.subject)]
             plans = self._averaged(random)
         every = (model for models in self.progress.values() for model in models.values())
-        self._finish([*filter(self._has_clean, every)])
+        self._finish([*filter(self._has_clean, every)], is_whole=is_whole)
 
     def _run_threats(self, models: Sequence[_Progress]) -> None:
         firsts = one_for_each_model([model.plan for model in models])
@@ -164,11 +154,10 @@ class _Runner:
     def _run_items(self, title: str, items: list[Item]) -> None:
         for item, result in self.dispatcher.perform(title, self._pending(title, items)):
             if result.evidence is None:
-                stem = self.folder.add(item.key, result.records, result.examples, result.images)
-                self._list(item, [stem])
+                self._list(item, [self.stored.add(item, result)])
             else:
                 evidence = result.evidence | {"eps": np.array(item.budgets)}
-                self.folder.save_evidence(item.key, evidence)
+                self.stored.add_sample(item, evidence)
         for item in (item for item in items if item.start == 0):
             for model in self._served_by(item):
                 if item.of_pass in self.dispatcher.failed:
@@ -189,6 +178,8 @@ class _Runner:
             if missing:
                 pending.append(Pending(item, missing, self._earlier_files(item)))
             reused += not missing
+        if pending and not self.dispatcher.may_work:
+            raise OutOfTime
         if reused:
             self.journal.messenger.say(f"{title}: {reused} of {len(items)} work items are stored")
         return pending
@@ -207,11 +198,12 @@ class _Runner:
             entry.observed += self.folder.observed(stem)
             model.files.setdefault((item.name, item.start), []).append(stem)
 
-    def _finish(self, models: Sequence[_Progress]) -> None:
+    def _finish(self, models: Sequence[_Progress], *, is_whole: bool) -> None:
         entries = [*map(self._completed_entry, models)]
         used = {stem for e in entries for attack in e.attacks.values() for stem in attack.files}
         stale = {stem for stems in self.folder.stems_by_key().values() for stem in stems} - used
-        if stale and not self.journal.failures:  # after a failure they may serve the next attempt
+        # After a failure they may serve the next attempt.
+        if stale and is_whole and not self.journal.failures:
             self.folder.set_aside(stale)
             self.journal.messenger.say(
                 f"{len(stale)} record files of other weights or code were moved to superseded/."

@@ -7,10 +7,9 @@ from harness.config.files import read_config
 from harness.config.settings import Settings, flag
 from harness.core.errors import InputError, short_list
 from harness.core.registry import canonical_name
+from harness.planning.protocol import sample_size
 from harness.records.folder import RunFolder
-from harness.records.manifest import (
-    Manifest,
-)
+from harness.records.manifest import DatasetEntry, Manifest
 
 _MUST_MATCH = ("quick", "epochs", "no_detection", "target", "full_budget", "draws", "detectors")
 
@@ -109,9 +108,15 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
         if now := datasets.get(data.name):
             if data.hash != now.hash:
                 yield f"its {data.name} images or labels differ"
-            if data.evaluated != now.evaluated:
-                yield f"it evaluates {data.evaluated:,} images"
+            if (wanted := _images_asked_for(old, data)) != now.evaluated:
+                yield f"it evaluates {wanted:,} images"
         kept = sweeps.get((data.name, data.threat), data).budgets
         if lost := sorted(set(data.budgets) - set(kept)):
             of = f" of {data.threat}" * (len(old.threats) > 1)
             yield f"it also has the budgets {short_list(f'{eps:.4g}' for eps in lost)}{of}"
+
+
+def _images_asked_for(run: Manifest, data: DatasetEntry) -> int:
+    if not run.was_cut_short:
+        return data.evaluated
+    return min(sample_size(Settings.read(run.settings)) or data.test_images, data.test_images)

@@ -1,7 +1,8 @@
 """A work item as it travels to a worker, and its result as it comes back."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -29,6 +30,17 @@ class SharedObjects:
     attacks: Mapping[str, Attack]
     threats: Mapping[tuple[str, str], Threat]
     """By data set and name."""
+
+    @contextmanager
+    def until(self, deadline: float | None) -> Iterator[None]:
+        """In here, a pass after the deadline raises `OutOfTime`."""
+        for model in self.models.values():
+            model._deadline = deadline
+        try:
+            yield
+        finally:
+            for model in self.models.values():
+                model._deadline = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,7 @@ class Work:
     minimises: bool
     is_sample: bool
     """Return only evidence of what the attack does, and no records."""
+    deadline: float | None = None
 
 
 @dataclass(frozen=True)

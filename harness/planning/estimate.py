@@ -1,13 +1,15 @@
-"""`--dry-run`: the plan, with times scaled up from a few timed passes. Nothing is written."""
+"""`--dry-run`: the plan, with times scaled up from a pilot, or else from a few timed passes."""
 
 import copy
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +18,21 @@ from harness.data.splits import shuffled
 from harness.planning.inputs import Inputs
 from harness.planning.model_plan import ModelPlan, Step
 from harness.planning.models import build_models, for_each_model, probe_models
-from harness.planning.plan import make_plan
+from harness.planning.plan import Plan, make_plan, one_for_each_model
 from harness.planning.protocol import Protocol
+from harness.records.schema import CLEAN, NO_THREAT
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
 
 _CORRUPTED_IMAGES = 2
+_SECONDS_FOR_A_REPORT = 3
+_SECONDS_FOR_EACH_PLAN = 2
+_PILOT_SECONDS = 3
+_PILOT_PASSES = 500
+_PILOT_IMAGES = (4, 100)
+_GROWTH_OF_CALLS = 0.5
+"""A larger slice is likelier to hold an image that takes long runs."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +43,97 @@ class Estimate:
     seconds: float
     certain: bool = True
     """False for work that the first results may or may not call for."""
+    is_rough: bool = False
+    """It rests on an attack's usual passes, and not on a pilot."""
+    attack: str = ""
 
 
-def estimate(inputs: Inputs, journal: Journal) -> list[Estimate]:
+class Spent(NamedTuple):
+    seconds: float
+    forward: int
+    backward: int
+
+
+@dataclass(frozen=True)
+class Piloted:
+    images: int
+    slice_size: int
+    spent: Mapping[tuple[str, str], Spent]
+    """By threat and attack."""
+
+
+Pilot = Callable[[Plan, list[ModelPlan], int], Piloted | None]
+
+
+def estimate(inputs: Inputs, journal: Journal, pilot: Pilot) -> list[Estimate]:
     estimates: list[Estimate] = []
 
     def add_training(subject: Subject, protocol: Protocol) -> None:
         estimates.extend(_training(subject, protocol))
 
     groups = for_each_model(build_models(inputs, journal), journal, add_training)
-    for model in make_plan(inputs, probe_models(groups, journal), journal).models:
-        timing = partial(estimates.extend, _attacks(model))
-        journal.attempt(model.subject.name, model.protocol.name, timing)
-    return estimates
+    plan = make_plan(inputs, probe_models(groups, journal), journal)
+    seconds = time.time() - journal.started + report_seconds(plan)
+    for first in one_for_each_model(plan.models):
+        timing = partial(estimates.extend, _of_model(plan, first.subject, pilot))
+        journal.attempt(first.subject.name, first.protocol.name, timing)
+    return [*estimates, Estimate("", "", "start, probe and report", seconds)]
+
+
+def report_seconds(plan: Plan) -> float:
+    """Roughly. Most of it goes into the figures, however many images they show."""
+    return _SECONDS_FOR_A_REPORT + _SECONDS_FOR_EACH_PLAN * len(plan.models)
+
+
+def _of_model(plan: Plan, subject: Subject, pilot: Pilot) -> Iterator[Estimate]:
+    models = [model for model in plan.models if model.subject is subject]
+    # An untrained model falls at once, and a service's queries may cost money.
+    can_pilot = subject.weights.load_cached() and not subject.may_be_a_service
+    speed = _speed(subject) if can_pilot else None
+    count = min(len(models[0].protocol.indices), speed.pilot_images) if speed else 0
+    if not (speed and (piloted := pilot(plan, models, count))):
+        yield from (each for model in models for each in _attacks(model))
+        return
+    for model in models:
+        total = len(model.protocol.indices)
+        if model is models[0]:
+            clean = speed.scaled(piloted.spent[NO_THREAT, CLEAN], piloted, total)
+            yield Estimate(model.protocol.name, subject.name, f"clean: {total:,} images", clean)
+        for rough in _attacks(model):
+            spent = piloted.spent.get((model.threat.name, rough.attack))
+            if spent:
+                seconds = speed.scaled(spent, piloted, total)
+                yield replace(rough, seconds=seconds, certain=True, is_rough=False)
+            else:
+                yield replace(rough, certain=False, is_rough=False)
+
+
+@dataclass(frozen=True)
+class _Speed:
+    """The seconds for one image in a full batch."""
+
+    forward: float
+    backward: float
+
+    @property
+    def pilot_images(self) -> int:
+        return int(np.clip(_PILOT_SECONDS / (_PILOT_PASSES * self.forward), *_PILOT_IMAGES))
+
+    def scaled(self, spent: Spent, piloted: Piloted, total: int) -> float:
+        """The passes grow with the images. The rest is the cost of calls, which they share."""
+        passes = min(spent.forward * self.forward + spent.backward * self.backward, spent.seconds)
+        slices = math.ceil(total / piloted.slice_size)
+        calls = slices * (total / slices / piloted.images) ** _GROWTH_OF_CALLS
+        return float(passes * total / piloted.images + (spent.seconds - passes) * calls)
+
+
+def _speed(subject: Subject) -> _Speed:
+    (images, labels), model = _one_batch(subject), subject.model
+    forward = both = _seconds(lambda: model.logits(images).cpu())
+    if not (subject.is_black_box or subject.diagnosis.gradient_error):
+        both = max(forward, _seconds(lambda: model.gradient(images, labels).cpu()))
+    passes = len(images) * model.draws
+    return _Speed(forward / passes, (both - forward) / passes)
 
 
 def _training(subject: Subject, protocol: Protocol) -> Iterator[Estimate]:
@@ -83,7 +171,8 @@ def _attacks(plan: ModelPlan) -> Iterator[Estimate]:
             seconds = count * budgets * verdict + passes * one_pass
             if not plan.threat.adversarial and subject is plan.group.subjects[0]:
                 seconds += count * _corrupting(plan, step, images[:_CORRUPTED_IMAGES])
-            yield Estimate(protocol.name, subject.name, work, seconds, stage.when is None)
+            certain, name = stage.when is None, step.attack.name
+            yield Estimate(protocol.name, subject.name, work, seconds, certain, True, name)
 
 
 def _corrupting(plan: ModelPlan, step: Step, images: Tensor) -> float:

@@ -1,5 +1,6 @@
 """Making the models ready: built, trained and probed. One that fails a step is left out."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -68,7 +69,11 @@ def for_each_model(
 
 def train_models(groups: Groups, journal: Journal) -> Groups:
     def train(subject: Subject, _: Protocol) -> None:
+        started = time.time()
+        if subject.settings.time_limit and not subject.weights.load_cached():
+            journal.messenger.say(f"--time-limit does not count the training of {subject.name}.")
         subject.weights.train(journal.messenger)
+        journal.started += time.time() - started
         journal.note(*subject.weights.notes)
 
     return for_each_model(groups, journal, train)
@@ -87,7 +92,8 @@ def check_before_training(inputs: Inputs, groups: Groups) -> None:
     checked = set()
     for group in groups:
         for subject in group.everyone:
-            selections = group.protocol.unattacked.values()
+            # Under a time limit, reading them all could take longer than the run.
+            selections = () if inputs.settings.time_limit else group.protocol.unattacked.values()
             needed = [(subject.view(each.split), each.indices) for each in selections]
             if (job := subject.built.job) and not subject.weights.load_cached():
                 needed.append((job.split, shuffled(len(job.split), 0)))
@@ -172,4 +178,11 @@ def _with_surrogate(group: DatasetModels, inputs: Inputs, journal: Journal) -> D
         # Only its gradients are used.
         plain = replace(settings, no_detection=True, detectors=(), target=None)
         surrogate = _built(source, protocol, replace(inputs, settings=plain), journal)
+        is_ours = not (settings.surrogate or settings.attacks)
+        if surrogate and is_ours and settings.time_limit and not surrogate.weights.load_cached():
+            journal.note(
+                f"No transfer attack was run: {source.name} would have to be trained first. To "
+                f"have one under a time limit, pass --surrogate {source.name}."
+            )
+            return group
     return replace(group, surrogate=surrogate, surrogate_failed=surrogate is None)

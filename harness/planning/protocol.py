@@ -1,7 +1,7 @@
 """What the settings mean for one data set: the threats, their budgets and the images used."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.config.budgets import parse_budgets
 from harness.config.settings import Settings
@@ -25,6 +25,8 @@ class Selection:
     split_name: str
     split: Split
     indices: Indices
+    cuts: tuple[int, ...] = ()
+    """Places at which a slice must end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +63,19 @@ class Protocol:
         """The evaluated test images, in a seeded random order."""
         return self.unattacked[CLEAN].indices
 
+    @property
+    def cuts(self) -> tuple[int, ...]:
+        return self.unattacked[CLEAN].cuts
+
+    def first(self, count: int, cuts: Sequence[int] = ()) -> "Protocol":
+        """For the first images alone. The thresholds stay those of the whole run."""
+        shortened = {
+            name: replace(each, indices=each.indices[:count], cuts=tuple(cuts))
+            for name, each in self.unattacked.items()
+            if name != CALIBRATION
+        }
+        return replace(self, unattacked=self.unattacked | shortened)
+
 
 def protocol_for(
     settings: Settings, asked: Sequence[AskedThreat], data: Dataset, ood: Dataset | None
@@ -71,16 +86,21 @@ def protocol_for(
     units = settings.eps_units or ("normalized" if as_in_paper else "pixel")
     sweeps = tuple(_sweep(each, data, units, as_in_paper=as_in_paper) for each in asked)
 
-    samples = settings.samples or (QUICK_SAMPLES[settings.preset] if settings.quick else None)
     order = shuffled(len(data.test), settings.seed)
-    indices = order[:samples]
+    indices = order[: sample_size(settings)]
     unattacked = {CLEAN: Selection("test", data.test, indices)}
     if not settings.no_detection:
-        unattacked[CALIBRATION] = _calibration(data, indices, spare=order[len(indices) :])
+        # A run that is cut short must have some images left to score.
+        evaluated = indices[::-1].copy() if settings.time_limit else indices
+        unattacked[CALIBRATION] = _calibration(data, evaluated, spare=order[len(indices) :])
     if ood:
         chosen = shuffled(len(ood.test), settings.seed)[: len(indices)]
         unattacked[OOD] = Selection(OOD, ood.test, chosen)
     return Protocol(data, sweeps, units, unattacked)
+
+
+def sample_size(settings: Settings) -> int | None:
+    return settings.samples or (QUICK_SAMPLES[settings.preset] if settings.quick else None)
 
 
 def _sweep(asked: AskedThreat, data: Dataset, units: str, *, as_in_paper: bool) -> Sweep:

@@ -29,6 +29,8 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
         if manifest.norm is None and sorted(found) != sorted(manifest.threats):
             yield f"it does not list {model} on {dataset} once under each threat"
     for entry in manifest.entries:
+        if entry.finished not in {None, *(data.evaluated for data in manifest.datasets)}:
+            yield f"it gives two numbers of images for {entry.model}"
         if CLEAN not in entry.attacks or not all(a.files for a in entry.attacks.values()):
             yield f"it lists no records for a part of {entry.model}"
         if any(set(each.after or ()) - entry.attacks.keys() for each in entry.attacks.values()):
@@ -39,8 +41,8 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
                 names = short_list(sorted(absent))
                 yield f"it names {names} on {entry.model}, which has no records"
     listed = {stem for e in manifest.entries for a in e.attacks.values() for stem in a.files}
-    # After a failure, earlier records stay for the next attempt.
-    if not manifest.failures and (unlisted := set(stored) - listed):
+    # After a failure or a time limit, other records stay for the next attempt.
+    if not (manifest.failures or manifest.was_cut_short) and (unlisted := set(stored) - listed):
         yield f"it leaves out the records {short_list(sorted(unlisted), 2)}"
 
 

@@ -171,7 +171,7 @@ class ModelEntry:
     most_queries: int | None = None
     """Under `--max-queries`, those that each attack had for one image at one budget."""
     finished: int | None = None
-    """In a run that was cut short by time, how many of the evaluated images were finished."""
+    """In a run that was cut short by time, the images that were finished. Only they count."""
     certificates: dict[str, list[str]] = field(default_factory=dict)
     """The record files of each method that proves images robust."""
 
@@ -218,10 +218,13 @@ class Manifest:
         """What the format has room for, and no table here could show rightly."""
         uses = {
             "several seeds": len({entry.seed for entry in self.entries}) > 1,
-            "a time limit": any(entry.finished is not None for entry in self.entries),
             "certificates": any(entry.certificates for entry in self.entries),
         }
         return [name for name, used in uses.items() if used]
+
+    @property
+    def was_cut_short(self) -> bool:
+        return any(entry.finished is not None for entry in self.entries)
 
     def dataset(self, name: str, threat: str) -> DatasetEntry:
         return next(each for each in self.datasets if (each.name, each.threat) == (name, threat))

@@ -1,5 +1,6 @@
 """What a run has to say besides its figures: the choices that it made, and what failed."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,8 @@ class Journal:
     """Raise a model's error, in place of noting it."""
     names_threats: bool = False
     """The run has several, so messages say which one they are about."""
+    started: float = field(default_factory=time.time)
+    """When the clock of `--time-limit` started."""
     notes: list[str] = field(default_factory=list)
     failures: list[dict[str, str]] = field(default_factory=list)
 

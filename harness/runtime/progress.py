@@ -28,6 +28,14 @@ class Messenger:
         self.console.print(message)
 
     @contextmanager
+    def muted(self) -> Iterator[None]:
+        was_quiet, self.console.quiet = self.console.quiet, True
+        try:
+            yield
+        finally:
+            self.console.quiet = was_quiet
+
+    @contextmanager
     def progress(self, title: str, total: float) -> Iterator[Update]:
         if not self.console.is_terminal:
             yield self._lines(title, total)

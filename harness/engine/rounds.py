@@ -1,0 +1,124 @@
+"""`--time-limit`: the whole plan on ever more images, for as long as the time lasts.
+
+The images are in a random order, so those of the finished rounds are a random sample. Every model
+and threat gets the same ones, and the result is that of a run which asked for so many.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from harness.core.errors import OutOfTime
+from harness.engine.dispatch import Dispatcher
+from harness.engine.reuse import StoredWork
+from harness.engine.runner import Runner
+from harness.planning.model_plan import ModelPlan
+from harness.planning.plan import Plan
+from harness.records.manifest import Manifest
+
+_CUTS = "rounds"
+_FIRST_ROUND = 8
+_GROWTH = 4
+_SHARE_OF_TIME_LEFT = 0.7
+"""What a round is planned to take. One that runs out of time is lost."""
+_LEAST_GAIN = 0.02
+
+
+class Rounds:
+    def __init__(
+        self, plan: Plan, stored: StoredWork, manifest: Manifest, dispatcher: Dispatcher
+    ) -> None:
+        self.plan, self.stored, self.manifest, self.dispatcher = plan, stored, manifest, dispatcher
+        self.journal, self.folder = dispatcher.journal, stored.folder
+        self.models: Sequence[ModelPlan] = plan.models
+        self.groups = {group.protocol.name: group for group in plan.groups}
+        self.total = max(len(group.protocol.indices) for group in plan.groups)
+        self.asked, self.first_notes = [*manifest.datasets], [*self.journal.notes]
+        earlier = self.folder.evidence(_CUTS) or {}
+        self.cuts: list[int] = earlier.get("cuts", np.zeros(0, int)).tolist()
+        """Where rounds have ended. Slices end there in every later run, so their records serve."""
+        self.seconds_for_an_image = float(earlier.get("seconds", 0))
+
+    def run_all(self) -> None:
+        self._run(self.total, None)
+
+    def run_until(self, deadline: float) -> None:
+        done = last = self._stored_already()
+        notes = [*self.journal.notes]
+        while done < self.total and (count := self._next(done, last, deadline)):
+            started, earlier_cuts = time.time(), self.cuts
+            self._save(sorted({*self.cuts, count} - {self.total}))
+            try:
+                with self.journal.messenger.muted():
+                    self._run(
+                        count, deadline if done else None
+                    )  # no answer is worse than a late one
+            except OutOfTime:
+                self._save(earlier_cuts)
+                break
+            self.seconds_for_an_image = (time.time() - started) / (count - done)
+            self._save(self.cuts)
+            done, last, notes = count, count - done, [*self.journal.notes]
+            self.journal.messenger.say(f"{done:,} of {self.total:,} images are finished")
+        self._close(done, notes)
+
+    def _stored_already(self) -> int:
+        for count in [self.total, *reversed(self.cuts)] if self.folder.stems_by_key() else ():
+            with suppress(OutOfTime), self.journal.messenger.muted():
+                self._run(count, None, may_work=False)
+                return count
+        return 0
+
+    def _next(self, done: int, last: int, deadline: float) -> int | None:
+        """Where the next round ends, if one is worth starting."""
+        if not done:
+            return min(self.total, *self.cuts[:1], _FIRST_ROUND)
+        seconds = _SHARE_OF_TIME_LEFT * (deadline - time.time())
+        size = min(_GROWTH * last, int(seconds / max(self.seconds_for_an_image, 1e-6)))
+        count = min(done + size, self.total)
+        if size < 1 or (count < self.total and size < _LEAST_GAIN * done):
+            return None
+        return max((cut for cut in self.cuts if done < cut <= count), default=count)
+
+    def _run(self, count: int, deadline: float | None, *, may_work: bool = True) -> None:
+        groups = {
+            name: replace(group, protocol=group.protocol.first(count, self.cuts))
+            for name, group in self.groups.items()
+        }
+        models = [replace(model, group=groups[model.protocol.name]) for model in self.models]
+        datasets = [replace(data, evaluated=min(data.evaluated, count)) for data in self.asked]
+        manifest = replace(self.manifest, datasets=datasets)
+        self.journal.notes[:] = self.first_notes  # a stage's reason may hold for few images only
+        self.dispatcher.deadline, self.dispatcher.may_work = deadline, may_work
+        runner = Runner(
+            replace(self.plan, models=tuple(models)), self.stored, manifest, self.dispatcher
+        )
+        try:
+            runner.run(is_whole=count == self.total)
+        finally:
+            self.models = runner.plans  # a model that has turned out random has new ones
+        for entry in manifest.entries if count < self.total else ():
+            entry.finished = manifest.dataset(entry.dataset, entry.threat).evaluated
+        self.manifest.datasets, self.manifest.entries = datasets, manifest.entries
+        self.manifest.adversarial = manifest.adversarial
+
+    def _save(self, cuts: list[int]) -> None:
+        self.cuts = cuts
+        facts = {"cuts": np.array(cuts, int), "seconds": np.array(self.seconds_for_an_image)}
+        self.folder.save_evidence(_CUTS, facts)
+
+    def _close(self, done: int, notes: list[str]) -> None:
+        """Say what the muted rounds had to say."""
+        self.journal.notes[:] = self.first_notes
+        self.journal.note(*notes)
+        for failure in self.journal.failures:
+            if failure["attack"]:
+                self.journal.messenger.say(failure["message"])
+        if done < self.total:
+            self.journal.note(
+                f"The time limit allowed a random {done:,} of the {self.total:,} images, each "
+                "attacked in full. The same command with this --out goes on with the others."
+            )

@@ -1,0 +1,43 @@
+"""Starting a plan on its executor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.engine.dispatch import Dispatcher
+from harness.engine.executors import open_executor
+from harness.engine.reuse import StoredWork
+from harness.engine.rounds import Rounds
+from harness.engine.work import SharedObjects
+from harness.planning.estimate import report_seconds
+from harness.planning.plan import Plan
+from harness.records.folder import RunFolder
+from harness.records.manifest import Manifest
+from harness.runtime.journal import Journal
+
+_LARGEST_SHARE_FOR_A_REPORT = 0.4
+
+
+def run_plan(plan: Plan, stored: StoredWork, manifest: Manifest, journal: Journal) -> None:
+    """Fill the folder's records, and list them in the manifest."""
+    if not plan.models:
+        return
+    with dispatching(plan, stored.folder, journal) as dispatcher:
+        rounds = Rounds(plan, stored, manifest, dispatcher)
+        if limit := plan.inputs.settings.time_limit:
+            reserve = min(report_seconds(plan), _LARGEST_SHARE_FOR_A_REPORT * limit)
+            rounds.run_until(journal.started + limit - reserve)
+        else:
+            rounds.run_all()
+
+
+@contextmanager
+def dispatching(plan: Plan, folder: RunFolder, journal: Journal) -> Iterator[Dispatcher]:
+    inputs, groups = plan.inputs, plan.groups
+    shared = SharedObjects(
+        {(g.protocol.name, s.name): s.model for g in groups for s in g.everyone},
+        {step.attack.name: step.attack.attack for model in plan.models for step in model.steps}
+        | {attack.name: attack.attack for attack in inputs.attacks.values()},
+        {(g.protocol.name, threat.name): threat for g in groups for threat in g.protocol.threats},
+    )
+    with open_executor(inputs.settings, shared, inputs.device, folder.path) as executor:
+        yield Dispatcher(executor, folder, journal)
