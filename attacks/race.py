@@ -75,7 +75,7 @@ class Race:
         clean, before = task.images[rows], self.images[chosen]
         aims, start = (self.aims[chosen], self.by_odds[chosen]), clean if afresh else before
         walk = Shaken(task, self.eps, steps, clean, task.goal[rows], start, *aims, random)
-        reached = self.best.pursue(walk, rows, stop_early=True)
+        reached = self.best.pursue(walk, rows, stop_early=not task.past_boundary)
         gain = (reached.score - self.score[chosen]).clamp_min(0)
         self.images[chosen] = pick(gain > 0, reached.images, before)
         self.score[chosen] += gain
@@ -93,7 +93,7 @@ def run_heats(task: AttackTask, eps: float, best: Best, steps: int, targets: int
         runs, own = rows.flatten(), [each[:, rows[0]] for each in (aims, by_odds, gaps)]
         clean, losses = task.images[runs], (own[0].flatten(), own[1].flatten())
         walk = Heat(task, eps, min(_HEAT_STEPS, steps), clean, task.goal[runs], clean, *losses)
-        reached = best.pursue(walk, runs, stop_early=True)
+        reached = best.pursue(walk, runs, stop_early=not task.past_boundary)
         images, score = (each.unflatten(0, rows.shape) for each in reached)
         top = score.argsort(dim=0, descending=True, stable=True)[:_FINALISTS]
         columns = torch.arange(rows.shape[1], device=rows.device)

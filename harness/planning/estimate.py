@@ -26,6 +26,7 @@ from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
 
 _CORRUPTED_IMAGES = 2
+_SHARE_AFTER_GRADIENTS = 0.1
 _SECONDS_FOR_A_REPORT = 3
 _SECONDS_FOR_EACH_PLAN = 2
 _PILOT_SECONDS = 3
@@ -164,6 +165,7 @@ def _attacks(plan: ModelPlan) -> Iterator[Estimate]:
             passes = step.attack.passes_for(
                 plan.sweep.threat, plan.sweep.budgets, subject.past_boundary
             )
+            passes *= _SHARE_AFTER_GRADIENTS if step.after_gradients else 1
             which = f"the survivors of {count:,}" if step.cumulative else f"{count:,}"
             under = f" under {plan.threat.name}" * (len(protocol.sweeps) > 1)
             at = "1 budget" if budgets == 1 else f"{budgets} budgets"

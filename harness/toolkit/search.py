@@ -92,6 +92,7 @@ class Best:
         reached = Reached(images.clone(), score.clone())
         runs = torch.arange(len(rows), device=rows.device)
         done = late = torch.zeros_like(score, dtype=torch.bool)
+        may_drop = stop_early
         for step in range(walk.steps + 1):
             if not len(rows):
                 break
@@ -105,10 +106,10 @@ class Best:
             if step % _STEPS_BETWEEN_PACE_CHECKS == 0 and (pace := walk.pace(step)):
                 done = done | ~came_near(pace, score, self.clean_score[rows])
             if (hopeless := walk.hopeless(step, score)) is not None:
-                done = done | hopeless
+                done, may_drop = done | hopeless, True
             if step == walk.steps:
                 done = torch.ones_like(done)
-            elif not (stop_early and time_to_drop(step, done)):
+            elif not (may_drop and time_to_drop(step, done)):
                 continue
             ended, kept = rows_where(done), rows_where(~done)
             reached.images[runs[ended]], reached.score[runs[ended]] = images[ended], score[ended]
