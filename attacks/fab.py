@@ -28,8 +28,7 @@ _SHRINKING_RUN = 0.3
 _FIRST_SHRINK = 0.3
 _SOUNDING_STEPS = (2, 1)
 _SETTLED = 1.1
-"""Two soundings whose hits differ by less than this factor have found a smooth boundary."""
-_NEAR_IF_SETTLED = 1.25
+"""Two soundings whose hits differ by less than this factor show that the walk has settled."""
 _NEAR_AFTER_A_THIRD = 1.45
 _NEAR = 1.25
 """Within how many times a budget a short run must have come: to go on, and to earn a full run."""
@@ -120,16 +119,16 @@ class BoundarySearch:
             sizes.append(self.eps - score)
         size = torch.minimum(*sizes)
         is_settled = size.isfinite() & (torch.maximum(*sizes) < _SETTLED * size)
-        is_far = is_settled & (size > _NEAR_IF_SETTLED * self.wanted(rows))
-        left = ~is_far & (self.best.score[rows] <= 0)
+        left = (~is_settled | (self.budgets is None)) & (self.best.score[rows] <= 0)
 
-        rows, targets = rows[left], targets[left]
         start = clean[left].lerp(images[left], _KEPT_IN_SHORT_RUN)
         steps = max(steps - sum(_SOUNDING_STEPS) - len(_SOUNDING_STEPS), 1)
-        images, score = self._walk(rows, targets, start, steps, _KEPT_IN_SHORT_RUN)
-        score = score.maximum(self._shrink(rows, targets, images, self.wanted(rows)))
+        images[left], score = self._walk(
+            rows[left], targets[left], start, steps, _KEPT_IN_SHORT_RUN
+        )
         size[left] = size[left].minimum(self.eps - score)
-        return size
+        # On a flat model a walk settles far from the nearest hit, so every run goes on to this.
+        return size.minimum(self.eps - self._shrink(rows, targets, images, self.wanted(rows)))
 
     def wanted(self, rows: Tensor) -> Tensor:
         """For each row, the largest budget that holds no hit so far."""

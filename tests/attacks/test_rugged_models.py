@@ -16,6 +16,7 @@ from tests.support import (
     codes,
     counts,
     digits,
+    exactly_robust,
     first,
     half_blind,
     linear_model,
@@ -122,7 +123,8 @@ def test_when_queries_beat_gradients_the_preset_spends_more_of_them():
     longer, usual, apgd = (
         counts(results, name)[0] for name in ("square:queries=5000", "square", "apgd")
     )
-    assert longer <= usual < apgd
+    exact = exactly_robust(linear_model(), *first(digits()["test"], 60), 0.08).sum()
+    assert exact <= longer <= exact + 4 < usual <= apgd
     passes = results.cost.set_index("attack")["forward"]
     assert passes["square:queries=5000"] / usual > 2 * passes["square"] / apgd
     assert "added square:queries=5000" in " ".join(results.manifest.notes)
