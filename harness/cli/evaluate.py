@@ -56,12 +56,12 @@ def _print_plan(inputs: "Inputs", journal: "Journal") -> None:
         for step in steps
     ]
     print_table(["Data", "Model", "Work", "Time"], rows, labels=3)
-    least = duration(sum(step.seconds for step in steps if step.certain))
-    most = duration(sum(step.seconds for step in steps))
-    span = least if least == most else f"{least} to {most}"
+    sure = duration(sum(step.seconds for step in steps if step.certain))
     basis = "a pilot on a few images"
     if rough := [step.model for step in steps if step.is_rough]:
         basis = f"a few timed passes of {', '.join(dict.fromkeys(rough))}, so it is rough"
-    print(f"Estimate: about {span} on {inputs.device}, from {basis}. Stored work is skipped.")
+    print(f"Estimate: about {sure} on {inputs.device}, from {basis}. Stored work is skipped.")
+    if further := sum(step.seconds for step in steps if not step.certain):
+        print(f'The rows marked "if needed" would add {duration(further)}.')
     if limit := inputs.settings.time_limit:
         print(f"--time-limit ends the run after {duration(limit)}, not counting training.")
