@@ -1,6 +1,7 @@
 """The main job from end to end: settings, training, attacks, analysis, reports."""
 
 import tempfile
+import time
 from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
@@ -28,6 +29,7 @@ from harness.records.folder import RunFolder
 from harness.reports.writing import write_reports
 from harness.runtime import crashes
 from harness.runtime.journal import Journal
+from harness.runtime.progress import duration
 
 
 def run(settings: Settings, journal: Journal, objects: Objects | None = None) -> Results:
@@ -36,6 +38,14 @@ def run(settings: Settings, journal: Journal, objects: Objects | None = None) ->
     journal.messenger.say("Writing the report")
     results = analyse(folder)
     write_reports(results)
+    if (
+        settings.time_limit
+        and (taken := time.time() - journal.started) > 1.15 * settings.time_limit
+    ):
+        journal.messenger.say(
+            f"The run took {duration(taken)}, which is over --time-limit. The start, 8 images and "
+            "the report are never cut short."
+        )
     return results
 
 

@@ -271,6 +271,11 @@ class Settings:
             raise InputError("--workers starts a cluster and --scheduler joins one. Give only one.")
         if settings.max_queries and (settings.workers or settings.scheduler):
             raise InputError("--max-queries is counted in one process, so it allows no workers.")
+        if settings.max_queries and settings.time_limit:
+            raise InputError(
+                "--max-queries is shared among all the images, so those that --time-limit reaches "
+                "would get too few. Give --samples in place of the time limit."
+            )
         if settings.detectors and settings.no_detection:
             raise InputError(f"{origin}--no-detection would skip --detectors. Give only one.")
         if settings.threats and (beside := [name for name in ("norm", "eps") if name in read]):

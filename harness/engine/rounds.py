@@ -4,6 +4,7 @@ The images are in a random order, so those of the finished rounds are a random s
 and threat gets the same ones, and the result is that of a run which asked for so many.
 """
 
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from harness.planning.plan import Plan
 from harness.records.manifest import Manifest
 
 _CUTS = "rounds"
-_FIRST_ROUND = 8
+_SMALLEST_ROUND = 8
 _GROWTH = 4
 _SHARE_OF_TIME_LEFT = 0.7
 """What a round is planned to take. One that runs out of time is lost."""
@@ -46,27 +47,38 @@ class Rounds:
         self._run(self.total, None)
 
     def run_until(self, deadline: float) -> None:
-        done = last = self._stored_already()
+        had_records = bool(self.folder.stems_by_key())
+        done = last = at_start = self._stored_already() if had_records else 0
+        earlier = max(self.cuts, default=self.total) if had_records else 0
         notes = [*self.journal.notes]
-        while done < self.total and (count := self._next(done, last, deadline)):
-            started, earlier_cuts = time.time(), self.cuts
-            self._save(sorted({*self.cuts, count} - {self.total}))
-            try:
-                with self.journal.messenger.muted():
-                    self._run(
-                        count, deadline if done else None
-                    )  # no answer is worse than a late one
-            except OutOfTime:
-                self._save(earlier_cuts)
+        while done < self.total:
+            count = self._next(done, last, deadline)
+            if count is None and done > at_start:
                 break
-            self.seconds_for_an_image = (time.time() - started) / (count - done)
-            self._save(self.cuts)
-            done, last, notes = count, count - done, [*self.journal.notes]
+            # Every command gets somewhere, even if that takes longer than it was given.
+            end = count or min(done + _SMALLEST_ROUND, self.total)
+            if not self._finishes(done, end, deadline if count else None):
+                break
+            done, last, notes = end, end - done, [*self.journal.notes]
             self.journal.messenger.say(f"{done:,} of {self.total:,} images are finished")
-        self._close(done, notes)
+        self._close(done, notes, has_shrunk=done < earlier)
+
+    def _finishes(self, done: int, end: int, deadline: float | None) -> bool:
+        started, cuts = time.time(), self.cuts
+        self._save(sorted({*cuts, end} - {self.total}))
+        try:
+            with self.journal.messenger.muted():
+                self._run(end, deadline)
+        except OutOfTime:
+            self.seconds_for_an_image *= 2  # so that the next command tries a smaller round
+            self._save(cuts)
+            return False
+        self.seconds_for_an_image = (time.time() - started) / (end - done)
+        self._save(self.cuts)
+        return True
 
     def _stored_already(self) -> int:
-        for count in [self.total, *reversed(self.cuts)] if self.folder.stems_by_key() else ():
+        for count in [self.total, *reversed(self.cuts)]:
             with suppress(OutOfTime), self.journal.messenger.muted():
                 self._run(count, None, may_work=False)
                 return count
@@ -74,10 +86,10 @@ class Rounds:
 
     def _next(self, done: int, last: int, deadline: float) -> int | None:
         """Where the next round ends, if one is worth starting."""
-        if not done:
-            return min(self.total, *self.cuts[:1], _FIRST_ROUND)
+        if not (done and self.seconds_for_an_image):
+            return None
         seconds = _SHARE_OF_TIME_LEFT * (deadline - time.time())
-        size = min(_GROWTH * last, int(seconds / max(self.seconds_for_an_image, 1e-6)))
+        size = min(_GROWTH * last, int(seconds / self.seconds_for_an_image))
         count = min(done + size, self.total)
         if size < 1 or (count < self.total and size < _LEAST_GAIN * done):
             return None
@@ -110,15 +122,24 @@ class Rounds:
         facts = {"cuts": np.array(cuts, int), "seconds": np.array(self.seconds_for_an_image)}
         self.folder.save_evidence(_CUTS, facts)
 
-    def _close(self, done: int, notes: list[str]) -> None:
+    def _close(self, done: int, notes: list[str], *, has_shrunk: bool) -> None:
         """Say what the muted rounds had to say."""
         self.journal.notes[:] = self.first_notes
         self.journal.note(*notes)
         for failure in self.journal.failures:
             if failure["attack"]:
                 self.journal.messenger.say(failure["message"])
-        if done < self.total:
+        if done == self.total:
+            return
+        if command := self.manifest.command:  # it is the one that repeats these figures
+            self.manifest.command = re.sub(r" --samples \d+", "", command) + f" --samples {done}"
+        for whole in (data for data in self.asked if data.evaluated > done):
             self.journal.note(
-                f"The time limit allowed a random {done:,} of the {self.total:,} images, each "
-                "attacked in full. The same command with this --out goes on with the others."
+                f"The time limit allowed a random {done:,} of the {whole.evaluated:,} images of "
+                f"{whole.name}, each attacked in full. The same command with this --out goes on."
+            )
+        if has_shrunk:
+            self.journal.note(
+                "Earlier work in this folder reached further images. Its records are kept, and "
+                "count once every model, threat, attack and budget has got that far."
             )

@@ -100,10 +100,18 @@ def _of_model(plan: Plan, subject: Subject, pilot: Pilot) -> Iterator[Estimate]:
         if model is models[0]:
             clean = speed.scaled(piloted.spent[NO_THREAT, CLEAN], piloted, total)
             yield Estimate(model.protocol.name, subject.name, f"clean: {total:,} images", clean)
+        # Only of our own searches is it known that the images share the time outside the passes.
+        ours = {
+            step.attack.name
+            for step in model.steps
+            if step.attack.is_built_in and model.threat.adversarial
+        }
         for rough in _attacks(model):
             spent = piloted.spent.get((model.threat.name, rough.attack))
             if spent:
-                seconds = speed.scaled(spent, piloted, total)
+                seconds = spent.seconds * total / piloted.images
+                if rough.attack in ours:
+                    seconds = speed.scaled(spent, piloted, total)
                 yield replace(rough, seconds=seconds, certain=True, is_rough=False)
             else:
                 yield replace(rough, certain=False, is_rough=False)

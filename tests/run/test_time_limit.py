@@ -24,6 +24,7 @@ from tests.support import (
     exactly_robust,
     linear_model,
     measure,
+    results_json,
     write_known,
 )
 
@@ -115,6 +116,24 @@ def test_a_round_that_runs_out_of_time_does_not_count(clock):
 
 def test_too_short_a_limit_still_gives_an_answer(clock):
     assert finished(clock.run(time_limit=1)) == 8
+    results = clock.run(time_limit=1)
+    assert finished(results) == 16
+    assert "few-images" in codes(results)
+
+
+def test_an_added_budget_starts_small_again_and_loses_nothing(clock):
+    before = counts(clock.run(time_limit=12_000))
+    results = clock.run(time_limit=1, eps=[0.04, 0.08])
+
+    assert finished(results) == 8
+    assert any("Its records are kept" in note for note in results.manifest.notes)
+    assert sum(before) > 8
+    assert not Path("run/superseded").exists()
+
+
+def test_a_cap_on_queries_allows_no_time_limit():
+    with pytest.raises(harness.InputError, match="Give --samples in place"):
+        Settings.read({"time_limit": "1m", "max_queries": 10**6})
 
 
 def test_a_run_that_was_cut_short_still_refuses_another_sample(clock):
@@ -132,6 +151,7 @@ def test_the_command_reports_and_verifies_a_run_that_was_cut_short(cli, without_
     write_known()
     line = f"{KNOWN_RUN} --eps 0.1 --attacks pgd --save-adversarial --out r --time-limit 0.001s"
     assert "a random 8 of the 10 images" in cli(line).out
+    assert results_json("r")["command"].endswith(" --samples 8")
     assert cli("report r").status == cli("verify r").status == 0
 
 

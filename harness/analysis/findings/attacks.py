@@ -10,6 +10,7 @@ from harness.records.model_records import TELLING_SHARE, ModelRecords
 
 _LATE_SHARE = 0.02
 _AMPLE_QUERIES = 5000
+_AMPLE_IMAGES = 100
 
 
 def over_budget(case: Case) -> Iterator[str]:
@@ -140,3 +141,9 @@ def few_queries(case: Case) -> Iterator[str]:
             f"--max-queries left each attack {share:,} queries for an image at one budget, so the "
             "accuracy under attack may be far too high."
         )
+
+
+def few_images(case: Case) -> Iterator[str]:
+    count, data = case.model.entry.finished, case.model.dataset
+    if count is not None and count < min(_AMPLE_IMAGES, data.test_images):
+        yield f"--time-limit ended the run after {count} images, so every figure is very uncertain."

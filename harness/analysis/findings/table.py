@@ -220,6 +220,14 @@ _RULES = [
         of_attacker=True,
     ),
     Rule(
+        "few-images",
+        "warning",
+        "Repeat the command to go on.",
+        of_run=attacks.few_images,
+        once=True,
+        of_clean=True,
+    ),
+    Rule(
         "weak-detector",
         "info",
         "Do not count it as a defence on this evidence.",
