@@ -10,6 +10,7 @@ from harness import Attack, AttackTask, Ball, Proposal, Traits
 from harness.attacks.evasion import Evasion, ImpatientEvasion, evasion_score, excess
 from harness.attacks.evasion_by_pixels import Pruning, Swapping
 from harness.attacks.grid import try_all
+from harness.attacks.outlook import FEWEST_STEPS
 from harness.toolkit import (
     Best,
     Enumerable,
@@ -55,7 +56,7 @@ class Adaptive(Attack):
         others = [(rival, True) for rival in ranked if task.targets is None]
         runs = [(aim, False), (aim, True), *others]
         is_patient = self.exhaustive or task.never_give_up or task.model.draws > 1
-        in_a_ball = Evasion if is_patient else ImpatientEvasion
+        in_a_ball = Evasion if is_patient or self.steps < FEWEST_STEPS else ImpatientEvasion
         kinds = (Swapping, Pruning) if isinstance(task.threat, PixelSet) else (in_a_ball,)
         for eps in budgets:
             best = Best(task, clean_score)

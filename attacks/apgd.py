@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness import AttackTask, Ball, Traits
 from harness.attacks.apgd_l1 import L1Runs
-from harness.attacks.outlook import Allowance, Checked, Outlook
+from harness.attacks.outlook import FEWEST_STEPS, Allowance, Checked, Outlook
 from harness.attacks.race import NEAREST, run_heats
 from harness.threats.l1 import L1
 from harness.toolkit import (
@@ -165,8 +165,8 @@ class APGD(SearchAttack):
     """Cross-entropy, then each of the `targets` likeliest rival classes.
 
     Every loss gets a short run on every standing image. The full `steps` go to those that came
-    near the boundary, and to the few targets that brought them nearest. Under ℓ1 the runs are
-    those of `apgd_l1`.
+    near the boundary, and to the few targets that brought them nearest. Under ℓ∞ the runs are
+    those of `race`, and under ℓ1 those of `apgd_l1`.
     """
 
     traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
@@ -183,7 +183,7 @@ class APGD(SearchAttack):
             runs = L1Runs(task, eps, best, self.steps, self.gives_up(task))
             runs.search(self.targets, _L1_RESTARTS)
             return
-        checks = self.gives_up(task) and not task.past_boundary
+        checks = self.gives_up(task) and not task.past_boundary and self.steps >= FEWEST_STEPS
         outlook = {round(share * self.steps): each for share, each in _FULL_OUTLOOK.items()}
         search = _Search(task, eps, best, self.steps, outlook if checks else {})
         if task.threat.norm == "linf" and self.gives_up(task):

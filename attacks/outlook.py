@@ -8,6 +8,9 @@ from torch import Tensor
 
 from harness.toolkit import Walk
 
+FEWEST_STEPS = 20
+"""A shorter run shows too little of its trend to be judged by it."""
+
 
 class Allowance(NamedTuple):
     """How much further a run is thought to be able to get."""

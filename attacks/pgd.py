@@ -45,10 +45,8 @@ class _Descent(Walk[Tensor]):
             self.task, images, goal.labels, goal.targets, self.loss
         )
         if self.momentum:
-            gradient = unit_length(gradient)
-            self.velocity = gradient = (
-                gradient + self.momentum * self.velocity if step else gradient
-            )
+            gradient = unit_length(gradient) + (self.momentum * self.velocity if step else 0)
+            self.velocity = gradient
         # Long steps first to cross the ball, short ones last to settle.
         size = per_image(self.eps * (1 - step / self.steps) ** 2)
         self.current = self.project(images + size * self.task.threat.steepest(gradient, images))
@@ -104,10 +102,8 @@ class PGD(SearchAttack):
         per_budget = torch.zeros_like(clean)
         for eps in budgets:
             best = Best(task, clean_score)
-            rows, start = (
-                best.every_row(),
-                task.threat.project(clean + eps * per_budget, clean, eps),
-            )
+            rows = best.every_row()
+            start = task.threat.project(clean + eps * per_budget, clean, eps)
             walk = self._walk(task, eps, steps, rows, start)
             walk.momentum = _WARM_MOMENTUM
             best.pursue(walk, rows, stop_early=False)

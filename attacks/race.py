@@ -99,7 +99,6 @@ def run_heats(task: AttackTask, eps: float, best: Best, steps: int, targets: int
         columns = torch.arange(rows.shape[1], device=rows.device)
         finalists.append([each[top, columns] for each in (rows, *own, images, score)])
     best.late = late
-    rows, aims, by_odds, gaps, images, score = (
-        torch.cat(p, 1) for p in zip(*finalists, strict=True)
-    )
+    joined = (torch.cat(parts, 1) for parts in zip(*finalists, strict=True))
+    rows, aims, by_odds, gaps, images, score = joined
     return Race(task, eps, best, rows, aims, by_odds, gaps, images, score, torch.zeros_like(score))

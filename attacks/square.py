@@ -37,7 +37,9 @@ _OUTLOOK_AFTER_GRADIENTS = {
     1600: Allowance(0.08, 2),
     3200: Allowance(0.04, 1),
 }
+"""By the queries so far. The margin grows about evenly with their logarithm."""
 _TRIAL_STEPS = range(476, 526)
+"""Of the paper's run. Their squares are about a quarter as wide as the image."""
 _ADDED_SHARE = 0.7
 """The size of a pattern that is added, against a square's even share of the budget."""
 
@@ -147,7 +149,10 @@ def _twin_peaks(side: int, device: torch.device) -> Tensor:
 
 
 class Square(QueryAttack):
-    """One run of `queries`, which an image leaves when it is broken or falls behind."""
+    """One run of `queries`, which an image leaves when it is broken or falls behind.
+
+    After sound gradients it is only a check, so it is shorter by default and gives up sooner.
+    """
 
     traits = Traits({"scores"}, ("linf", "l2", L1), iterative=True, stops_at_boundary=True)
     _is_by_image = True

@@ -171,7 +171,7 @@ def require_comparable(first: RunFolder, second: RunFolder) -> None:
     if problems:
         raise InputError(
             f"{first.path} and {second.path} cannot be compared: {'; '.join(problems)}. Run both "
-            "with the same data, attacks and budgets; a run's config.toml repeats it."
+            "with the same data, --samples, attacks and budgets; a run's config.toml repeats it."
         )
 
 

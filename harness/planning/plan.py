@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from harness.attacks.query_trial import queries_help
 from harness.core.attack import AttackTask
@@ -14,6 +15,7 @@ from harness.planning.models import DatasetModels, Groups, require_known_signals
 from harness.planning.presets import Condition, Stage
 from harness.planning.protocol import Sweep
 from harness.planning.queries import with_query_shares
+from harness.runtime.crashes import watched
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 
@@ -93,7 +95,11 @@ def _after_a_trial(when: Condition, subject: Subject, sweep: Sweep) -> Condition
     if not (when.reason_if_queries_help and isinstance(sweep.threat, Ball)):
         return when
     task = AttackTask(subject.model, *subject.labelled_probe(), sweep.threat, subject.probe()[1])
-    helps = queries_help(task, sweep.budgets)
+    step = (subject.name, subject.data.info.name, sweep.threat.name)
+    try:
+        helps = watched(step, partial(queries_help, task, sweep.budgets))
+    except Exception:  # the attacks meet the same error, and then this model fails alone
+        return when
     return Condition(lambda _: True, when.reason_if_queries_help) if helps else when
 
 

@@ -101,6 +101,16 @@ def test_standard_spends_many_queries_only_where_the_trial_calls_for_them():
     assert any("in a short trial" in note for note in rugged.manifest.notes)
 
 
+def test_a_model_that_fails_in_the_trial_fails_alone(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no squares")
+
+    monkeypatch.setattr(Square, "kind", fail)
+    results = measure(linear_model(), first(digits()["test"], 10), preset="standard", eps=0.05)
+    assert counts(results, "apgd")
+    assert results.findings["message"].str.contains("no squares").any()
+
+
 class Doubting(harness.ModelAdapter):
     def __init__(self):
         super().__init__(harness.DatasetInfo("digits", (1, 12, 12), 10, (0.5,), (0.25,)))
