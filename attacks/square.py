@@ -151,7 +151,8 @@ def _twin_peaks(side: int, device: torch.device) -> Tensor:
 class Square(QueryAttack):
     """One run of `queries`, which an image leaves when it is broken or falls behind.
 
-    After sound gradients it is only a check, so it is shorter by default and gives up sooner.
+    After sound gradients it is only a check, so it is shorter by default. Under ℓ∞ it also gives
+    up sooner.
     """
 
     traits = Traits({"scores"}, ("linf", "l2", L1), iterative=True, stops_at_boundary=True)
@@ -182,7 +183,8 @@ class Square(QueryAttack):
         rows = best.standing()
         if walk := self.walk(task, eps, rows, self.queries or _QUERIES_AFTER_GRADIENTS):
             checked = abreast(walk, _OUTLOOK_AFTER_GRADIENTS, best.clean_score[rows])
-            best.pursue(checked, rows, stop_early=True)
+            # Under ℓ2 many changes are kept, and hits come late, so both of its savings cost hits.
+            best.pursue(checked if task.threat.norm == "linf" else walk, rows, stop_early=True)
 
     def try_from(self, task: AttackTask, eps: float, images: Tensor) -> tuple[Tensor, Tensor]:
         """The margin of these images, and its gain by a few queries from the middle of a run."""

@@ -85,7 +85,9 @@ def has_paper_sweep(preset: str, threat: Threat) -> bool:
     return preset == "paper" and threat.name == "linf"
 
 
-def _alone_broke_some(model: ModelRecords, attacks: list[str]) -> bool:
+def _others_broke_some(model: ModelRecords) -> bool:
+    """By queries, or by a search from outside the budget."""
+    attacks = [*model.of_kind(Kind.QUERY), *model.minimising]
     return bool(model.broken_only_by(attacks).mean(1).max() > TELLING_SHARE)
 
 
@@ -97,12 +99,9 @@ _GRADIENTS_ARE_MISSING = Condition(
     lambda seen: True if seen.lacks_gradients else None,
 )
 _QUERIES_BROKE_MORE = Condition(
-    lambda model: model.lacked_gradients or _alone_broke_some(model, model.of_kind(Kind.QUERY)),
+    lambda model: model.lacked_gradients or _others_broke_some(model),
     _MISSED,
     lambda seen: False if seen.gradients_mislead else None,  # its first Square is as long then
     "queries improved on the gradients of {model} in a short trial",
 )
-_FAR_SEARCHES_BROKE_MORE = Condition(
-    lambda model: _alone_broke_some(model, [*model.of_kind(Kind.QUERY), *model.minimising]),
-    _MISSED,
-)
+_FAR_SEARCHES_BROKE_MORE = Condition(_others_broke_some, _MISSED)

@@ -81,7 +81,7 @@ def test_standard_finds_what_no_gradient_inside_an_l2_ball_points_to():
     assert counts(results, "pgd")[0] > exact + 30
     assert "flat-near-images" in codes(results)
     assert counts(results, "min-norm")
-    assert not counts(results, "square:queries=5000")
+    assert counts(results, "square:queries=5000")
 
 
 def test_the_radius_figure_starts_at_no_attack_and_names_only_the_models_in_it(monkeypatch):
