@@ -107,11 +107,12 @@ class PGD(SearchAttack):
             walk = self._walk(task, eps, steps, rows, start)
             walk.momentum = _WARM_MOMENTUM
             best.pursue(walk, rows, stop_early=False)
+            best.late.zero_()  # the end of a short run says nothing about convergence
             rows = best.standing(_CLOSED_FOR_RESTART_PAST_BOUNDARY)
-            walk = self._walk(task, eps, steps, rows, best.images[rows])
+            walk = self._walk(task, eps, self.steps, rows, best.images[rows])
             best.pursue(walk, rows, stop_early=False)
             per_budget = (best.images - clean) / (eps or 1)
-            yield Proposal(best.images)
+            yield Proposal(best.images, best.late)
 
     def _walk(
         self, task: AttackTask, eps: Tensor | float, steps: int, rows: Tensor, start: Tensor
