@@ -31,6 +31,8 @@ from harness.runtime import crashes
 from harness.runtime.journal import Journal
 from harness.runtime.progress import duration
 
+_TOLERATED_OVERRUN = 1.15
+
 
 def run(settings: Settings, journal: Journal, objects: Objects | None = None) -> Results:
     with RunFolder(settings.out).attempting() if settings.out else nullcontext():
@@ -38,10 +40,8 @@ def run(settings: Settings, journal: Journal, objects: Objects | None = None) ->
     journal.messenger.say("Writing the report")
     results = analyse(folder)
     write_reports(results)
-    if (
-        settings.time_limit
-        and (taken := time.time() - journal.started) > 1.15 * settings.time_limit
-    ):
+    taken = time.time() - journal.started
+    if settings.time_limit and taken > _TOLERATED_OVERRUN * settings.time_limit:
         journal.messenger.say(
             f"The run took {duration(taken)}, which is over --time-limit. The start, 8 images and "
             "the report are never cut short."

@@ -73,9 +73,15 @@ class StoredWork:
         evidence = self.folder.evidence(item.sample().key) if item.needs_replay else None
         return digest(item.key, {name: array_hash(each) for name, each in (evidence or {}).items()})
 
-    def _discard(self, items: Sequence[Item], reason: str) -> None:
+    def _discard(self, sample: Item, reason: str) -> None:
+        """All records of its attack. Under a time limit, some are of images not yet reached."""
         self.messenger.say(f"{reason}, so its records are made again.")
-        self.folder.set_aside(stem for item in items for stem in self._stems.pop(item.key, []))
+        subject, threat, attack = sample.of_pass
+        names = {"dataset": sample.plan.protocol.name, "model": subject.name}
+        names |= {"threat": threat, "attack": attack}
+        for key, stems in [*self._stems.items()]:
+            if any(self.folder.carries(stem, names) for stem in stems):
+                self.folder.set_aside(self._stems.pop(key))
 
     def replay_clean_passes(self, plans: Sequence[ModelPlan], dispatcher: Dispatcher) -> None:
         pending = [
@@ -117,7 +123,7 @@ class StoredWork:
         for sample in earlier:
             if sample not in confirmed and sample.of_pass not in dispatcher.failed:
                 reason = f"{sample.name} does not repeat what it did on {sample.subject.name}"
-                self._discard(slices(sample), reason)
+                self._discard(sample, reason)
         return [sample for sample in samples if sample not in confirmed]
 
     def replay_model(self, subject: Subject, protocol: Protocol) -> None:

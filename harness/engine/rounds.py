@@ -140,6 +140,6 @@ class Rounds:
             )
         if has_shrunk:
             self.journal.note(
-                "Earlier work in this folder reached further images. Its records are kept, and "
-                "count once every model, threat, attack and budget has got that far."
+                "Earlier work in this folder reached further images. Its records are kept, but "
+                "the figures are of the images that every model, attack and budget has reached."
             )

@@ -215,8 +215,7 @@ class RunFolder:
         """The record file. One that is damaged, or carries other names than these, is refused."""
         if not self._intact(stem):
             raise InputError(f"{self._file(stem)} is missing or damaged. {self._how_to_resume()}")
-        with pq.ParquetFile(self._file(stem)) as file:
-            (found,) = next(file.iter_batches(1, columns=_SHARED_COLUMNS)).to_pylist()
+        found = self._names_in(stem)
         self.refuse_contradictions(
             f"a file that it lists under the {column} {name} is of {found[column]}"
             for column, name in (names or {}).items()
@@ -235,6 +234,14 @@ class RunFolder:
         order = np.lexsort((table["index"].to_numpy(), table["eps"].to_numpy()))
         records: pd.DataFrame = table.take(order).to_pandas(categories=["split"])
         return records
+
+    def carries(self, stem: str, names: Mapping[str, str]) -> bool:
+        return self._intact(stem) and names.items() <= self._names_in(stem).items()
+
+    def _names_in(self, stem: str) -> dict[str, str]:
+        with pq.ParquetFile(self._file(stem)) as file:
+            (found,) = next(file.iter_batches(1, columns=_SHARED_COLUMNS)).to_pylist()
+        return dict(found)
 
     def _file(self, stem: str) -> Path:
         return self.records / f"{Path(stem).name}.parquet"

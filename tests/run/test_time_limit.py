@@ -131,6 +131,28 @@ def test_an_added_budget_starts_small_again_and_loses_nothing(clock):
     assert not Path("run/superseded").exists()
 
 
+def test_a_changed_attack_keeps_no_record_of_images_that_the_round_did_not_reach(
+    clock, monkeypatch
+):
+    Path("own.py").write_text(
+        "import harness, os\n"
+        "@harness.register_attack('own')\n"
+        "class Own(harness.Attack):\n"
+        "    def perturb(self, task, eps):\n"
+        "        step = task.model.gradient(task.images, task.labels).sign()\n"
+        "        return (task.images + float(os.environ['SHARE']) * eps * step).clamp(0, 1)\n"
+    )
+    models, options = {"one": clock.model()}, {"plugin": "own.py", "attacks": "own"}
+    monkeypatch.setenv("SHARE", "0")
+    assert 40 <= finished(clock.run(models, time_limit=2_500, **options)) < TOTAL
+
+    monkeypatch.setenv("SHARE", "1")
+    models["added"] = clock.model()
+    clock.run(models, time_limit=1, **options)
+    one, added = counts(clock.run(models, **options))
+    assert one == added
+
+
 def test_a_cap_on_queries_allows_no_time_limit():
     with pytest.raises(harness.InputError, match="Give --samples in place"):
         Settings.read({"time_limit": "1m", "max_queries": 10**6})
