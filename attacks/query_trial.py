@@ -10,7 +10,7 @@ from harness.attacks.square import Square
 _PGD_STEPS = 10
 _LARGEST_GAIN = 0.05
 """So that one image does not decide alone."""
-_TELLING_GAIN = {"linf": 0.008, "l2": 0.003}
+_TELLING_GAIN = {"linf": 0.008, "l2": 0.004}
 
 
 def queries_help(task: AttackTask, budgets: Sequence[float]) -> bool:
