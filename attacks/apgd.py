@@ -12,6 +12,7 @@ from harness import AttackTask, Ball, Traits
 from harness.attacks.apgd_l1 import L1Runs
 from harness.attacks.outlook import FEWEST_STEPS, Allowance, Checked, Outlook
 from harness.attacks.race import NEAREST, run_heats
+from harness.attacks.ranking import places_of
 from harness.threats.l1 import L1
 from harness.toolkit import (
     Best,
@@ -222,7 +223,7 @@ class APGD(SearchAttack):
         reached = search.probe(rows[0], lead, targets)
         chosen = self._promising(search, rows, reached)
         if self.gives_up(task):
-            places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
+            places = places_of(reached)
             chosen &= places < _FULL_TARGETED_RUNS
             chosen &= came_near(_CLOSED_FOR_TARGETED_RUNS, best.score, best.clean_score)[rows]
         starts = [

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from harness import Attack, AttackTask, Ball, Proposal, Traits
+from harness.attacks.ranking import places_of
 from harness.attacks.shrinking import NearestHit, ShrinkingBall, clean_hits
 from harness.toolkit import Best, per_image, pick, require_counts, side_by_side
 
@@ -196,7 +197,7 @@ def _is_promising(reached: Tensor, wanted: Tensor) -> Tensor:
 
     One without any hit says nothing about how far its target is, so it is promising too.
     """
-    places = reached.argsort(dim=0, stable=True).argsort(dim=0)
+    places = places_of(-reached)
     return reached.isinf() | ((reached <= _NEAR * wanted) & (places < _FULL_RUNS))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from harness import AttackTask
 from harness.attacks.climbing import Heat, Shaken
 from harness.attacks.outlook import Allowance
+from harness.attacks.ranking import places_of
 from harness.toolkit import Best, aimed_lead, pick, side_by_side
 
 _HEAT_STEPS = 10
@@ -56,7 +57,7 @@ class Race:
     """Of its last shaken runs. It is large where the loss is rugged, and longer runs pay there."""
 
     def entering(self, entry: Entry) -> Tensor:
-        places = self.score.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
+        places = places_of(self.score)
         has_hope = entry.allowance.reaches(self.score, self.gap, self.gain)
         return has_hope & (places < entry.places) & (self.best.score[self.rows] <= 0)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from harness import AttackTask
 from harness.attacks.host_arrays import on_device_of
+from harness.attacks.ranking import places_of
 from harness.toolkit import (
     Best,
     Walk,
@@ -96,7 +97,7 @@ class SparseRuns:
             reached = self._probe(rows.flatten(), lead, aims.flatten()).view_as(aims)
             chosen = self._deserving(self.closed_for_targeted_runs)[rows]
             if self.gives_up:
-                places = reached.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
+                places = places_of(reached)
                 chosen &= places < self.full_targeted_runs
             self.full_run(rows[chosen], lead, aims[chosen], number=1)
 

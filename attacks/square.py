@@ -21,7 +21,7 @@ from harness.attacks.pgd import PGD
 from harness.attacks.random_search import QueryAttack, RandomSearch
 from harness.attacks.square_l1 import L1Squares
 from harness.threats.l1 import L1
-from harness.toolkit import Best, movable, per_image, pick
+from harness.toolkit import Best, Walk, movable, per_image, pick
 
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -182,9 +182,11 @@ class Square(QueryAttack):
             return
         rows = best.standing()
         if walk := self.walk(task, eps, rows, self.queries or _QUERIES_AFTER_GRADIENTS):
-            checked = abreast(walk, _OUTLOOK_AFTER_GRADIENTS, best.clean_score[rows])
-            # Under ℓ2 many changes are kept, and hits come late, so both of its savings cost hits.
-            best.pursue(checked if task.threat.norm == "linf" else walk, rows, stop_early=True)
+            run: Walk[float] = walk
+            # Under ℓ2 many changes are kept and hits come late, so this would lose hits.
+            if task.threat.norm == "linf":
+                run = abreast(walk, _OUTLOOK_AFTER_GRADIENTS, best.clean_score[rows])
+            best.pursue(run, rows, stop_early=True)
 
     def try_from(self, task: AttackTask, eps: float, images: Tensor) -> tuple[Tensor, Tensor]:
         """The margin of these images, and its gain by a few queries from the middle of a run."""
