@@ -1,6 +1,6 @@
 """The built-in models, attacks and threats, registered as a plugin's are."""
 
-from harness.core.registry import ATTACKS, MODELS, THREATS
+from harness.core.registry import ATTACKS, CERTIFIERS, MODELS, THREATS
 
 for _name, _source, _summary in [
     ("kcn", "kcn:KCN", "Capsules into a Gaussian process, with a decoder. Signals: l2, entropy"),
@@ -64,6 +64,14 @@ for _kind, _names in {
     for _name in _names:
         _summary = f"A common corruption ({_kind})"
         THREATS.register(_name, "harness.threats.corruptions:Corruption", summary=_summary)
+
+# In the order in which they run.
+for _name, _source, _summary in [
+    ("linear", "linear:Linear", "Linear bounds (CROWN) over the model's graph, under linf and l2"),
+    ("solver", "solver:Solver", "An exact search on small ReLU networks, under linf"),
+    ("smoothing", "smoothing:Smoothing", "Randomised smoothing of any model, under l2"),
+]:
+    CERTIFIERS.register(_name, f"harness.certifiers.{_source}", summary=_summary)
 
 # The names of release 0.2.0. A plugin may be older than any other, so those give way to it.
 MODELS.give_way_except(["kcn", "kcn-gp", "capsnet", "capsnet-sabour", "cnn", "cnn-adv"])

@@ -23,6 +23,7 @@ from harness.planning.models import (
     for_each_model,
     probe_models,
     train_models,
+    with_smoothed_models,
 )
 from harness.planning.plan import Plan, make_plan
 from harness.records.folder import RunFolder
@@ -77,6 +78,7 @@ def collect(
             begin()
         groups = probe_models(train_models(groups, journal), journal)
         _require_a_model(groups, journal)
+        groups = with_smoothed_models(inputs, groups, journal)
         begin()
         if settings.fresh and not crashes.recall("fresh"):
             folder.start_afresh()

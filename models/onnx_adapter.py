@@ -23,6 +23,7 @@ from harness.models.onnx_outputs import (
     remove_zipmaps,
 )
 from harness.models.onnx_runtime import Runtime
+from harness.models.onnx_tracing import Traced
 from harness.toolkit import describe
 
 _GUESSED_ORDER = (
@@ -76,6 +77,11 @@ class OnnxModel(ModelAdapter):
         else:
             scores = self.conversion(rows)
         return scores[0] if len(names) == 1 else dict(zip(names, scores, strict=True))
+
+    def _keep_to_torch(self) -> None:
+        super()._keep_to_torch()
+        assert self.conversion is not None
+        self._judged = Traced(self.conversion)  # type: ignore[method-assign]
 
     def _judged(self, rows: Tensor) -> list[Tensor]:
         answers = map(torch.from_numpy, self.runtime(rows, self.outputs.scores))

@@ -63,7 +63,7 @@ def radius_curves(view: View) -> Iterator[Figure]:
             found = radii[np.isfinite(radii)]
             left = 1 - np.arange(len(found) + 1) / len(radii)
             axes.step([0, *found], left, where="post", color=view.colours[model.entry.model])
-    _label(view, axes)
+    label_axes(view, axes)
     legend(canvas, [(name, {"color": view.colours[name]}) for name in rows["model"].unique()])
     curve = "share of images short of the target" if view.is_targeted else "whole accuracy curve"
     axes.set_ylabel("Short of the target" if view.is_targeted else "Accuracy")
@@ -138,10 +138,10 @@ def _draw(view: View, axes: Axes, attack: str, line: str) -> None:
         axes.fill_between(eps, low, high, color=colour, alpha=0.15, linewidth=0)
     if len(view.budgets) <= 4 and view.budgets[0] > view.budgets[-1] / 6:
         axes.set_xticks([0, *view.budgets], ["0", *map(number, view.budgets)])
-    _label(view, axes)
+    label_axes(view, axes)
 
 
-def _label(view: View, axes: Axes) -> None:
+def label_axes(view: View, axes: Axes) -> None:
     about = ", ".join(filter(None, [shorten(view.units.label), view.units.name]))
     axes.set(xlabel=f"ε ({about})", ylabel="Accuracy", ylim=(-0.02, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

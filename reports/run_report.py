@@ -8,6 +8,7 @@ from harness.records.manifest import Diagnosis, Manifest
 from harness.reports import (
     accuracy_figures,
     all_threats,
+    certificates,
     corruptions,
     detection_figures,
     tables,
@@ -60,6 +61,7 @@ def run_document(results: Results) -> Document:
             Section("All threats", each(_all_threats, joint)),
             Section("Corruptions", each(corruptions.blocks, joint)),
             Section("Accuracy", each(_accuracy)),
+            Section("Certificates", each(certificates.blocks)),
             Section("Detection", by_dataset(_detection, tables.other_data)),
             Section(
                 "Classes", by_dataset(lambda view: [accuracy_figures.by_class(view)], _mapping)

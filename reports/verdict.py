@@ -13,6 +13,7 @@ from harness.core.traits import WHITE_BOX, Kind
 from harness.records.completeness import gaps
 from harness.records.model_records import ModelRecords
 from harness.records.schema import BASELINES, WORST_CASE, Array
+from harness.reports import certificates
 from harness.reports.document import Text
 from harness.reports.formatting import percent
 from harness.reports.view import View
@@ -36,12 +37,20 @@ def verdict(view: View) -> str:
     ]
     ranked = [model for model in view.models if model.has_worst_case]
     if not ranked:
-        return " ".join([clean_only(view), *unranked])
+        return " ".join([clean_only(view), *certificates.sentences(view, view.eps), *unranked])
     unlike = [why_not_alike(ranked[0], other) for other in ranked]
     if any(unlike):
         return " ".join([next(filter(None, unlike)), *unranked, trust(view)])
     outcome = _targets_reached(view, ranked) if view.is_targeted else _ranking(view, ranked)
-    return " ".join([outcome, *unranked, *_detection(view), trust(view)])
+    return " ".join(
+        [
+            outcome,
+            *certificates.sentences(view, view.eps),
+            *unranked,
+            *_detection(view),
+            trust(view),
+        ]
+    )
 
 
 def clean_only(view: View) -> str:

@@ -59,6 +59,7 @@ class Gate:
     models: Sequence[str] = ()
     min_clean: Sequence[float] = ()
     min_accuracy: Sequence[Minimum] = ()
+    min_certified: Sequence[Minimum] = ()
     attacks: Sequence[str] = ()
     """Those to judge in place of the worst case."""
     baselines: Sequence[RunFolder] = ()
@@ -81,7 +82,8 @@ class Gate:
                 if select(results.clean, **names).empty:
                     checks.append(Check(subject, "present", False, _ABSENT))
                     continue
-                found = [*self._minimums(results, names), *self._findings(results, names)]
+                found = [*self._minimums(results, names), *self._proofs(results, names)]
+                found += self._findings(results, names)
                 checks += [Check(subject, *check) for check in found]
         return checks + [c for old in self.baselines for c in self._against(old, results)]
 
@@ -93,12 +95,9 @@ class Gate:
         return not self.models or model in self.models
 
     def _minimums(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
-        def at_least(name: str, accuracy: float, least: float) -> tuple[str, bool, str]:
-            return name, accuracy >= least, f"{accuracy:.2%}, and the minimum is {least:.2%}"
-
         for least in self.min_clean:
             accuracy = select(results.clean, **names)["accuracy"].item()
-            yield at_least("clean accuracy", float(accuracy), least)
+            yield _at_least("clean accuracy", float(accuracy), least)
         for attack in self._judged:
             rows = select(results.robustness, **names, attack=attack)
             if rows.empty and self.attacks and not self.min_accuracy:
@@ -109,12 +108,33 @@ class Gate:
                     place = place_of(results.manifest, row["dataset"], row["threat"], row["eps"])
                     name = f"{attack} (cumulative)" if row["cumulative"] else attack
                     aimed = f" aimed at {to}" if isinstance(to := row.get("target"), str) else ""
-                    yield at_least(f"{name}{aimed} {place}", row["accuracy"], wanted.accuracy)
+                    yield _at_least(f"{name}{aimed} {place}", row["accuracy"], wanted.accuracy)
                 if not matches:
                     known = set(results.robustness["threat"])
                     is_unknown = wanted.threat and known and wanted.threat not in known
                     hint = f". {suggest(str(wanted.threat), known)}" if is_unknown else ""
                     yield f"{attack}{_absent_place(wanted, results, names)}", False, _ABSENT + hint
+
+    def _proofs(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
+        """A threat with no certificates fails, as if nothing were proved under it."""
+        rows = select(results.certified, **names).drop_duplicates(["threat", "eps"], keep="last")
+        proved = rows.set_index(["threat", "eps"])["accuracy"].to_dict()
+        places: list[dict[str, Any]] = [
+            {"threat": each.threat, "eps": eps}
+            for each in results.manifest.datasets
+            if each.name == names["dataset"] and results.manifest.threats[each.threat].adversarial
+            for eps in each.budgets
+        ]
+        for wanted in self.min_certified:
+            matches = [(at["threat"], at["eps"]) for at in places if wanted.covers(at)]
+            for match in matches:
+                name = f"proved {place_of(results.manifest, names['dataset'], *match)}"
+                if match in proved:
+                    yield _at_least(name, proved[match], wanted.accuracy)
+                else:
+                    yield name, False, "the run has no certificate there. See --certify"
+            if not matches:
+                yield f"proved{_absent_place(wanted, results, names)}", False, _ABSENT
 
     def _findings(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
         rows = select(results.findings, **names)
@@ -185,6 +205,10 @@ class Gate:
                     reason = why_not_alike(old, new) or why_not_paired(old, new, attack)
                     name = attack + f" under {old.entry.threat}" * (len(pairs) > 1)
                     yield name, False, reason or "one of the runs has no such result"
+
+
+def _at_least(name: str, accuracy: float, least: float) -> tuple[str, bool, str]:
+    return name, accuracy >= least, f"{accuracy:.2%}, and the minimum is {least:.2%}"
 
 
 def _absent_place(wanted: Minimum, results: Results, names: dict[str, str]) -> str:

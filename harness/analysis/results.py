@@ -12,6 +12,7 @@ import pandas as pd
 from harness.analysis.accuracy import Row, class_rows, clean_row, radius_rows, robustness_rows
 from harness.analysis.across_threats import mean_rows, union_rows
 from harness.analysis.adversarial import AdversarialImages, adversarial_images, saved_rows
+from harness.analysis.certified import certified_rows
 from harness.analysis.cost import cost_rows
 from harness.analysis.detection import Detection
 from harness.analysis.findings.case import Case
@@ -31,6 +32,7 @@ _COLUMNS = {
         *("attack", "threat", "eps", "eps_units", "cumulative"),
         *("n", "correct", "accuracy", "low", "high"),
     ],
+    "certified": ["threat", "eps", "method", "n", "certified", "accuracy", "low", "high"],
     "detection": ["attack", "signal", "threat", "eps", "auc", "threshold", "wrong_and_unflagged"],
     "ood": ["other", "signal", "auc"],
     "radii": ["attack", "threat", "median"],
@@ -51,6 +53,7 @@ class Results:
 
     clean: pd.DataFrame
     robustness: pd.DataFrame
+    certified: pd.DataFrame
     detection: pd.DataFrame
     ood: pd.DataFrame
     radii: pd.DataFrame
@@ -147,7 +150,12 @@ class Results:
             "high",
             *(["reached_rate"] if "reached_rate" in rows else []),
         ]
-        return clean.merge(rows, how="left")[columns]
+        summary = clean.merge(rows, how="left")
+        if len(self.certified):
+            place = ["model", "dataset", "threat", "eps"]
+            proved = self.certified.drop_duplicates(place, keep="last").set_index(place)["accuracy"]
+            summary, columns = summary.join(proved.rename("proved"), place), [*columns, "proved"]
+        return summary[columns]
 
     def _is_in_a_group(self, threat: str) -> bool:
         return threat in self.manifest.threats and self.manifest.threats[threat].group is not None
@@ -210,7 +218,8 @@ def _analyse_model(
 
 
 def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, list[Row]]) -> Case:
-    is_uncalibrated = model.entry.diagnosis.is_black_box and model.calibration is None
+    is_dear = model.entry.diagnosis.is_black_box or model.entry.smoothing
+    is_uncalibrated = is_dear and model.calibration is None
     is_skipped = manifest.settings.get("no_detection") or is_uncalibrated
     detection = None if is_skipped else Detection(model)
     detected: list[Row] = []
@@ -222,6 +231,7 @@ def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, lis
     if model.has_worst_case:
         rows["robustness"] += robustness_rows(model, WORST_CASE, manifest)
         rows["saved"] += saved_rows(model, manifest)
+    rows["certified"] += certified_rows(model, manifest.eps_units)
     detected += detection.worst_case_rows() if detection else []
     rows["detection"] += detected
     return Case(model, Units.of(manifest, model.dataset), pd.DataFrame(detected))

@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[THREAT:][EPS=]A",
         many=True,
     )
+    add(
+        "--min-certified",
+        "the least accuracy that --certify proved, likewise",
+        metavar="[THREAT:][EPS=]A",
+        many=True,
+    )
     add("--attack", "judge this attack (default: worst-case)", metavar="NAME")
     add("--baseline", "fail on a significant drop against this run", metavar="RUN")
     add("--fail-on", "fail on such findings", choices=["masking", "warning"], many=True)
@@ -41,11 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
     from harness.analysis.results import analyse
     from harness.records.folder import RunFolder
 
-    if not (
-        arguments.min_clean or arguments.min_accuracy or arguments.baseline or arguments.fail_on
-    ):
+    minimums = [*arguments.min_clean, *arguments.min_accuracy, *arguments.min_certified]
+    if not (minimums or arguments.baseline or arguments.fail_on):
         raise InputError(
-            "Nothing to check. Give --min-clean, --min-accuracy, --baseline or --fail-on."
+            "Nothing to check. Give --min-clean, --min-accuracy, --min-certified, --baseline or "
+            "--fail-on."
         )
     results = analyse(RunFolder(arguments.folder))
     ran = [attack for model in results.model_records for attack in model.scored_attacks]
@@ -55,6 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
         min_clean=[*map(_accuracy, arguments.min_clean)],
         min_accuracy=[
             _minimum(text, results.robustness["threat"]) for text in arguments.min_accuracy
+        ],
+        min_certified=[
+            _minimum(text, results.manifest.threats) for text in arguments.min_certified
         ],
         attacks=[spelled.get(canonical_name(name), name) for name in arguments.attack],
         baselines=[*map(RunFolder, arguments.baseline)],

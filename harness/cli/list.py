@@ -9,15 +9,15 @@ from harness.attacks.foolbox_methods import FOOLBOX
 from harness.attacks.library_methods import Library
 from harness.cli.options import add_settings
 from harness.core.errors import InputError, suggest
-from harness.core.registry import ATTACKS, MODELS, THREATS
+from harness.core.registry import ATTACKS, CERTIFIERS, MODELS, THREATS
 
 _LIBRARIES = {library.prefix: library for library in (ART, FOOLBOX)}
 _NAME_WIDTH = 18
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = "|".join(["models", "attacks", "threats", "datasets", *_LIBRARIES])
-    parser.add_argument("kind", nargs="?", metavar=kinds, help="default: the first four")
+    kinds = "|".join(["models", "attacks", "threats", "certifiers", "datasets", *_LIBRARIES])
+    parser.add_argument("kind", nargs="?", metavar=kinds, help="default: the first five")
     parser.add_argument(
         "--threats",
         "--norm",
@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         "models": {entry.name: entry.summary for entry in MODELS.entries.values()},
         "attacks": {entry.name: entry.summary for entry in ATTACKS.entries.values()},
         "threats": {entry.name: entry.summary for entry in THREATS.entries.values()},
+        "certifiers": {entry.name: entry.summary for entry in CERTIFIERS.entries.values()},
         "datasets": {named.info.name: named.summary for named in CATALOG},
     }
     asked, known = arguments.kind, [*kinds, *_LIBRARIES]

@@ -24,6 +24,8 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None 
         kind: dict[str, Any] = {"metavar": metavar.removesuffix("...")}
         if metavar.endswith("..."):
             kind |= {"nargs": "+", "action": "extend"}
+        elif metavar.endswith("...]"):
+            kind = {"metavar": metavar.strip("[.]"), "nargs": "*", "action": "extend"}
         elif not metavar:
             kind = {"action": "store_const", "const": True}
         parser.add_argument(flag(option.name), help=option.metadata["help"], **kind)
@@ -39,7 +41,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     typed = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
     config = getattr(arguments, "config", None)
     values = read_config(Path(config).expanduser()) if config else {}
-    given = {name: value for name, value in typed.items() if value is not None}
+    # An option that was given with none of its optional values is a flag.
+    given = {name: value == [] or value for name, value in typed.items() if value is not None}
     return Settings.read(_giving_way(values, given) | given)
 
 

@@ -118,6 +118,12 @@ def _flag(value: Any) -> bool:
     return bool(_one_of("true", "false")(value) == "true")
 
 
+def _methods(value: Any) -> bool | tuple[str, ...]:
+    """True stands for the usual ones."""
+    words = [str(item).strip().lower() for item in _many(value)]
+    return words == ["true"] or (() if words == ["false"] else _names(value))
+
+
 def _assignments(value: Any) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         value = [f"{name}={file}" for name, file in value.items()]
@@ -125,7 +131,7 @@ def _assignments(value: Any) -> tuple[str, ...]:
 
 
 def _option(default: Any, read: Reader, metavar: str, text: str) -> Any:
-    """A metavar ending in "..." takes several values; an empty one marks a flag."""
+    """A metavar with "..." takes several values, or none if in brackets. A flag has no metavar."""
     return field(default=default, metadata={"read": read, "metavar": metavar, "help": text})
 
 
@@ -170,6 +176,12 @@ class Settings:
         None, _class, "CLASS|random", "aim at this class, or at a random wrong one for each image"
     )
     full_budget: bool = _option(False, _flag, "", "attacks go on past the decision boundary")
+    certify: bool | tuple[str, ...] = _option(
+        (),
+        _methods,
+        "[METHOD...]",
+        "prove lower bounds too: linear, solver or smoothing (default: the first two)",
+    )
     draws: int | None = _option(
         None, _whole(2), "N", "passes averaged on a model with random outputs (default: 16)"
     )
@@ -275,6 +287,11 @@ class Settings:
             raise InputError(
                 "--max-queries is shared among all the images, so those that --time-limit reaches "
                 "would get too few. Give --samples in place of the time limit."
+            )
+        if settings.certify and settings.target is not None:
+            raise InputError(
+                f"{origin}--certify proves that no wrong class can be reached, and --target looks "
+                "for one class only. Run them apart."
             )
         if settings.detectors and settings.no_detection:
             raise InputError(f"{origin}--no-detection would skip --detectors. Give only one.")

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from harness.core.errors import NotCovered
 from harness.core.info import DatasetInfo, Framing, ModelTraits, Recipe
 from harness.core.outputs import as_logits, raw_scores
 
@@ -32,6 +33,8 @@ class ModelAdapter(nn.Module):
     """Which of several outputs is the logits. The harness sets it."""
     _is_wrapper = False
     """It only passes each call on to the adapter `_inner`."""
+    _votes = 0
+    """If set, a verdict is the majority of so many calls of `predict`."""
 
     def __init__(self, dataset: DatasetInfo) -> None:
         super().__init__()
@@ -68,6 +71,13 @@ class ModelAdapter(nn.Module):
     def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         """The mean loss of a training batch."""
         return nn.functional.cross_entropy(logits_of(self, images), labels)
+
+    def _keep_to_torch(self) -> None:
+        """Called on a copy before it is exported: from now on, `forward` runs in torch alone."""
+        if self._is_wrapper:
+            cast(ModelAdapter, self._inner)._keep_to_torch()
+        elif self.model_traits.offers != "gradients":
+            raise NotCovered(f"it offers only its {self.model_traits.offers}, and no graph")
 
 
 def defines(adapter: ModelAdapter, member: str) -> bool:

@@ -17,6 +17,10 @@ class ModelError(RuntimeError):
     """One model failed. The others finish, and the command exits with status 1."""
 
 
+class NotCovered(ModelError):
+    """A method cannot certify this model. The message is the cause, as in "it is quantised"."""
+
+
 def is_full_disk(error: BaseException) -> bool:
     """That is no model's fault, and it stops the whole run."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

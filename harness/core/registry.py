@@ -230,6 +230,7 @@ def _literal(text: str) -> Any:
 MODELS = Registry("model")
 ATTACKS = Registry("attack")
 THREATS = Registry("threat")
+CERTIFIERS = Registry("method of --certify")
 register_model = MODELS.register
 register_attack = ATTACKS.register
 register_threat = THREATS.register

@@ -118,13 +118,16 @@ class Ball(Threat):
     def realize(self, clean: Tensor, proposal: Tensor, eps: float) -> Legal:
         images = require_images(proposal, clean)
         size, flat = self.size(images - clean), images.flatten(1)
-        within = size <= eps * (1 + 1e-5) + self.rounding / min(self.scale)
+        within = size <= self._largest_legal_size(eps)
         legal = within & (flat.amin(1) >= 0) & (flat.amax(1) <= 1)
         if not legal.all():
             mended = self.project(torch.where(images.isfinite(), images, clean), clean, eps)
             images = pick(legal, images, mended)
             size = self.size(images - clean)
         return Legal(images, size, ~legal)
+
+    def _largest_legal_size(self, eps: float) -> float:
+        return eps * (1 + 1e-5) + self.rounding / min(self.scale)
 
 
 def require_images(proposal: Tensor, clean: Tensor) -> Tensor:

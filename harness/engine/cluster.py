@@ -188,6 +188,8 @@ class Cluster:
         try:
             for adapter in adapters:
                 adapter.cpu()
+            for checked in self.shared.networks.values():
+                checked.network.move_to(torch.device("cpu"))
             return pack(self.shared, classes)
         except Exception as error:
             raise InputError(

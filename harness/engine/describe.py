@@ -18,6 +18,7 @@ from harness.records.manifest import (
     Manifest,
     ModelEntry,
     Observed,
+    SmoothingEntry,
     ThreatEntry,
 )
 from harness.runtime.environment import describe_device, versions
@@ -39,7 +40,7 @@ def new_manifest(inputs: Inputs, journal: Journal) -> Manifest:
     return Manifest(
         settings=settings,
         command=as_command(settings | typed) if has_command else "",
-        models=[source.name for source in inputs.sources],
+        models=inputs.model_names,
         attacks=[attack.name for attack in inputs.requested],
         norm=threats[0].threat.name if len(threats) == 1 else None,
         eps_units=inputs.protocols[0].units,
@@ -48,6 +49,7 @@ def new_manifest(inputs: Inputs, journal: Journal) -> Manifest:
         versions=versions(),
         threats={each.threat.name: _threat_entry(each.threat, each.group) for each in threats},
         datasets=[_dataset_entry(p, sweep) for p in inputs.protocols for sweep in p.sweeps],
+        certifiers=[*dict.fromkeys(method.name for method in inputs.certifiers)],
         target=inputs.settings.target,
         failures=journal.failures,
         notes=journal.notes,
@@ -85,7 +87,7 @@ def _dataset_entry(protocol: Protocol, sweep: Sweep) -> DatasetEntry:
 
 
 def model_entry(plan: ModelPlan) -> ModelEntry:
-    subject = plan.subject
+    subject, noise = plan.subject, plan.subject.smoothing
     return ModelEntry(
         model=subject.name,
         dataset=subject.data.info.name,
@@ -105,6 +107,8 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         preprocessing=subject.traits.preprocessing,
         most_queries=plan.most_queries,
         probe=Observed(forward=subject.probing.forward, backward=subject.probing.backward),
+        uncertified=dict(plan.uncertified),
+        smoothing=SmoothingEntry(subject.built.source.name, **vars(noise)) if noise else None,
     )
 
 

@@ -166,7 +166,7 @@ class Item:
 def unattacked_items(plan: ModelPlan) -> Iterator[Item]:
     for name, selection in plan.unattacked.items():
         view = plan.subject.view(selection.split)
-        for start, part in _slices(plan.subject, selection.indices, selection.cuts):
+        for start, part in slices(slice_size(plan.subject), selection.indices, selection.cuts):
             yield Item(plan, name, None, selection.split_name, view, start, part)
 
 
@@ -179,7 +179,7 @@ def attack_items(
         if not limits:
             return
     view, after = plan.subject.view(plan.protocol.data.test), earlier if step.cumulative else None
-    for start, part in _slices(plan.subject, plan.protocol.indices, plan.protocol.cuts):
+    for start, part in slices(slice_size(plan.subject), plan.protocol.indices, plan.protocol.cuts):
         yield Item(plan, attack.name, step, "test", view, start, part, limits, after)
 
 
@@ -189,12 +189,10 @@ def slice_size(subject: Subject) -> int:
     return min(most, max(16, 2**22 // math.prod(subject.view(subject.data.test).shape)))
 
 
-def _slices(
-    subject: Subject, indices: Indices, cuts: Sequence[int]
-) -> Iterator[tuple[int, Indices]]:
+def slices(size: int, indices: Indices, cuts: Sequence[int]) -> Iterator[tuple[int, Indices]]:
     ends = [*(cut for cut in cuts if cut < len(indices)), len(indices)]
     for first, end in pairwise([0, *ends]):
-        for start in range(first, end, size := slice_size(subject)):
+        for start in range(first, end, size):
             yield start, indices[start : min(start + size, end)]
 
 

@@ -51,6 +51,8 @@ def judge(
     A random model gets the same draws for an image each time, or the worst case would collect its
     bad luck. They depend on the image's place, so such a model always sees all rows.
     """
+    if votes := model.adapter._votes:
+        model, with_signals = replace(model, draws=max(votes, model.draws)), True
     if model.draws > 1:
         seed_everything(seed)
     elif rows is not None:

@@ -28,6 +28,7 @@ from harness.engine.fallen import Fallen
 from harness.engine.guarding import is_plugin, require_true_radii
 from harness.engine.judging import doubt, judge, realized
 from harness.engine.proposing import Proposed, Task, proposals
+from harness.engine.proving import prove
 from harness.engine.saving import predictions_once_saved
 from harness.engine.watching import observe
 from harness.engine.work import Columns, SharedObjects, Work, WorkResult
@@ -54,13 +55,15 @@ def perform(
 ) -> WorkResult:
     """Saved images wait in a nameless file in the folder `scratch`."""
     with shared.until(work.deadline):
+        if work.proof:
+            return prove(work, shared, device)
         return _perform(work, shared, device, scratch)
 
 
 def _perform(
     work: Work, shared: SharedObjects, device: torch.device, scratch: Path | None
 ) -> WorkResult:
-    task, attack = task_of(work, shared, device), shared.attacks.get(work.attack)
+    task, attack = task_of(work, shared, device), work.own_attack or shared.attacks.get(work.attack)
     task.model.tally = Tally()
     if work.is_sample:
         return WorkResult(b"", evidence=_sample(task, proposals(work, task, attack, None)))

@@ -25,7 +25,8 @@ def pilot(plan: Plan, models: list[ModelPlan], count: int) -> Piloted | None:
     """`models` are one model's plans. None if a stage failed, or if it all took too long."""
     group = replace(models[0].group, protocol=models[0].protocol.first(count))
     settings = replace(plan.inputs.settings, workers=None, scheduler=None)
-    inputs, journal = replace(plan.inputs, settings=settings), Journal(Messenger(quiet=True))
+    inputs = replace(plan.inputs, settings=settings, certifiers=())
+    journal = Journal(Messenger(quiet=True))
     plan = Plan(inputs, (group,), tuple(replace(model, group=group) for model in models))
     manifest, subject = new_manifest(inputs, journal), models[0].subject
     manifest.datasets = [replace(d, evaluated=min(d.evaluated, count)) for d in manifest.datasets]

@@ -6,7 +6,7 @@ attacks must also earn the reuse, by doing again what they did before.
 
 import io
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -51,15 +51,19 @@ class StoredWork:
     def holds(self, item: Item) -> bool:
         return bool(self._stems.get(item.key))
 
-    def usable(self, item: Item) -> tuple[list[str], tuple[float, ...]]:
+    def usable(
+        self, item: Item, serves: Callable[[pd.DataFrame], bool] | None = None
+    ) -> tuple[list[str], tuple[float, ...]]:
         """The item's sound files, and the budgets that they lack. Other files are set aside."""
         stems, missing = [], set(item.budgets)
         for stem in [*self._stems.get(item.key, [])]:
             covered = self.folder.budgets_in(stem)
             if covered is None or (item.has_examples and not _opens(self.folder.examples(stem))):
                 self.messenger.say(f"The record {stem} is damaged, and is made again.")
-            elif covered <= missing and (
-                not item.saves_images or _opens(self.folder.adversarial(stem))
+            elif (
+                covered <= missing
+                and (not item.saves_images or _opens(self.folder.adversarial(stem)))
+                and (serves is None or serves(self.folder.read([stem])))
             ):
                 missing -= covered
                 stems.append(stem)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -10,9 +10,11 @@ import numpy as np
 from harness.core.errors import ModelError, OutOfTime
 from harness.core.registry import without_options
 from harness.core.storage import file_digest
+from harness.engine.certifying import Certifying
 from harness.engine.describe import attack_entry, model_entry
 from harness.engine.dispatch import Dispatcher, Pending
 from harness.engine.items import Item, Pass, attack_items, unattacked_items
+from harness.engine.progress import Progress
 from harness.engine.reuse import StoredWork
 from harness.planning.model_plan import ModelPlan, PlannedStage
 from harness.planning.plan import Plan, one_for_each_model, plans_of
@@ -24,23 +26,6 @@ from harness.records.thresholds import calibrate
 from harness.subjects.subject import Subject
 
 
-@dataclass
-class _Progress:
-    """How far one model has got under one threat."""
-
-    plan: ModelPlan
-    entry: ModelEntry
-    files: dict[tuple[str, int], list[str]] = field(default_factory=dict)
-    """The record files, by attack and by the start of their slice."""
-    revisions: dict[str, str] = field(default_factory=dict)
-    """For each attack that has finished, in order, a mark that changes when its records do."""
-
-    @property
-    def turned_out_random(self) -> bool:
-        seen = (attack.observed for attack in self.entry.attacks.values())
-        return not self.plan.subject.diagnosis.random and any(each.random for each in seen)
-
-
 class Runner:
     def __init__(
         self, plan: Plan, stored: StoredWork, manifest: Manifest, dispatcher: Dispatcher
@@ -48,7 +33,7 @@ class Runner:
         self.plan, self.stored, self.manifest, self.dispatcher = plan, stored, manifest, dispatcher
         self.folder: RunFolder = stored.folder
         self.journal = dispatcher.journal
-        self.progress: dict[Subject, dict[str, _Progress]] = {}
+        self.progress: dict[Subject, dict[str, Progress]] = {}
 
     @property
     def plans(self) -> list[ModelPlan]:
@@ -61,7 +46,7 @@ class Runner:
         self.stored.replay_clean_passes(self.plan.models, self.dispatcher)
         plans: Sequence[ModelPlan] = self.plan.models
         while plans:
-            models = [_Progress(plan, model_entry(plan)) for plan in plans]
+            models = [Progress(plan, model_entry(plan)) for plan in plans]
             self.progress |= {plan.subject: {} for plan in plans}
             for model in models:
                 self.progress[model.plan.subject][model.entry.threat] = model
@@ -69,9 +54,15 @@ class Runner:
             random = [plan for plan in plans if self._turned_out_random(plan.subject)]
             plans = self._averaged(random)
         every = (model for models in self.progress.values() for model in models.values())
-        self._finish([*filter(self._has_clean, every)], is_whole=is_whole)
+        models, inputs = [*filter(self._has_clean, every)], self.plan.inputs
+        certifying = Certifying(
+            self.stored, self.manifest, self.dispatcher, inputs.settings, self._run_items
+        )
+        for method in inputs.certifiers:
+            certifying.run(method, models)
+        self._finish(models, is_whole=is_whole)
 
-    def _run_threats(self, models: Sequence[_Progress]) -> None:
+    def _run_threats(self, models: Sequence[Progress]) -> None:
         firsts = one_for_each_model([model.plan for model in models])
         self._run_items("Clean images", [item for p in firsts for item in unattacked_items(p)])
         for name, threat in self.manifest.threats.items():
@@ -81,7 +72,7 @@ class Runner:
     def _under(self, threat: str) -> str:
         return f" under {threat}" if self.journal.names_threats else ""
 
-    def _run_stages(self, models: Sequence[_Progress], first_title: str, under: str) -> None:
+    def _run_stages(self, models: Sequence[Progress], first_title: str, under: str) -> None:
         is_first = True
         for stages in zip(*(model.plan.stages for model in models), strict=True):
             items = [
@@ -110,11 +101,11 @@ class Runner:
             anew += plans_of(self.plan.inputs, plan.group, plan.subject)
         return anew
 
-    def _served_by(self, item: Item) -> list[_Progress]:
+    def _served_by(self, item: Item) -> list[Progress]:
         models = self.progress[item.subject]
         return [models[item.plan.threat.name]] if item.step else [*models.values()]
 
-    def _has_clean(self, model: _Progress) -> bool:
+    def _has_clean(self, model: Progress) -> bool:
         return Pass(model.plan.subject, NO_THREAT, CLEAN) not in self.dispatcher.failed
 
     def _service_failed(self, subject: Subject) -> bool:
@@ -122,7 +113,7 @@ class Runner:
         failed = (each.subject for each in self.dispatcher.failed)
         return subject.may_be_a_service and subject in failed
 
-    def _is_due(self, model: _Progress, stage: PlannedStage) -> bool:
+    def _is_due(self, model: Progress, stage: PlannedStage) -> bool:
         subject = model.plan.subject
         if not (stage.steps and self._has_clean(model)) or self._turned_out_random(subject):
             return False
@@ -138,7 +129,7 @@ class Runner:
         self.journal.note(f"On {model.entry.dataset}{under}, {reason}, so the run added {added}.")
         return True
 
-    def _items(self, model: _Progress, stage: PlannedStage) -> Iterator[Item]:
+    def _items(self, model: Progress, stage: PlannedStage) -> Iterator[Item]:
         needs_limits = any(step.attack.traits.uses("signals") for step in stage.steps)
         thresholds = self._thresholds(model.entry) if needs_limits else {}
         for step in stage.steps:
@@ -198,9 +189,9 @@ class Runner:
             entry.observed += self.folder.observed(stem)
             model.files.setdefault((item.name, item.start), []).append(stem)
 
-    def _finish(self, models: Sequence[_Progress], *, is_whole: bool) -> None:
+    def _finish(self, models: Sequence[Progress], *, is_whole: bool) -> None:
         entries = [*map(self._completed_entry, models)]
-        used = {stem for e in entries for attack in e.attacks.values() for stem in attack.files}
+        used = {stem for entry in entries for stem in entry.files}
         stale = {stem for stems in self.folder.stems_by_key().values() for stem in stems} - used
         # After a failure they may serve the next attempt.
         if stale and is_whole and not self.journal.failures:
@@ -214,7 +205,7 @@ class Runner:
         }
         self.manifest.entries = entries
 
-    def _completed_entry(self, model: _Progress) -> ModelEntry:
+    def _completed_entry(self, model: Progress) -> ModelEntry:
         plan, entry, inputs = model.plan, model.entry, self.plan.inputs
         for attack in inputs.requested_under(plan.threat):
             if attack.traits.uses("surrogate") and plan.group.surrogate_failed:

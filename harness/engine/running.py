@@ -38,6 +38,11 @@ def dispatching(plan: Plan, folder: RunFolder, journal: Journal) -> Iterator[Dis
         {step.attack.name: step.attack.attack for model in plan.models for step in model.steps}
         | {attack.name: attack.attack for attack in inputs.attacks.values()},
         {(g.protocol.name, threat.name): threat for g in groups for threat in g.protocol.threats},
+        {
+            (model.protocol.name, model.subject.name): model.subject.network
+            for model in plan.models
+            if model.certifiers and not model.subject.smoothing
+        },
     )
     with open_executor(inputs.settings, shared, inputs.device, folder.path) as executor:
         yield Dispatcher(executor, folder, journal)

@@ -15,7 +15,7 @@ _MUST_MATCH = ("quick", "epochs", "no_detection", "target", "full_budget", "draw
 
 
 def require_same_run(folder: RunFolder, new: Manifest) -> None:
-    """A run may gain data sets, models, threats, attacks and budgets, and nothing else."""
+    """A run may gain data sets, models, threats, attacks, budgets and certificates."""
     old = folder.earlier_manifest()
     if not folder.stems_by_key():
         return
@@ -98,6 +98,7 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     dropped = {
         "models": set(old.models) - asked - failed,
         "attacks": set(old.attacks) - set(new.attacks) - broken,
+        "certificates of": {m for e in old.entries for m in e.certificates} - set(new.certifiers),
         "data": {dataset.name for dataset in old.datasets} - datasets.keys(),
     }
     yield from (

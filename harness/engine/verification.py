@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from harness.certifiers.smoothing import Smoothed, Smoothing
 from harness.config.settings import Settings, for_each_name, split_assignment
 from harness.core.errors import InputError, describe
 from harness.core.frozen_model import FrozenModel
@@ -76,22 +77,25 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
     threats = {each.threat.name: each.threat for each in asked_threats(recorded)}
     for models in by_model(each_model(folder)):
         entry = models[0].entry
-        if entry.model not in sources:
+        name = entry.smoothing.of if entry.smoothing else entry.model
+        if name not in sources:
             continue
-        weights = files.get(canonical_name(entry.model))
-        key = keys.get(entry.model) if weights else None
+        weights = files.get(canonical_name(name))
+        key = keys.get(name) if weights else None
         if weights is None and entry.weights_file:
             weights = cache.find(entry.weights_file, entry.weights_hash) or Path(entry.weights_file)
         if weights and not weights.is_file():
-            raise InputError(
-                f"The weights {weights} are missing. Pass --weights {entry.model}=FILE."
-            )
+            raise InputError(f"The weights {weights} are missing. Pass --weights {name}=FILE.")
         source = replace(
-            sources[entry.model],
+            sources[name],
             weights=weights,
             weights_key=key,
-            logits_place=entry.logits_place,
-            preparation=asked[entry.model],
+            logits_place=next(
+                e.logits_place
+                for e in manifest.entries
+                if (e.model, e.dataset) == (name, entry.dataset)
+            ),
+            preparation=asked[name],
         )
         verdicts: list[tuple[bool, str]] = []
         title = f"{entry.model} on {entry.dataset}"
@@ -142,6 +146,11 @@ def _frozen(
     grey = torch.full((2, shape[0], *size), 0.5, device=choose_device(given.device))
     batch_size = given.batch_size or manifest.settings.get("batch_size")
     frozen = find_feeding(source.name, adapter, grey, batch_size).model
+    if noise := model.entry.smoothing:
+        (base, *_) = (e for e in manifest.entries if (e.model, e.dataset) == (noise.of, data.name))
+        frozen.output = base.diagnosis.output  # type: ignore[assignment]
+        smoothed = Smoothed(frozen, Smoothing(noise.sigma, clip=noise.clip))
+        frozen = find_feeding(model.entry.model, smoothed, grey, batch_size).model
     draws = manifest.settings.get("draws", DRAWS) if seen.random else 1
     return replace(frozen, output=seen.output, draws=draws)  # type: ignore[arg-type]
 

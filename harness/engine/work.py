@@ -1,14 +1,17 @@
 """A work item as it travels to a worker, and its result as it comes back."""
 
 import io
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import pandas as pd
 from torch import Tensor
 
+from harness.bounds.checked import CheckedNetwork
+from harness.certifiers.contract import Certifier
 from harness.core.attack import Attack
 from harness.core.frozen_model import FrozenModel
 from harness.core.goal import Goal
@@ -16,6 +19,7 @@ from harness.core.info import DatasetInfo
 from harness.core.threat import Threat
 from harness.data.splits import Indices
 from harness.records.evidence import Evidence
+from harness.records.schema import Array
 
 Columns = dict[str, Any]
 """Some rows of the records, by column."""
@@ -30,6 +34,8 @@ class SharedObjects:
     attacks: Mapping[str, Attack]
     threats: Mapping[tuple[str, str], Threat]
     """By data set and name."""
+    networks: Mapping[tuple[str, str], CheckedNetwork] = field(default_factory=dict)
+    """By data set and model, for those that are certified by their graphs."""
 
     @contextmanager
     def until(self, deadline: float | None) -> Iterator[None]:
@@ -41,6 +47,18 @@ class SharedObjects:
         finally:
             for model in self.models.values():
                 model._deadline = None
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What a certifier is asked of a slice. Arrays are budgets × images."""
+
+    certifier: Certifier
+    open: Array
+    broken: Array
+    """A sample of those that attacks broke."""
+    shortfalls: Array
+    seconds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,10 @@ class Work:
     is_sample: bool
     """Return only evidence of what the attack does, and no records."""
     deadline: float | None = None
+    proof: Proof | None = None
+    """For a certifier's item, in place of an attack."""
+    own_attack: Attack | None = None
+    """One that holds what it proposes for this slice, and so is not among the shared ones."""
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.certifiers.contract import Question
 from harness.core.attack import AttackTask
+from harness.core.threat import Ball
 from harness.data.splits import shuffled
 from harness.planning.inputs import Inputs
 from harness.planning.model_plan import ModelPlan, Step
-from harness.planning.models import build_models, for_each_model, probe_models
+from harness.planning.models import build_models, for_each_model, probe_models, with_smoothed_models
 from harness.planning.plan import Plan, make_plan, one_for_each_model
 from harness.planning.protocol import Protocol
 from harness.records.schema import CLEAN, NO_THREAT
@@ -26,6 +28,7 @@ from harness.subjects.subject import Subject
 from harness.training.augment import PGD_STEPS
 
 _CORRUPTED_IMAGES = 2
+_CERTIFIED_IMAGES = 4
 _SHARE_AFTER_GRADIENTS = 0.1
 _SECONDS_FOR_A_REPORT = 3
 _SECONDS_FOR_EACH_PLAN = 2
@@ -73,11 +76,24 @@ def estimate(inputs: Inputs, journal: Journal, pilot: Pilot) -> list[Estimate]:
         estimates.extend(_training(subject, protocol))
 
     groups = for_each_model(build_models(inputs, journal), journal, add_training)
-    plan = make_plan(inputs, probe_models(groups, journal), journal)
+    groups = with_smoothed_models(inputs, probe_models(groups, journal), journal)
+    plan = make_plan(inputs, groups, journal)
     seconds = time.time() - journal.started + report_seconds(plan)
     for first in one_for_each_model(plan.models):
         timing = partial(estimates.extend, _of_model(plan, first.subject, pilot))
         journal.attempt(first.subject.name, first.protocol.name, timing)
+    for model in plan.models:
+        timing = partial(estimates.extend, _certificates(model))
+        journal.attempt(model.subject.name, model.protocol.name, timing)
+        journal.note(
+            *(
+                f"{model.subject.name} gets no certificate from {method}: {cause}."
+                for method, cause in model.uncertified.items()
+            )
+        )
+    for method in inputs.certifiers:
+        if method.certifier.seconds and any(method in model.certifiers for model in plan.models):
+            estimates.append(Estimate("", "", method.name, method.certifier.seconds, certain=False))
     return [*estimates, Estimate("", "", "start, probe and report", seconds)]
 
 
@@ -183,6 +199,33 @@ def _attacks(plan: ModelPlan) -> Iterator[Estimate]:
                 seconds += count * _corrupting(plan, step, images[:_CORRUPTED_IMAGES])
             certain, name = stage.when is None, step.attack.name
             yield Estimate(protocol.name, subject.name, work, seconds, certain, True, name)
+
+
+def _certificates(plan: ModelPlan) -> Iterator[Estimate]:
+    """As if no attack broke an image. Those that one does cost nothing here."""
+    subject, budgets, count = plan.subject, plan.sweep.budgets, len(plan.protocol.indices)
+    for method in (each for each in plan.certifiers if not each.certifier.seconds):
+        assert isinstance(plan.threat, Ball)
+        images, labels = (part[:_CERTIFIED_IMAGES] for part in subject.labelled_probe())
+        asked = np.ones((len(budgets), len(images)), bool)
+        network, indices = None if method.smoothing else subject.network, shuffled(len(images), 0)
+        question = Question(
+            subject.model,
+            network,
+            images,
+            labels.tolist(),
+            indices,
+            plan.threat,
+            budgets,
+            asked,
+            0.0 * asked,
+        )
+        started = time.perf_counter()
+        method.certifier.answer(question)
+        seconds = (time.perf_counter() - started) * count / len(images)
+        under = f" under {plan.threat.name}" * (len(plan.protocol.sweeps) > 1)
+        work = f"{method.name}{under}: certificates for up to {count:,} images"
+        yield Estimate(plan.protocol.name, subject.name, work, seconds)
 
 
 def _corrupting(plan: ModelPlan, step: Step, images: Tensor) -> float:

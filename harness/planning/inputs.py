@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from harness.certifiers.smoothing import Smoothing
 from harness.config.settings import Settings
 from harness.core.errors import InputError, PluginError
 from harness.core.threat import Threat
 from harness.data.loading import Loader
 from harness.data.splits import Dataset
 from harness.planning.attacks import NamedAttack
+from harness.planning.certifiers import NamedCertifier, choose_certifiers
 from harness.planning.choosing import choose_attacks, unconditional
 from harness.planning.model_options import spelled_out
 from harness.planning.presets import Stage
@@ -46,6 +48,17 @@ class Inputs:
     surrogate: Source
     protocols: tuple[Protocol, ...]
     """One for each data set."""
+    certifiers: tuple[NamedCertifier, ...]
+
+    @property
+    def smoothings(self) -> list[Smoothing]:
+        return [method.smoothing for method in self.certifiers if method.smoothing]
+
+    @property
+    def model_names(self) -> list[str]:
+        """Each model, and after it its smoothed ones."""
+        names = [source.name for source in self.sources]
+        return [each for n in names for each in (n, *(s.name_for(n) for s in self.smoothings))]
 
     @property
     def requested(self) -> list[NamedAttack]:
@@ -70,11 +83,28 @@ def read_inputs(settings: Settings, journal: Journal, objects: Objects | None = 
         if problems:
             raise PluginError(str(error)) from error
         raise
+    certifiers = choose_certifiers(settings, [each.threat for each in threats])
     journal.names_threats = len(threats) > 1
     models = find_sources(settings, objects.modules, journal, plugin_failed=bool(problems))
     settings = spelled_out(settings, [*models[0], models[1]])
     protocols = _protocols(settings, threats, objects, journal)
-    return Inputs(settings, objects, device, tuple(threats), stages, attacks, *models, protocols)
+    inputs = Inputs(
+        settings, objects, device, tuple(threats), stages, attacks, *models, protocols, certifiers
+    )
+    _require_own_names(inputs)
+    return inputs
+
+
+def _require_own_names(inputs: Inputs) -> None:
+    """Counterexamples are listed as an attack of their method's name."""
+    attacks, models = {attack.name for attack in inputs.attacks.values()}, inputs.model_names
+    taken = [
+        f"attack '{each.name}'"
+        for each in inputs.certifiers
+        if each.certifier.finds_counterexamples and each.name in attacks
+    ]
+    for name in taken + [f"model '{name}'" for name in models if models.count(name) > 1]:
+        raise InputError(f"--certify needs the name of the {name} for itself. Rename it.")
 
 
 def _protocols(

@@ -1,10 +1,12 @@
 """The part of a plan that is one model's, under one threat."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from harness.core.threat import Threat
 from harness.core.traits import Kind
 from harness.planning.attacks import NamedAttack
+from harness.planning.certifiers import NamedCertifier
 from harness.planning.models import DatasetModels
 from harness.planning.presets import Condition
 from harness.planning.protocol import Protocol, Selection, Sweep
@@ -44,6 +46,9 @@ class ModelPlan:
     """One for each stage of the threat. It has no steps if none of them applies to this model."""
     most_queries: int | None = None
     """Under `--max-queries`, each attack's share for one image at one budget."""
+    certifiers: tuple[NamedCertifier, ...] = ()
+    uncertified: Mapping[str, str] = field(default_factory=dict)
+    """For each method that cannot serve this model, the cause."""
 
     @property
     def protocol(self) -> Protocol:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from harness.certifiers.smoothing import Smoothing
 from harness.config.settings import RANDOM_TARGET
-from harness.core.errors import InputError, short_list
+from harness.core.errors import InputError, ModelError, short_list
 from harness.data.splits import array_hash, shuffled
 from harness.planning.access import require_access
 from harness.planning.inputs import Inputs
@@ -85,6 +86,30 @@ def probe_models(groups: Groups, journal: Journal) -> Groups:
         if surrogate.diagnosis.lacks_gradients:
             journal.note(f"The surrogate {surrogate.name} hides its gradients: transfer is weak.")
     return groups
+
+
+def with_smoothed_models(inputs: Inputs, groups: Groups, journal: Journal) -> Groups:
+    """Each model is followed by those that `--certify smoothing` makes of it."""
+
+    def add(model: Subject, method: Smoothing, protocol: Protocol, subjects: list[Subject]) -> None:
+        smoothed = model.smoothed(method)
+        smoothed.examine(protocol.threats)
+        subjects.append(smoothed)
+
+    extended = []
+    for group in groups:
+        ready, subjects = {model.name: model for model in group.subjects}, list[Subject]()
+        for source in inputs.sources:
+            model = ready.get(source.name)
+            subjects += [model] if model else []
+            for method in inputs.smoothings:
+                names = method.name_for(source.name), group.protocol.name
+                if model:
+                    journal.attempt(*names, partial(add, model, method, group.protocol, subjects))
+                else:
+                    journal.fail(*names, ModelError(f"it needs {source.name}."))
+        extended.append(replace(group, subjects=tuple(subjects)))
+    return extended
 
 
 def check_before_training(inputs: Inputs, groups: Groups) -> None:

@@ -6,9 +6,11 @@ from functools import partial
 
 from harness.attacks.query_trial import queries_help
 from harness.core.attack import AttackTask
+from harness.core.errors import short_list
 from harness.core.threat import Ball
 from harness.planning.access import can_face, left_out, misses_an_attack
 from harness.planning.attacks import NamedAttack
+from harness.planning.certifiers import serving
 from harness.planning.inputs import Inputs
 from harness.planning.model_plan import ModelPlan, PlannedStage, Step
 from harness.planning.models import DatasetModels, Groups, require_known_signals
@@ -37,6 +39,10 @@ def make_plan(inputs: Inputs, groups: Groups, journal: Journal) -> Plan:
     ]
     for model in one_for_each_model(models):
         journal.note(*_unmet_wishes(inputs, model.subject))
+    threats = [each.threat for each in inputs.threats if each.threat.adversarial]
+    left = [t.name for t in threats if not any(m.certifier.covers(t) for m in inputs.certifiers)]
+    if left and inputs.certifiers:
+        journal.note(f"No method of this run's --certify works under {short_list(left)}.")
     return Plan(inputs, tuple(groups), tuple(models))
 
 
@@ -88,7 +94,8 @@ def _plan(inputs: Inputs, group: DatasetModels, subject: Subject, sweep: Sweep) 
         if when and steps and after_gradients:
             when = _after_a_trial(when, subject, sweep)
         stages.append(PlannedStage(tuple(steps), when))
-    return ModelPlan(group, subject, sweep, tuple(stages))
+    methods, refusals = serving(inputs.certifiers, subject, sweep.threat)
+    return ModelPlan(group, subject, sweep, tuple(stages), None, methods, refusals)
 
 
 def _after_a_trial(when: Condition, subject: Subject, sweep: Sweep) -> Condition:

@@ -8,7 +8,7 @@ that asked for no attack is complete with its clean figures.
 from dataclasses import dataclass
 
 from harness.records.manifest import Manifest, ModelEntry
-from harness.records.schema import NO_THREAT, OOD, RESERVED_ATTACKS
+from harness.records.schema import CERTIFY, NO_THREAT, OOD, RESERVED_ATTACKS
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Gap:
     message: str
     threat: str = NO_THREAT
     """Empty if it is missing under all of them."""
+
+    @property
+    def spoils_worst_case(self) -> bool:
+        return self.attack != OOD and not self.attack.startswith(CERTIFY)
 
     def touches(self, entry: ModelEntry) -> bool:
         same_model = (self.model, self.dataset) == (entry.model, entry.dataset)
@@ -38,7 +42,7 @@ def gaps(manifest: Manifest) -> list[Gap]:
 
 def gaps_in_worst_case(manifest: Manifest, entry: ModelEntry) -> list[Gap]:
     """With any of these, a worst case over the attacks that did finish would flatter the model."""
-    return [gap for gap in gaps(manifest) if gap.touches(entry) and gap.attack != OOD]
+    return [gap for gap in gaps(manifest) if gap.touches(entry) and gap.spoils_worst_case]
 
 
 def _unrecorded_gaps(manifest: Manifest, entry: ModelEntry) -> list[Gap]:

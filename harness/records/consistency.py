@@ -31,7 +31,8 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
     for entry in manifest.entries:
         if entry.finished not in {None, *(data.evaluated for data in manifest.datasets)}:
             yield f"it gives two numbers of images for {entry.model}"
-        if CLEAN not in entry.attacks or not all(a.files for a in entry.attacks.values()):
+        parts = [*(attack.files for attack in entry.attacks.values()), *entry.certificates.values()]
+        if CLEAN not in entry.attacks or not all(parts):
             yield f"it lists no records for a part of {entry.model}"
         if any(set(each.after or ()) - entry.attacks.keys() for each in entry.attacks.values()):
             yield f"it leaves out an attack on {entry.model} whose survivors another one saw"
@@ -40,7 +41,7 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
             if absent := set(manifest.attacks) - {*entry.attacks, *entry.not_applied, *broken}:
                 names = short_list(sorted(absent))
                 yield f"it names {names} on {entry.model}, which has no records"
-    listed = {stem for e in manifest.entries for a in e.attacks.values() for stem in a.files}
+    listed = {stem for entry in manifest.entries for stem in entry.files}
     # After a failure or a time limit, other records stay for the next attempt.
     if not (manifest.failures or manifest.was_cut_short) and (unlisted := set(stored) - listed):
         yield f"it leaves out the records {short_list(sorted(unlisted), 2)}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.core.traits import Traits
 
-FORMAT = 4
+FORMAT = 5
 
 
 @dataclass
@@ -139,6 +139,16 @@ class AttackEntry:
 
 
 @dataclass
+class SmoothingEntry:
+    of: str
+    """The model that is asked under the noise."""
+    sigma: float
+    draws: int
+    alpha: float
+    clip: bool
+
+
+@dataclass
 class ModelEntry:
     """One model from one seed, on one data set under one threat.
 
@@ -173,7 +183,16 @@ class ModelEntry:
     finished: int | None = None
     """In a run that was cut short by time, the images that were finished. Only they count."""
     certificates: dict[str, list[str]] = field(default_factory=dict)
-    """The record files of each method that proves images robust."""
+    """The record files of each method that proves images robust, in the order of the methods."""
+    uncertified: dict[str, str] = field(default_factory=dict)
+    """For each method that was asked for and cannot serve this model, the cause."""
+    smoothing: SmoothingEntry | None = None
+    """For a model that `--certify smoothing` made."""
+
+    @property
+    def files(self) -> list[str]:
+        lists = [*(attack.files for attack in self.attacks.values()), *self.certificates.values()]
+        return [stem for stems in lists for stem in stems]
 
 
 @dataclass
@@ -197,6 +216,7 @@ class Manifest:
     """The checksum of each file of saved adversarial images."""
     target: str | None = None
     """The class that the attacker aims at, or "random". None stands for any wrong class."""
+    certifiers: list[str] = field(default_factory=list)
     complete: bool = False
     format: int = FORMAT
 
@@ -216,11 +236,7 @@ class Manifest:
 
     def beyond_this_release(self) -> list[str]:
         """What the format has room for, and no table here could show rightly."""
-        uses = {
-            "several seeds": len({entry.seed for entry in self.entries}) > 1,
-            "certificates": any(entry.certificates for entry in self.entries),
-        }
-        return [name for name, used in uses.items() if used]
+        return ["several seeds"] * (len({entry.seed for entry in self.entries}) > 1)
 
     @property
     def was_cut_short(self) -> bool:
@@ -244,6 +260,7 @@ def _model_entry(values: dict[str, Any]) -> ModelEntry:
     entry = ModelEntry(**values)
     entry.diagnosis = Diagnosis(**values["diagnosis"])
     entry.probe = Observed(**values["probe"]) if values.get("probe") else None
+    entry.smoothing = SmoothingEntry(**values["smoothing"]) if values.get("smoothing") else None
     entry.attacks = {name: AttackEntry(**each) for name, each in values["attacks"].items()}
     for attack, each in zip(entry.attacks.values(), values["attacks"].values(), strict=True):
         attack.traits = Traits(**each["traits"])

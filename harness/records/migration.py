@@ -23,7 +23,9 @@ def upgraded(manifest: Json) -> Json:
         manifest = _from_format_1(manifest)
     if manifest["format"] == 2:
         manifest = _from_format_2(manifest)
-    return _from_format_3(manifest) if manifest["format"] == 3 else manifest
+    if manifest["format"] == 3:
+        manifest = _from_format_3(manifest)
+    return manifest | {"format": 5}  # it only added fields, which have defaults
 
 
 def _from_format_3(manifest: Json) -> Json:

@@ -27,6 +27,11 @@ RESERVED_SIGNALS = (*BASELINES, COMBINED)
 CARRIED = "carried"
 """A cumulative attack's column. Where it holds, the image had fallen and the row is a copy."""
 
+CERTIFY = "certify:"
+"""With the name of a method after it, the `attack` of its records and of its failures."""
+COUNTEREXAMPLE = "counterexample"
+"""In those records, the column of an image that the model gets wrong, as the bytes of float32."""
+
 TARGET = "target"
 """Under `--target`, the column of the output that the attacker aims at."""
 OBSERVED = b"observed"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
-from harness.core.errors import InputError, short_list
+from harness.core.errors import InputError, NotCovered, short_list
 from harness.core.info import DatasetInfo, ModelTraits
 from harness.subjects.functions import ClassFinder, as_buffer
 
@@ -26,6 +26,8 @@ def is_estimator(model: object) -> bool:
 
 
 class Estimator(ModelAdapter):
+    identity: Tensor
+
     def __init__(self, dataset: DatasetInfo, estimator: Any) -> None:
         super().__init__(dataset)
         self.estimator, self.title = estimator, type(estimator).__name__
@@ -56,6 +58,25 @@ class Estimator(ModelAdapter):
                 self._choose_method(features, chosen)
             scores = self._scores(self.methods[0], features) if self.methods else None
         return torch.from_numpy(self._in_the_datas_order(scores, chosen)).to(images.device)
+
+    def _keep_to_torch(self) -> None:
+        """A linear classifier is one layer."""
+        estimator, order = self.estimator, np.argsort(self.outputs)
+        is_linear = type(estimator).__module__.startswith("sklearn.") and hasattr(
+            estimator, "coef_"
+        )
+        if not is_linear or sorted(self.outputs) != [*range(self.dataset.classes)]:
+            raise NotCovered(
+                f"only linear classifiers of scikit-learn have a graph, and no {self.title}"
+            )
+        weight = np.atleast_2d(np.asarray(estimator.coef_, np.float64))
+        bias = np.broadcast_to(estimator.intercept_, len(weight))
+        if len(weight) == 1:
+            weight, bias = np.pad(weight, ((1, 0), (0, 0))), np.pad(bias, (1, 0))
+        rows, shift = (
+            torch.tensor(each[order]).to(self.identity.device).double() for each in (weight, bias)
+        )
+        self.forward = lambda images: images.flatten(1).double() @ rows.T + shift  # type: ignore[method-assign]
 
     def _outputs(self) -> list[int]:
         """The output for each of its classes. Those that the data lacks come after the data's."""

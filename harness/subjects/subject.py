@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from harness.bounds.checked import CheckedNetwork
+from harness.certifiers.smoothing import Smoothed, Smoothing
 from harness.config.settings import Settings
-from harness.core.errors import InputError
+from harness.core.errors import InputError, NotCovered
 from harness.core.frozen_model import FrozenModel
 from harness.core.info import ModelTraits
 from harness.core.repeatability import DRAWS
@@ -20,6 +22,7 @@ from harness.data.splits import Dataset, Indices, Split, hold_out, shuffled
 from harness.records.manifest import Diagnosis
 from harness.runtime.environment import seed_everything
 from harness.subjects.building import Built
+from harness.subjects.certifiable import checked_network
 from harness.subjects.diagnosis import diagnose
 from harness.subjects.feeding import find_feeding, kind_of_output
 from harness.subjects.fitting import Batches, fit_detectors, needs_training_images
@@ -37,6 +40,8 @@ class Subject:
     data: Dataset
     device: torch.device
     settings: Settings
+    smoothing: Smoothing | None = None
+    """If it is another model under noise."""
     model: FrozenModel = field(init=False)
     probing: Tally = field(init=False)
     """Counts the passes that belong to no work item."""
@@ -52,6 +57,7 @@ class Subject:
     def __post_init__(self) -> None:
         built, adapter = self.built, self.built.adapter
         self._views: dict[int, Split] = {}
+        self._network: CheckedNetwork | str | None = None
         self.weights = Weights(built, self.device, fresh=self.settings.fresh)
         cap = self._query_cap()
         feeding = find_feeding(self.name, adapter, self.probe()[0], self.settings.batch_size, cap)
@@ -106,8 +112,28 @@ class Subject:
 
     @property
     def needs_calibration(self) -> bool:
-        """The baselines alone are not worth a black box's queries."""
-        return not self.is_black_box or bool(self.signals or self.settings.ood)
+        """The baselines alone are not worth a black box's queries, or a smoothed model's votes."""
+        is_dear = self.is_black_box or self.smoothing
+        return not is_dear or bool(self.signals or self.settings.ood)
+
+    @property
+    def network(self) -> CheckedNetwork:
+        """What bounds are computed on. Raises `NotCovered` if it has none."""
+        if self._network is None:
+            uncounted = replace(self.model, tally=Tally())
+            self._network = checked_network(uncounted, self.diagnosis, self.probe()[0][:4])
+        if isinstance(self._network, str):
+            raise NotCovered(self._network)
+        return self._network
+
+    def smoothed(self, method: Smoothing) -> "Subject":
+        """A model of its own, with no signals. This one must have been examined."""
+        adapter, name = Smoothed(self.model, method), method.name_for(self.name)
+        built = replace(self.built, name=name, adapter=adapter, job=None, notes=())
+        settings = replace(self.settings, detectors=())
+        smoothed = Subject(built, self.data, self.device, settings, method)
+        smoothed.weights = self.weights
+        return smoothed
 
     @property
     def signals(self) -> tuple[str, ...]:
@@ -147,7 +173,8 @@ class Subject:
 
     def examine(self, threats: Sequence[Threat], *, random: bool = False) -> None:
         """Fit and diagnose the trained model. `random` says that it is known to be."""
-        self.model.tally = self.probing
+        self.model.tally, self._network = self.probing, None
+        random = random or self.smoothing is not None
         if self.awaits_fitting:
             self._fit()
         seed_everything(0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from harness.analysis.findings.case import Case, clearly_above
 from harness.core.traits import WHITE_BOX, Kind
+from harness.records.certificates import Certificates
 from harness.records.model_records import TELLING_SHARE, ModelRecords
 
 _LATE_SHARE = 0.02
@@ -119,7 +120,8 @@ def queries_break_more(case: Case) -> Iterator[str]:
 def upper_bound(case: Case) -> Iterator[str]:
     model, is_black_box = case.model, case.model.entry.diagnosis.is_black_box
     searching = Kind.QUERY if is_black_box else Kind.ITERATIVE
-    if model.has_worst_case and not (model.of_kind(searching) or model.tried_all):
+    is_settled = model.entry.certificates and not Certificates(model).open.any()
+    if model.has_worst_case and not (model.of_kind(searching) or model.tried_all or is_settled):
         missing = (
             "attack that searches by queries" if is_black_box else "iterative white-box attack"
         )

@@ -8,7 +8,6 @@ from harness.analysis.findings.case import Case
 from harness.analysis.findings.table import RULES, Rule
 from harness.records.completeness import Gap
 from harness.records.manifest import Diagnosis
-from harness.records.schema import OOD
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ def of_model(cases: Sequence[Case]) -> Iterator[tuple[str | None, Finding]]:
 
 
 def _sightings(rule: Rule, cases: Sequence[Case]) -> Iterator[tuple[str | None, str]]:
+    if rule.of_noise and cases[0].model.entry.smoothing:
+        return
     if rule.masking or rule.of_attacker:
         cases = [case for case in cases if case.model.threat.adversarial]
     if cases and (text := rule.of_probe(cases[0].model.entry.diagnosis)):
@@ -46,5 +47,5 @@ def _sightings(rule: Rule, cases: Sequence[Case]) -> Iterator[tuple[str | None, 
 
 
 def of_gap(gap: Gap) -> Finding:
-    lost = "Its worst case is" if gap.attack not in ("", OOD) else "Those results are"
+    lost = "Its worst case is" if gap.attack and gap.spoils_worst_case else "Those results are"
     return finding("failed", f"{gap.message.rstrip('.')}. {lost} missing from this report.")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.analysis.findings import attacks, detection, model, probe
+from harness.analysis.findings import attacks, certificates, detection, model, probe
 from harness.analysis.findings.case import Case
 from harness.records.manifest import Diagnosis
 
@@ -26,6 +26,8 @@ class Rule:
     """Its `of_run` reads the clean images alone, so it belongs to no threat."""
     of_attacker: bool = False
     """It means nothing under a threat that nobody chooses."""
+    of_noise: bool = False
+    """The noise of a smoothed model brings it about, as it is meant to."""
 
 
 _RULES = [
@@ -103,6 +105,7 @@ _RULES = [
         "warning",
         "If that is not intended, look for dropout or noise in eval mode.",
         of_probe=probe.random_output,
+        of_noise=True,
     ),
     Rule(
         "batch-dependent",
@@ -226,6 +229,27 @@ _RULES = [
         of_run=attacks.few_images,
         once=True,
         of_clean=True,
+    ),
+    Rule(
+        "not-certified",
+        "warning",
+        "The attacks' results stand. Under l2, --certify smoothing works on any model.",
+        of_run=certificates.not_certified,
+        once=True,
+        of_attacker=True,
+    ),
+    Rule(
+        "certificate-conflict",
+        "warning",
+        "Both sides rest on random draws, so a few are expected. More votes (--draws 2000) make "
+        "the attacks' side surer.",
+        of_run=certificates.conflict,
+    ),
+    Rule(
+        "beyond-smoothing",
+        "info",
+        "Raise sigma or draws, as in smoothing:sigma=1,draws=10000.",
+        of_run=certificates.out_of_reach,
     ),
     Rule(
         "weak-detector",

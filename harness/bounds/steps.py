@@ -1,0 +1,206 @@
+"""The few kinds of linear step that every covered layer is made of, in float64.
+
+A step's tensors have a first axis of their own, before its `shape`: for points, or for rows.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from harness.bounds.rows import Rows
+
+
+class Interval(NamedTuple):
+    low: Tensor
+    high: Tensor
+
+
+@dataclass(eq=False, repr=False)
+class Step:
+    """One tensor of the network. A bare one is the image."""
+
+    shape: torch.Size
+    sources: tuple["Step", ...]
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def interval(self, *inputs: Interval) -> Interval:
+        raise NotImplementedError
+
+
+class Linear(Step):
+    @property
+    def mixes(self) -> bool:
+        """Whether units share their inputs, so that intervals of the next step would be loose."""
+        return True
+
+    def spread(self, *radii: Tensor) -> Tensor:
+        """How far each unit can move, if the inputs move this far."""
+        return self.forward(*radii)
+
+    def transposed(self, rows: Rows) -> list[Rows]:
+        """The same functions, of each source. A constant part is left to `offset`."""
+        raise NotImplementedError
+
+    def offset(self, rows: Rows) -> Tensor | float:
+        return 0.0
+
+    def interval(self, *inputs: Interval) -> Interval:
+        centre = self.forward(*((high + low) / 2 for low, high in inputs))
+        radius = self.spread(*((high - low) / 2 for low, high in inputs))
+        return Interval(centre - radius, centre + radius)
+
+
+@dataclass(eq=False, repr=False)
+class Sum(Linear):
+    """Each source times its scale, plus a shift, unit by unit."""
+
+    scales: tuple[Tensor | None, ...]
+    """None stands for 1."""
+    shift: Tensor | None = None
+
+    @property
+    def mixes(self) -> bool:
+        return len(self.sources) > 1
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        total = _weighted_sum(inputs, self.scales)
+        return total if self.shift is None else total + self.shift
+
+    def spread(self, *radii: Tensor) -> Tensor:
+        return _weighted_sum(radii, tuple(s if s is None else s.abs() for s in self.scales))
+
+    def transposed(self, rows: Rows) -> list[Rows]:
+        return [rows if s is None else rows.holding(rows.values * rows.see(s)) for s in self.scales]
+
+    def offset(self, rows: Rows) -> Tensor | float:
+        return 0.0 if self.shift is None else rows.dot(self.shift)
+
+
+class Larger(Linear):
+    """max(a, b), from the sources a, relu(b − a) and b. The last only tightens the interval."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] + inputs[1]
+
+    def interval(self, *inputs: Interval) -> Interval:
+        first, _, second = inputs
+        return Interval(first.low.maximum(second.low), first.high.maximum(second.high))
+
+    def transposed(self, rows: Rows) -> list[Rows]:
+        return [rows, rows]
+
+
+class Reshape(Linear):
+    @property
+    def mixes(self) -> bool:
+        return False
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].reshape(-1, *self.shape)
+
+    def transposed(self, rows: Rows) -> list[Rows]:
+        shape = self.sources[0].shape
+        return [Rows(rows.in_full().values.reshape(-1, *shape), shape)]
+
+
+@dataclass(eq=False, repr=False)
+class Gather(Linear):
+    """Each unit is a copy of one unit of the source, or is zero."""
+
+    places: Tensor
+    """In the flattened source, from 1. The place 0 stands for a zero."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        padded = nn.functional.pad(inputs[0].flatten(1), (1, 0))
+        return padded[:, self.places].view(-1, *self.shape)
+
+    def transposed(self, rows: Rows) -> list[Rows]:
+        values, shape = rows.in_full().values.flatten(1), self.sources[0].shape
+        sums = values.new_zeros(len(values), shape.numel() + 1).index_add(1, self.places, values)
+        return [Rows(sums[:, 1:].reshape(-1, *shape), shape)]
+
+
+@dataclass(eq=False, repr=False)
+class AlongAxis(Linear):
+    """A matrix applied along one axis: a linear layer, a sum, or half of a pooling or a resize."""
+
+    matrix: Tensor
+    """Outputs × inputs."""
+    axis: int
+    """Counted from the end."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._times(inputs[0], self.matrix.T)
+
+    def spread(self, *radii: Tensor) -> Tensor:
+        return self._times(radii[0], self.matrix.T.abs())
+
+    def transposed(self, rows: Rows) -> list[Rows]:
+        shape = self.sources[0].shape
+        if rows.corners is None or self.axis < -2:
+            return [Rows(self._times(rows.in_full().values, self.matrix), shape)]
+        outputs, inputs = self.matrix.shape
+        offsets = torch.arange(rows.values.shape[self.axis], device=self.matrix.device)
+        # Rows × window × inputs. A window's values are zero wherever the clamp acts.
+        bands = self.matrix[(rows.corners[:, self.axis, None] + offsets).clamp(0, outputs - 1)]
+        used = bands.ne(0).any(1).int()
+        first, end = used.argmax(1), inputs - used.flip(1).argmax(1)
+        size = int((end - first).max())
+        first = first.clamp(max=inputs - size)
+        places = first[:, None, None] + torch.arange(size, device=first.device)
+        bands = bands.gather(2, places.expand(-1, len(offsets), -1))
+        pattern = "rnchw,rwi->rnchi" if self.axis == -1 else "rnchw,rhi->rnciw"
+        corners = rows.corners.clone()
+        corners[:, self.axis] = first
+        return [Rows(torch.einsum(pattern, rows.values, bands), shape, corners).trimmed()]
+
+    def _times(self, values: Tensor, matrix: Tensor) -> Tensor:
+        return (values.movedim(self.axis, -1) @ matrix).movedim(-1, self.axis)
+
+
+@dataclass(eq=False, repr=False)
+class Convolution(Linear):
+    weight: Tensor
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._convolved(inputs[0], self.weight)
+
+    def spread(self, *radii: Tensor) -> Tensor:
+        return self._convolved(radii[0], self.weight.abs())
+
+    def transposed(self, rows: Rows) -> list[Rows]:
+        shape, (top, left) = self.sources[0].shape, self.padding
+        values = nn.functional.conv_transpose2d(
+            rows.values.flatten(0, 1),
+            self.weight,
+            None,
+            self.stride,
+            0,
+            0,
+            self.groups,
+            self.dilation,
+        ).unflatten(0, rows.values.shape[:2])
+        if (corners := rows.corners) is not None:
+            corners = corners * corners.new_tensor(self.stride) - corners.new_tensor(self.padding)
+            return [Rows(values, shape, corners).trimmed()]
+        bottom, right = shape[2] + top - values.shape[-2], shape[3] + left - values.shape[-1]
+        return [Rows(nn.functional.pad(values, (-left, right, -top, bottom)), shape)]
+
+    def _convolved(self, maps: Tensor, weight: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.groups)
+        return nn.functional.conv2d(maps.flatten(0, 1), weight, None, *options).view(
+            -1, *self.shape
+        )
+
+
+def _weighted_sum(parts: tuple[Tensor, ...], scales: tuple[Tensor | None, ...]) -> Tensor:
+    first, *rest = (x if s is None else x * s for x, s in zip(parts, scales, strict=True))
+    return sum(rest, first)

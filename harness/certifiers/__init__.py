@@ -1,0 +1,1 @@
+"""The methods of `--certify`, one to a file."""
