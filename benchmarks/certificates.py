@@ -1,0 +1,84 @@
+"""What `--certify` settles on other people's models, and the time that it adds to a run."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+from benchmarks.contestants import ZOO_PLUGIN
+from harness.analysis.results import analyse
+from harness.cli.main import keep_freed_memory
+from harness.config.settings import Settings
+from harness.data.loading import Loader
+from harness.pipeline import collect
+from harness.planning.inputs import Objects
+from harness.runtime.environment import isolated
+from harness.runtime.journal import Journal
+from harness.runtime.progress import Messenger
+
+
+class Case(NamedTuple):
+    model: str
+    dataset: str
+    images: int | str
+    """So many of the first test images, or the name of a list in the zoo's images.json."""
+    threat: str
+    solver_seconds: int = 60
+
+
+CASES = {
+    "wk17a": Case("wk17a", "mnist", 200, "linf:0.1"),
+    "wk17a-500": Case("wk17a", "mnist", 500, "linf:0.1"),
+    "wk17a-l2": Case("wk17a", "mnist", 200, "l2:0.25", 0),
+    "eran": Case("eran-convsmall", "mnist", 200, "linf:0.12"),
+    "cifar": Case("cifar-cnn-a-mix", "cifar10", "cifar10-sdp200", "linf:2/255"),
+    "breakable": Case(
+        "mnist-cnn-a-adv", "mnist", "mnist-cnn-a-adv-breakable-by-mip", "linf:0.3", 600
+    ),
+}
+HEADER = ["Model", "Threat", "Images", "Step", "Proved", "Open", "Broken", "Seconds"]
+
+
+def rows_of(case: Case, zoo: Path) -> list[list[object]]:
+    """Each step extends the run of the one before, so its time is that of its own work."""
+    test = Loader().load(case.dataset).test
+    if isinstance(case.images, str):
+        indices = np.array(json.loads((zoo / "images.json").read_bytes())[case.images])
+    else:
+        indices = np.arange(case.images)
+    data, rows = Objects({}, (test.read(indices), test.labels[indices])), []
+    steps = {"standard": None, "linear": "linear"}
+    steps |= {"solver": f"solver:seconds={case.solver_seconds}"} if case.solver_seconds else {}
+    with tempfile.TemporaryDirectory() as out:
+        options: dict[str, Any] = {"plugin": zoo / ZOO_PLUGIN, "models": case.model, "out": out}
+        options |= {"preset": "standard", "threats": case.threat, "no_detection": True}
+        for step, certify in steps.items():
+            settings, started = Settings.read(options | {"certify": certify}), time.perf_counter()
+            folder, _ = collect(settings, Journal(Messenger(quiet=True)), data)
+            seconds, results = time.perf_counter() - started, analyse(folder)
+            standing = results.robustness["correct"].iloc[-1]
+            proved = results.certified["certified"].iloc[-1] if certify else 0
+            counts = [proved, standing - proved, len(indices) - standing]
+            rows.append([case.model, case.threat, len(indices), step, *counts, f"{seconds:.1f}"])
+            print(*rows[-1], flush=True)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.certificates", description=__doc__)
+    parser.add_argument("--zoo", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=[*CASES])
+    options = parser.parse_args()
+    keep_freed_memory()
+    rows = [row for name in options.only for row in rows_of(CASES[name], options.zoo)]
+    print(tabulate(rows, HEADER, "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    with isolated():
+        main()
