@@ -27,7 +27,7 @@ class Traced:
 
     def _recorded(self, rows: Tensor) -> Any:
         self.conversion(rows)  # it builds its module at the first call
-        module = make_fx(self.conversion.__call__, _error_on_data_dependent_ops=False)(rows)
+        module = make_fx(lambda x: self.conversion(x), _error_on_data_dependent_ops=False)(rows)
         from_image = set(module.graph.find_nodes(op="placeholder"))
         for node in module.graph.nodes:
             if from_image.intersection(node.all_input_nodes):

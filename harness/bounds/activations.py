@@ -1,11 +1,22 @@
 """The steps that are not linear, and the lines that bound them on an interval."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from harness.bounds.steps import Interval, Step
 
 _TINY = 1e-100
+
+
+class Lines(NamedTuple):
+    """A line under the function, and what must be added to it for one over. None stands for 0."""
+
+    slope: Tensor
+    offset: Tensor | None
+    more_slope: Tensor | None
+    more_offset: Tensor
 
 
 class Activation(Step):
@@ -21,10 +32,7 @@ class Activation(Step):
     def usual_choice(self, low: Tensor, high: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def line(
-        self, low: Tensor, high: Tensor, choice: Tensor, below: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The slope and offset of a line under the function where `below` holds, else over it."""
+    def lines(self, low: Tensor, high: Tensor, choice: Tensor) -> Lines:
         raise NotImplementedError
 
 
@@ -39,13 +47,11 @@ class Relu(Activation):
         """The slope, 0 or 1, that leaves the smaller area between the lines."""
         return (high > -low).to(low)
 
-    def line(
-        self, low: Tensor, high: Tensor, choice: Tensor, below: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def lines(self, low: Tensor, high: Tensor, choice: Tensor) -> Lines:
         left, right = low.clamp(max=0), high.clamp(min=0)
         chord = right / (right - left).clamp(min=_TINY)
-        under = torch.where(self.bends(low, high), choice, chord)
-        return torch.where(below, under, chord), torch.where(below, 0, -chord * left)
+        more_slope = (chord - choice) * self.bends(low, high)
+        return Lines(chord - more_slope, None, more_slope, -chord * left)
 
 
 class Tanh(Activation):
@@ -63,16 +69,14 @@ class Tanh(Activation):
         chord = (high.tanh() - low.tanh()) / (high - low).clamp(min=_TINY)
         return ((chord - least) / (most - least).clamp(min=_TINY)).clamp(0, 1)
 
-    def line(
-        self, low: Tensor, high: Tensor, choice: Tensor, below: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def lines(self, low: Tensor, high: Tensor, choice: Tensor) -> Lines:
         least, most = _slopes_of_tanh(low, high)
         slope = least + choice * (most - least)
         # tanh(x) − slope·x has its extremes at the ends, or where tanh has that slope.
         turn = (1 - slope.detach()).clamp(0, 1).sqrt().atanh()
         places = [low, high, turn.clamp(low, high), (-turn).clamp(low, high)]
         gaps = torch.stack([place.tanh() - slope * place for place in places])
-        return slope, torch.where(below, gaps.amin(0), gaps.amax(0))
+        return Lines(slope, gaps.amin(0), None, gaps.amax(0) - gaps.amin(0))
 
 
 def _slopes_of_tanh(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

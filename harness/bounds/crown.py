@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from harness.bounds.activations import Activation
+from harness.bounds.activations import Activation, Lines
 from harness.bounds.network import Network
 from harness.bounds.regions import Box
-from harness.bounds.rows import Rows
+from harness.bounds.rows import Rows, sum_of_products
 from harness.bounds.steps import Interval, Linear, Step
 
 Choose = Callable[[Activation, Rows, Interval], Tensor]
@@ -37,7 +37,7 @@ class Bounds:
                 self.inputs[step] = Interval(*(end[0] for end in intervals[source]))
                 is_exact = mixings <= 1 and len(self.inputs) == 1 and type(region) is Box
                 if not (is_exact or self.is_cut_short):
-                    self.inputs[step] = self._refined(step)
+                    self._refine(step)
                 intervals[source] = Interval(*(end[None] for end in self.inputs[step]))
             mixings += isinstance(step, Linear) and step.mixes
             intervals[step] = step.interval(*(intervals[source] for source in step.sources))
@@ -75,22 +75,26 @@ class Bounds:
         """A lower bound on each of these functions of the step `start`."""
 
         def cross(step: Activation, rows: Rows) -> tuple[Rows, Tensor]:
-            seen = Interval(*map(rows.see, self.inputs[step]))
-            choice = choose(step, rows, seen) if choose else step.usual_choice(*seen)
-            slope, offset = step.line(*seen, choice, rows.values >= 0)
-            return rows.holding(rows.values * slope), (rows.values * offset).flatten(1).sum(1)
+            if choose:
+                seen = Interval(*map(rows.see, self.inputs[step]))
+                return _crossed(rows, step.lines(*seen, choose(step, rows, seen)))
+            usual = step.lines(*self.inputs[step], step.usual_choice(*self.inputs[step]))
+            return _crossed(rows, Lines._make(x if x is None else rows.see(x) for x in usual))
 
         rows, constant = self.network.carry_back(start, rows, cross)
         return self.region.least(rows) + constant
 
-    def ends_of(self, step: Activation) -> Tensor:
-        units = self.bending(step)
-        return torch.cat([units, units + step.shape.numel()])
-
-    def _refined(self, step: Activation) -> Interval:
-        ends, source = self.ends_of(step), step.sources[0]
-        least = self._in_parts(ends, lambda part: self.least(source, self.end_rows(step, part)))
-        return self.narrowed(step, ends, least)
+    def _refine(self, step: Activation) -> None:
+        """The end that is nearer to 0 goes first. It often shows that the unit does not bend."""
+        (source,), size = step.sources, step.shape.numel()
+        is_mostly_off = (self.inputs[step].high < -self.inputs[step].low).flatten()
+        for takes_the_top in (is_mostly_off, ~is_mostly_off):
+            units = self.bending(step)
+            ends = units + size * takes_the_top[units]
+            least = self._in_parts(ends, lambda part: self.least(source, self.end_rows(step, part)))
+            self.inputs[step] = self.narrowed(step, ends, least)
+            if self.is_cut_short:
+                return
 
     def _in_parts(self, wanted: Tensor, bound: Callable[[Tensor], Tensor]) -> Tensor:
         least, size = (
@@ -104,3 +108,14 @@ class Bounds:
                 break
             least[start : start + size] = bound(wanted[start : start + size])
         return least
+
+
+def _crossed(rows: Rows, lines: Lines) -> tuple[Rows, Tensor]:
+    """A positive coefficient takes the line under the function, and a negative one that over it."""
+    values, negatives = rows.values * lines.slope, rows.values.clamp(max=0)
+    added = sum_of_products(negatives, lines.more_offset)
+    if lines.more_slope is not None:
+        values = values.addcmul(negatives, lines.more_slope)
+    if lines.offset is not None:
+        added = added + sum_of_products(rows.values, lines.offset)
+    return rows.holding(values), added

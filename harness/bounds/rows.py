@@ -40,7 +40,7 @@ class Rows:
         return _windows(tensor.expand(1, *self.shape), self.corners, self.values.shape[-2:])
 
     def dot(self, tensor: Tensor) -> Tensor:
-        return (self.values * self.see(tensor)).flatten(1).sum(1)
+        return sum_of_products(self.values, self.see(tensor))
 
     def holding(self, values: Tensor) -> "Rows":
         return replace(self, values=values)
@@ -68,6 +68,11 @@ class Rows:
         size = torch.Size(torch.cat(ends).amax(0).tolist())
         first, second = (_windows(values, -start, size) for values, start in parts)
         return Rows(first + second, self.shape, corners)
+
+
+def sum_of_products(values: Tensor, factors: Tensor) -> Tensor:
+    """One for each row."""
+    return (values * factors).sum(tuple(range(1, values.ndim)))
 
 
 def _windows(maps: Tensor, corners: Tensor, size: torch.Size) -> Tensor:

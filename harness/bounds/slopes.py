@@ -57,7 +57,8 @@ class _Search:
     def __post_init__(self) -> None:
         # The last layers gain most, and the first has no lines below it.
         for step in reversed(self.bounds.network.activations[1:]):
-            if 0 < len(ends := self.bounds.ends_of(step)) <= self.room:
+            units = self.bounds.bending(step)
+            if 0 < len(ends := torch.cat([units, units + step.shape.numel()])) <= self.room:
                 self.ends, self.room = {step: ends} | self.ends, self.room - len(ends)
 
     def leads(self) -> Tensor:

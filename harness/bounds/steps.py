@@ -178,21 +178,38 @@ class Convolution(Linear):
 
     def transposed(self, rows: Rows) -> list[Rows]:
         shape, (top, left) = self.sources[0].shape, self.padding
-        values = nn.functional.conv_transpose2d(
-            rows.values.flatten(0, 1),
-            self.weight,
-            None,
-            self.stride,
-            0,
-            0,
-            self.groups,
-            self.dilation,
-        ).unflatten(0, rows.values.shape[:2])
         if (corners := rows.corners) is not None:
             corners = corners * corners.new_tensor(self.stride) - corners.new_tensor(self.padding)
-            return [Rows(values, shape, corners).trimmed()]
+            return [Rows(self._grown(rows.values[:, 0])[:, None], shape, corners).trimmed()]
+        maps = rows.values.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        options = (self.stride, 0, 0, self.groups, self.dilation)
+        values = nn.functional.conv_transpose2d(maps, self.weight, None, *options)
         bottom, right = shape[2] + top - values.shape[-2], shape[3] + left - values.shape[-1]
-        return [Rows(nn.functional.pad(values, (-left, right, -top, bottom)), shape)]
+        padded = nn.functional.pad(values, (-left, right, -top, bottom))
+        return [Rows(padded.unflatten(0, rows.values.shape[:2]), shape)]
+
+    def _grown(self, windows: Tensor) -> Tensor:
+        """A transposed convolution as one product. torch's own would loop over the many windows."""
+        grouped = windows.movedim(1, -1).unflatten(-1, (self.groups, -1))
+        terms = torch.einsum(
+            "rhwgo,goikl->rhwklgi", grouped, self.weight.unflatten(0, (self.groups, -1))
+        )
+        sizes = zip(
+            windows.shape[2:], self.weight.shape[2:], self.stride, self.dilation, strict=True
+        )
+        down, across = (
+            torch.arange(side)[:, None] * stride + torch.arange(kernel) * gap
+            for side, kernel, stride, gap in sizes
+        )
+        height, width = int(down.max()) + 1, int(across.max()) + 1
+        places = (down[:, None, :, None] * width + across[None, :, None, :]).to(windows.device)
+        terms = terms.reshape(len(windows), places.numel(), -1)
+        grown = terms.new_zeros(len(windows), height * width, terms.shape[2])
+        return (
+            grown.index_add_(1, places.flatten(), terms)
+            .unflatten(1, (height, width))
+            .movedim(-1, 1)
+        )
 
     def _convolved(self, maps: Tensor, weight: Tensor) -> Tensor:
         options = (self.stride, self.padding, self.dilation, self.groups)
