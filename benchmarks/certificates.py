@@ -34,7 +34,7 @@ class Case(NamedTuple):
 CASES = {
     "wk17a": Case("wk17a", "mnist", 200, "linf:0.1"),
     "wk17a-500": Case("wk17a", "mnist", 500, "linf:0.1"),
-    "wk17a-l2": Case("wk17a", "mnist", 200, "l2:0.25", 0),
+    "eran-l2": Case("eran-convsmall", "mnist", 200, "l2:0.5", 0),
     "eran": Case("eran-convsmall", "mnist", 200, "linf:0.12"),
     "cifar": Case("cifar-cnn-a-mix", "cifar10", "cifar10-sdp200", "linf:2/255"),
     "breakable": Case(

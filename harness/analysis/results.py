@@ -150,12 +150,14 @@ class Results:
             "high",
             *(["reached_rate"] if "reached_rate" in rows else []),
         ]
-        summary = clean.merge(rows, how="left")
-        if len(self.certified):
-            place = ["model", "dataset", "threat", "eps"]
-            proved = self.certified.drop_duplicates(place, keep="last").set_index(place)["accuracy"]
-            summary, columns = summary.join(proved.rename("proved"), place), [*columns, "proved"]
-        return summary[columns]
+        return clean.merge(rows, how="left")[columns]
+
+    def _summaries(self) -> list[pd.DataFrame]:
+        place = ["model", "dataset", "threat", "eps"]
+        rows = self.certified.drop_duplicates(place, keep="last")
+        shown = [self.headline_budgets[d, t] == eps for d, t, eps in rows[place[1:]].to_numpy()]
+        counts = [rows[shown][[*place, "certified", "open", "broken"]]] if shown else []
+        return [self._summary(), *counts]
 
     def _is_in_a_group(self, threat: str) -> bool:
         return threat in self.manifest.threats and self.manifest.threats[threat].group is not None
@@ -167,11 +169,12 @@ class Results:
             return f"{row['severity']}: {row['model']}{under}: {row['message']}"
 
         notes = map(note, self.findings.to_dict("records"))
-        return "\n".join([self._summary().to_string(index=False), *notes, f"Report: {self.report}"])
+        tables = (table.to_string(index=False) for table in self._summaries())
+        return "\n".join([*tables, *notes, f"Report: {self.report}"])
 
     def _repr_html_(self) -> str:
         with pd.option_context("display.max_colwidth", None):
-            return self._summary().to_html(index=False) + self.findings.to_html(index=False)
+            return "".join(t.to_html(index=False) for t in [*self._summaries(), self.findings])
 
 
 def analyse(folder: RunFolder) -> Results:

@@ -124,9 +124,20 @@ class _Translator(torch.fx.Interpreter):
         if not any(isinstance(each, Step) for each in tree_leaves(given)):
             result = super().run_node(node)
             return result.zero_() if node.target is aten.empty.memory_format else result
-        result = translate(node.target, *tree_map_only(Tensor, Tensor.cpu, given))
+        try:
+            result = translate(node.target, *tree_map_only(Tensor, Tensor.cpu, given))
+        except NotCovered as cause:
+            raise NotCovered(f"{cause}{_origin(node)}") from None
         for step, value in zip(tree_leaves(result), tree_leaves(node.meta["val"]), strict=False):
             if isinstance(step, Step) and value.dtype not in _FULL_PRECISION:
                 raise NotCovered(f"it rounds values to {str(value.dtype).removeprefix('torch.')}")
             assert not isinstance(step, Step) or step.shape == value.shape, node
         return result
+
+
+def _origin(node: torch.fx.Node) -> str:
+    """The export splits up layers and functions, so this names those that the user wrote."""
+    function = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2].strip("_")
+    kinds = [kind.rpartition(".")[2] for _, kind in node.meta.get("nn_module_stack", {}).values()]
+    names = [function] * (f".{function}." not in str(node.target)) + kinds[-1:]
+    return f" (in {' of '.join(filter(None, names))})" if any(names) else ""

@@ -38,6 +38,7 @@ def hidden_from_the_export(network, x):
     ("model", "cause"),
     [
         (around(lambda net, x: net(nn.functional.gelu(x))), "operation gelu is not covered"),
+        (nn.Sequential(nn.SiLU(), linear_model()), "(in silu of SiLU)"),
         (around(lambda net, x: net(x * x)), "multiplies or divides two values"),
         (around(lambda net, x: net(x.half().float())), "rounds values to float16"),
         (around(lambda net, x: net(x + 0.01 * torch.randn_like(x))), "outputs are random"),
