@@ -14,13 +14,13 @@ from harness.core.traits import Traits
 
 if TYPE_CHECKING:
     from harness.analysis.results import Results
-    from harness.api import evaluate
+    from harness.api import evaluate, load
     from harness.core.adapter import ModelAdapter, Prediction
     from harness.core.attack import Attack, AttackTask, Proposal
     from harness.core.straight_through import bpda
     from harness.core.threat import Ball, Legal, Threat
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "Attack",
     "AttackTask",
@@ -40,6 +40,7 @@ __all__ = [
     "Traits",
     "bpda",
     "evaluate",
+    "load",
     "register_attack",
     "register_model",
     "register_threat",
@@ -58,6 +59,7 @@ _LAZY = {
     "Threat": "core.threat",
     "bpda": "core.straight_through",
     "evaluate": "api",
+    "load": "api",
 }
 
 

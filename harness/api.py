@@ -1,15 +1,16 @@
-"""`harness.evaluate`: the Python form of the command."""
+"""`harness.evaluate`, the Python form of the command, and `harness.load`."""
 
 import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from harness.analysis.results import Results
+from harness.analysis.results import Results, analyse
 from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.pipeline import run
 from harness.planning.inputs import Objects
+from harness.records.folder import RunFolder
 from harness.runtime.environment import isolated
 from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
@@ -63,6 +64,15 @@ def evaluate(
         dataset = tuple(dataset)  # a DataLoader's batch is a list
     with isolated():
         return run(Settings.read(options), Journal(Messenger(quiet)), Objects(modules, dataset))
+
+
+def load(run: str | os.PathLike[str]) -> Results:
+    """The results of a stored run, computed from its records. No model is loaded.
+
+    Raises:
+        InputError: The folder holds no finished run.
+    """
+    return analyse(RunFolder(os.fspath(run)))
 
 
 def _own_name(model: object) -> str:

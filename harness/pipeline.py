@@ -21,6 +21,7 @@ from harness.planning.models import (
     build_models,
     check_before_training,
     for_each_model,
+    further_seeds,
     probe_models,
     train_models,
     with_smoothed_models,
@@ -61,6 +62,7 @@ def collect(
     if folder:
         require_same_run(folder, manifest)
     groups = build_models(inputs, journal)
+    manifest.further_seeds = further_seeds(inputs, groups)
     check_before_training(inputs, groups)
     _require_a_model(groups, journal)
     folder = folder or _new_folder()
@@ -88,6 +90,12 @@ def collect(
         run_plan(plan, stored, manifest, journal)
         if not manifest.entries:
             raise ModelError(_with_reasons("No model could be evaluated.", journal))
+        for protocol in inputs.protocols:
+            indices = protocol.indices[
+                : manifest.dataset(protocol.name, protocol.threats[0].name).evaluated
+            ]
+            if names := protocol.data.test.file_names(indices):
+                folder.save_file_names(protocol.name, indices, names)
         manifest.complete = True
         folder.save_manifest(manifest)
     return folder, plan

@@ -135,6 +135,9 @@ def _suit_the_converter(graph: Proto) -> None:
                 node.input[at] = f"plain weight {len(nodes)}"
                 nodes.append(onnx.helper.make_node("Identity", [name], [node.input[at]]))
         nodes.append(node)
+        # It refuses an attribute that it does not know, even at its default.
+        kept = [each for each in node.attribute if (each.name, each.i) != ("training_mode", 0)]
+        replace_all(node.attribute, kept)
     replace_all(graph.node, nodes)
     names = {"": ""}
 

@@ -20,14 +20,18 @@ _MOST_CLASSES = 25
 def curves(view: View) -> Iterator[Figure]:
     transfer = {name for model in view.models for name in model.of_kind(Kind.TRANSFER)}
     direct = [name for name in view.attacks if name not in transfer]
-    solid = direct[0] if len(direct) == 1 else WORST_CASE
-    if direct and not any(model.has_worst_case for model in view.models):
-        solid = direct[0]
+    has_worst_case = any(model.has_worst_case for model in view.models)
+    solid = direct[0] if direct and (len(direct) == 1 or not has_worst_case) else WORST_CASE
     canvas, (axes,) = panels(1, (5.6, 3.7))
     keys = model_keys(view)
     for attack, line in {solid: "-", **dict.fromkeys(sorted(transfer), "--")}.items():
         _draw(view, axes, attack, line)
-        keys.append((attack, {"color": GREY, "linestyle": line}))
+        keys.append(
+            (
+                view.worst_case_label if attack == WORST_CASE else attack,
+                {"color": GREY, "linestyle": line},
+            )
+        )
     if view.units.normalized:
         std = float(np.mean(view.units.std))
         top = axes.secondary_xaxis(
@@ -38,37 +42,34 @@ def curves(view: View) -> Iterator[Figure]:
         )
     legend(canvas, keys)
     dashed = ", and under transfer from the surrogate (dashed)" if transfer else ""
-    caption = f"Accuracy on {view.name} under {solid} (solid){dashed}. Bands are 95% intervals."
-    yield finish(canvas, view.file("accuracy"), caption, view.name)
+    under = f"in the {view.worst_case_label}" if solid == WORST_CASE else f"under {solid}"
+    caption = f"Accuracy on {view.name} {under} (solid){dashed}. Bands are 95% intervals."
+    yield finish(canvas, view.file("accuracy"), caption)
 
     if len(direct) > 1:
         canvas, grid = panels(len(view.attacks), (2.9, 2.3))
         for axes, attack in zip(grid, view.attacks, strict=True):
             _draw(view, axes, attack, "--" if attack in transfer else "-")
-            axes.set_title(wrapped(attack) + _cumulative_mark(view, attack))
+            axes.set_title(wrapped(attack) + view.cumulative_mark(attack).replace(" (", "\n("))
         legend(canvas, model_keys(view))
         caption = f"Accuracy on {view.name} under each attack.{view.cumulative_note}"
-        yield finish(canvas, view.file("attacks"), caption, view.name)
+        yield finish(canvas, view.file("attacks"), caption)
 
 
 def radius_curves(view: View) -> Iterator[Figure]:
-    rows = view.rows("radii")
-    if rows.empty:
+    if not view.radii:
         return
     canvas, (axes,) = panels(1, (5.6, 3.4))
-    for model in view.models:
-        attacks = rows["attack"][rows["model"] == model.entry.model]
-        if each := [model.at(name, model.budgets[-1])["radius"].to_numpy() for name in attacks]:
-            radii = np.sort(np.fmin.reduce(each)[model.aimed])
-            found = radii[np.isfinite(radii)]
-            left = 1 - np.arange(len(found) + 1) / len(radii)
-            axes.step([0, *found], left, where="post", color=view.colours[model.entry.model])
+    for name, radii in view.radii.items():
+        found = radii[np.isfinite(radii)]
+        left = 1 - np.arange(len(found) + 1) / len(radii)
+        axes.step([0, *found], left, where="post", color=view.colours[name])
     label_axes(view, axes)
-    legend(canvas, [(name, {"color": view.colours[name]}) for name in rows["model"].unique()])
+    legend(canvas, [(name, {"color": view.colours[name]}) for name in view.radii])
     curve = "share of images short of the target" if view.is_targeted else "whole accuracy curve"
     axes.set_ylabel("Short of the target" if view.is_targeted else "Accuracy")
     caption = f"The {curve} on {view.name}, from each image's smallest perturbation."
-    yield finish(canvas, view.file("radii"), caption, view.name)
+    yield finish(canvas, view.file("radii"), caption)
 
 
 def by_class(view: View) -> Figure:
@@ -109,12 +110,7 @@ def by_class(view: View) -> Figure:
         f" and in the worst case at ε = {view.units.long(view.eps)} (filled)" if attacked else ""
     )
     caption = f"{which} of {view.name}: clean (hollow){worst}. tables/classes.csv has the counts."
-    return finish(canvas, view.file("classes"), caption, view.name)
-
-
-def _cumulative_mark(view: View, attack: str) -> str:
-    marked = [model.is_cumulative(attack) for model in view.models if attack in model.attacks]
-    return "" if not any(marked) else "\ncumulative" if all(marked) else "\ncumulative for some"
+    return finish(canvas, view.file("classes"), caption)
 
 
 def _draw(view: View, axes: Axes, attack: str, line: str) -> None:

@@ -6,20 +6,24 @@ from typing import Any, NamedTuple
 from matplotlib.ticker import PercentFormatter
 
 from harness.analysis.across_threats import costliest, group_correct, in_union
-from harness.analysis.comparison import why_not_alike
 from harness.analysis.units import Units
 from harness.core.errors import short_list
 from harness.records.model_records import ModelRecords
 from harness.records.schema import UNION, WORST_CASE
+from harness.reports import certificates
 from harness.reports import verdict as one_threat
 from harness.reports.accuracy_figures import model_keys
-from harness.reports.document import Figure, Table
+from harness.reports.document import Chart, Figure, Panel, Series, Table, Text
 from harness.reports.formatting import percent
 from harness.reports.plotting import finish, legend, marker_of, panels, shorten
-from harness.reports.tables import accuracy_cell, goal_cell
-from harness.reports.view import View
+from harness.reports.standings import clean_column, with_best
+from harness.reports.tables import accuracy_cell, goal_cell, uncertainty
+from harness.reports.threat_model import allowed
+from harness.reports.trust import trust
+from harness.reports.view import Row, View
 
 _MOST_BUDGETS = 5
+_MOST_MODELS_IN_WORDS = 2
 _UNION_BUDGET = "the largest of each"
 
 
@@ -31,16 +35,62 @@ class _Line(NamedTuple):
     rows: list[dict[str, Any]]
 
 
-def verdict(view: View) -> str:
+def verdict(view: View) -> list[Text]:
     sentences = [text for models in view.under_each_threat for text in _of_model(view, models)]
     if not sentences:
-        return one_threat.clean_only(view)
-    first, *others = view.under_each_threat
-    pairs = (pair for models in others for pair in zip(first, models, strict=True))
-    unlike = next(filter(None, (why_not_alike(*pair) for pair in pairs)), "")
-    attacked = any(model.threat.adversarial and model.attacks for model in first)
-    trust = one_threat.trust(view) if attacked else "No attack was run."
-    return " ".join(filter(None, [f"On {view.name},", *sentences, unlike, trust]))
+        return [Text(one_threat.clean_only(view), "verdict")]
+    first, ranking = view.under_each_threat[0], _joint_ranking(view)
+    ranked = [row for row in ranking if row["rank"]]
+    opening = [*one_threat.leaders(view, ranked, f"On {view.name}, under the threats together, ")]
+    if ranked[1:] and not ranked[0]["standing"]:
+        opening = [f"On {view.name}, no model withstands the threats together on a single image."]
+    parts = [View(view.results, model.dataset) for model in first if model.threat.adversarial]
+    proofs = [
+        sentence
+        for part in parts
+        for sentence in certificates.sentences(
+            part, part.budgets[-1], f"Under {_at_largest(view, part.models[0])}, "
+        )
+    ]
+    if opening:  # the table has every model's figures
+        leading = [
+            models
+            for models in view.under_each_threat
+            if models[0].entry.model == ranked[0]["model"]
+        ]
+        sentences = (
+            [*_of_model(view, leading[0])]
+            if len(view.models) > _MOST_MODELS_IN_WORDS and leading
+            else sentences
+        )
+    else:
+        sentences[0] = f"On {view.name}, {sentences[0]}"
+    text = " ".join([*opening, *sentences, *one_threat.unranked(view, ranking), *proofs])
+    texts = [Text(text, "verdict")]
+    if attacked := [part for part in parts if part.attacks]:
+        ways = (f"{allowed(part, part.budgets[-1])} ({part.units.label})" for part in attacked)
+        words = (
+            f"A threat says what an attacker may do to an image, up to a limit: the budget, ε. On "
+            f"each of {view.dataset.evaluated:,} images, this one may {'; or '.join(ways)}."
+        )
+        scale = " Black is 0 and white is 1." * any(p.units.unit == "pixel units" for p in attacked)
+        texts.append(Text(words + scale, lead="The attack."))
+    return [
+        *texts,
+        Text(trust(view) if attacked else "No attack was run.", lead="How far to trust it."),
+    ]
+
+
+def _joint_ranking(view: View) -> list[Row]:
+    """That of the union, or else of the one adversarial threat, or of the corruptions' mean."""
+    first = view.under_each_threat[0]
+    attacked = [model for model in first if model.threat.adversarial]
+    if len(attacked) > 1:
+        return view.ranking(None, UNION)
+    if not attacked and first[0].threat.group:
+        return view.ranking(None, first[0].threat.group)
+    model = (attacked or first)[0]
+    return view.ranking(model.budgets[-1], model.entry.threat)
 
 
 def _of_model(view: View, models: list[ModelRecords]) -> Iterator[str]:
@@ -147,7 +197,7 @@ def table(view: View) -> Table:
     if any(line.threat == UNION for line in lines):
         counts = "any one of them succeeds" if view.is_targeted else "it stands under all of them"
         caption += f" The union joins the adversarial threats: an image counts if {counts}."
-    caption += " Brackets hold 95% intervals."
+    caption += f" {uncertainty(view)}"
     return Table(view.file("threats"), caption, header, rows, labels=len(header) - len(names))
 
 
@@ -155,15 +205,35 @@ def _aims(line: _Line) -> bool:
     return any(isinstance(row.get("target"), str) for row in line.rows)
 
 
-def figure(view: View) -> Iterator[Figure]:
+def by_threat(view: View) -> Iterator[Table]:
+    """The table as papers print it, with a row for each model."""
+    if not (lines := _lines(view, every_budget=False)):
+        return
+    columns = [dict(zip(view.names, line.rows, strict=True)) for line in lines]
+    rows = with_best(view, [clean_column(view), *columns], _joint_ranking(view))
+    reached = (
+        " Under an attacker, the figure is how often the target was reached." * view.is_targeted
+    )
+    caption = (
+        f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}.{reached} The "
+        "best "
+        f"is in bold. {uncertainty(view)}"
+    )
+    yield Table(view.file("by-threat"), caption, ["Model", "Clean", *map(_title, lines)], rows)
+
+
+def _title(line: _Line) -> str:
+    return line.threat + f", {line.budget}" * (line.budget not in ("", _UNION_BUDGET))
+
+
+def figures(view: View) -> Iterator[Figure | Chart]:
     lines = _lines(view, every_budget=False)
     keys = ("accuracy", "low", "high")
     if view.is_targeted:
         lines = [*filter(_aims, lines)]
         keys = ("reached_rate", "reached_low", "reached_high")
     else:
-        clean = [view.row("clean", model=model.entry.model) for model in view.models]
-        lines.insert(0, _Line("clean", "", clean))
+        lines.insert(0, _Line("clean", "", [*clean_column(view).values()]))
     if len(lines) < 3:
         return
     count = len(view.models)
@@ -175,14 +245,16 @@ def figure(view: View) -> Iterator[Figure]:
             axes.hlines(height, low, high, colour, alpha=0.5)
             axes.plot(value, height, color=colour, marker=marker_of(row["model"], view.colours))
         axes.axhline(place - 0.5, color="black", alpha=0.08 * bool(place), linewidth=0.8)
-    labels = [
-        shorten(line.threat) + f", {line.budget}" * (line.budget not in ("", _UNION_BUDGET))
-        for line in lines
-    ]
-    axes.set_yticks(range(len(lines)), labels)
+    axes.set_yticks(range(len(lines)), [shorten(_title(line), 40) for line in lines])
     measure = "Target reached" if view.is_targeted else "Accuracy"
     axes.set(xlim=(-0.03, 1.03), ylim=(len(lines) - 0.5, -0.5), xlabel=measure)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     legend(canvas, model_keys(view))
     caption = f"Each threat at its largest budget on {view.name}. Lines are 95% intervals."
     yield finish(canvas, view.file("threats"), caption)
+    series = []
+    for at, name in enumerate(view.names):
+        own = [line for line in lines if line.rows[at]]
+        y, low, high = ([line.rows[at][key] for line in own] for key in keys)
+        series.append(Series(name, y, [*map(_title, own)], low, high))
+    yield Chart(caption, "dots", [Panel(series)], measure)

@@ -3,19 +3,31 @@
 from collections.abc import Iterator
 from typing import Any
 
-from harness.analysis.results import select
 from harness.reports.accuracy_figures import label_axes, model_keys
-from harness.reports.document import Block, Figure, Table, Text
+from harness.reports.charts import budget_title
+from harness.reports.document import Block, Chart, Figure, Panel, Series, Table, Text
 from harness.reports.formatting import percent
 from harness.reports.plotting import GREY, finish, legend, marker_of, panels
 from harness.reports.tables import accuracy_cell
-from harness.reports.view import View
+from harness.reports.view import Row, View
 
 
-def sentences(view: View, eps: float) -> Iterator[str]:
+def _last_row(view: View, model: str, eps: float) -> Row:
+    """That of its last method, which counts what the earlier ones proved."""
+    return view.lookup("certified", "model", "eps").get((model, eps), [{}])[-1]
+
+
+def is_settled(view: View, eps: float) -> bool:
+    """Whether every model is proved or broken on every image, for sure."""
+    rows = [_last_row(view, name, eps) for name in view.names]
+    is_sure = not any(model.entry.smoothing for model in view.models)
+    return is_sure and all(row and not row["open"] for row in rows)
+
+
+def sentences(view: View, eps: float, where: str = "") -> Iterator[str]:
     for model in view.models:
         name, noise = model.entry.model, model.entry.smoothing
-        for row in select(_last_rows(view, name), eps=eps).to_dict("records"):
+        if row := _last_row(view, name, eps):
             least, most = row["accuracy"], 1 - row["broken"] / row["n"]
             digits = next((n for n in (1, 2, 3) if percent(least, n) != percent(most, n)), 1)
             span = f"between {percent(least, digits)} and {percent(most, digits)}"
@@ -24,17 +36,26 @@ def sentences(view: View, eps: float) -> Iterator[str]:
             odds = (
                 f", at a confidence of {100 * (1 - noise.alpha):g}% for each proof" if noise else ""
             )
-            yield f"The true robust accuracy of {name} on these images is {span}{odds}."
+            mean = ", as a mean over its seeds" * (view.seeds_of(name) > 1)
+            yield (
+                f"{where}{'the' if where else 'The'} true robust accuracy of {name} on these "
+                f"images is {span}{mean}{odds}."
+            )
 
 
 def blocks(view: View) -> Iterator[Block]:
     if view.rows("certified").empty:
         return
+    yield Text(
+        "An attack can only show that an image is broken. A certificate proves that nothing within "
+        "the budget can break it. An image with neither is open."
+    )
     yield _band(view)
+    yield _chart(view)
     yield _table(view)
     for model in view.models:
         if (noise := model.entry.smoothing) and model.entry.certificates:
-            row = _last_rows(view, model.entry.model).iloc[0]
+            row = _last_row(view, model.entry.model, view.eps)
             yield Text(
                 f"{model.entry.model} is a classifier of its own, and what is proved of it does "
                 f"not hold for {noise.of}. It answers as {noise.of} most often does under Gaussian "
@@ -42,13 +63,31 @@ def blocks(view: View) -> Iterator[Block]:
                 f"draws, and is wrong with a chance of at most {100 * noise.alpha:g}%. It "
                 f"abstained on {row['abstained']:,.0f} of {row['n']:,} images, where no class had "
                 "a clear majority.",
-                dataset=view.name,
             )
 
 
-def _last_rows(view: View, model: str) -> Any:
-    """Those of its last method, which count what the earlier ones proved."""
-    return view.rows("certified", model=model).drop_duplicates("eps", keep="last")
+def _curves(view: View) -> Iterator[tuple[str, list[float], list[float], list[float]]]:
+    """For each certified model: its name, the budgets from 0, and the least and most accuracy."""
+    for model in (model for model in view.models if model.entry.certificates):
+        name, budgets = model.entry.model, [eps for eps in model.budgets if eps]
+        rows, clean = [_last_row(view, name, eps) for eps in budgets], view.clean(name)["accuracy"]
+        most = [1 - row["broken"] / row["n"] for row in rows]
+        yield name, [0, *budgets], [clean, *(row["accuracy"] for row in rows)], [clean, *most]
+
+
+def _chart(view: View) -> Chart:
+    series = []
+    for name, eps, least, most in _curves(view):
+        series += [Series(name, most, eps, least, most), Series(name, least, eps, line=2)]
+    panel = Panel(series, x_title=budget_title(view))
+    return Chart(_caption(view), "budgets", [panel], "Accuracy", ["left by attacks", "", "proved"])
+
+
+def _caption(view: View) -> str:
+    return (
+        f"Proved accuracy on {view.name} (dotted), and that which the attacks leave (solid). At "
+        "each budget of the run, the true accuracy on these images lies in the band."
+    )
 
 
 def _table(view: View) -> Table:
@@ -59,7 +98,7 @@ def _table(view: View) -> Table:
             row["model"],
             row["method"],
             view.units.short(row["eps"]),
-            *(f"{row[key]:,}" for key in ("certified", "open", "broken")),
+            *(f"{row[key]:,.0f}" for key in ("certified", "open", "broken")),
             accuracy_cell(row),
             percent(1 - row["broken"] / row["n"]),
         ]
@@ -72,17 +111,13 @@ def _table(view: View) -> Table:
     )
     header = ["Model", "Method", "ε", "Proved", "Open", "Broken", "At least", "At most"]
     budgets = [row["eps"] for row in records]
-    return Table(view.file("certificates"), caption, header, rows, 3, view.name, budgets, view.eps)
+    return Table(view.file("certificates"), caption, header, rows, 3, budgets)
 
 
 def _band(view: View) -> Figure:
     canvas, (axes,) = panels(1, (5.6, 3.7))
     names = view.rows("certified")["model"].unique().tolist()
-    for name in names:
-        rows, clean = _last_rows(view, name), view.row("clean", model=name)["accuracy"]
-        eps, least, most = [*rows["eps"]], [*rows["accuracy"]], [*(1 - rows["broken"] / rows["n"])]
-        if eps[0]:
-            eps, least, most = [0, *eps], [clean, *least], [clean, *most]
+    for name, eps, least, most in _curves(view):
         style: dict[str, Any] = {"color": view.colours[name], "markersize": 4}
         style |= {"marker": marker_of(name, view.colours), "markevery": max(1, len(eps) // 10)}
         axes.fill_between(eps, least, most, color=style["color"], alpha=0.2, linewidth=0)
@@ -94,8 +129,4 @@ def _band(view: View) -> Figure:
     legend(
         canvas, keys + [(text, {"color": GREY, "linestyle": line}) for text, line in lines.items()]
     )
-    caption = (
-        f"Proved accuracy on {view.name} (dotted), and that which the attacks leave (solid). At "
-        "each budget of the run, the true accuracy on these images lies in the band."
-    )
-    return finish(canvas, view.file("certificates"), caption, view.name)
+    return finish(canvas, view.file("certificates"), _caption(view))

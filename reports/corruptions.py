@@ -9,7 +9,7 @@ from harness.analysis.units import number
 from harness.core.errors import short_list
 from harness.records.schema import WORST_CASE
 from harness.reports.accuracy_figures import model_keys
-from harness.reports.document import Block, Figure, Table, Text
+from harness.reports.document import Block, Chart, Figure, Panel, Series, Table, Text
 from harness.reports.formatting import decimal, percent
 from harness.reports.plotting import finish, legend, marker_of, panels, shorten
 from harness.reports.tables import signal_cell
@@ -37,6 +37,7 @@ def blocks(view: View) -> Iterator[Block]:
             f", so these figures stay out of the union. Each may {does}."
         )
     yield _figure(view, found)
+    yield _chart(view, found)
     yield _table(view, found)
     yield from _detection(view, [*threats])
 
@@ -58,6 +59,17 @@ def _table(view: View, found: Accuracies) -> Table:
     caption = f"Accuracy on {view.dataset.evaluated:,} corrupted images of {view.name}."
     header = ["Model", "Corruption", *(f"ε = {number(eps)}" for eps in budgets), "Mean"]
     return Table(view.file("corruptions"), caption, header, rows, labels=2)
+
+
+def _chart(view: View, found: Accuracies) -> Chart:
+    def series(model: str, curve: dict[float, float]) -> Series:
+        return Series(model, [view.clean(model)["accuracy"], *curve.values()], [0, *curve])
+
+    grid = [
+        Panel([series(*each) for each in by_model.items()], name, x_title="Severity (0 is clean)")
+        for name, by_model in found.items()
+    ]
+    return Chart(f"Accuracy on corrupted images of {view.name}.", "budgets", grid, "Accuracy")
 
 
 def _figure(view: View, found: Accuracies) -> Figure:

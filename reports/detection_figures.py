@@ -1,6 +1,7 @@
 """Histograms of signals, and ROC curves."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -19,8 +20,35 @@ _ROC_POINTS = 400
 _LINES = ("-", "--")
 
 
+@dataclass(frozen=True)
+class Bins:
+    edges: Array
+    is_logarithmic: bool
+
+    @classmethod
+    def of(cls, clean: Array, attacked: list[Array], count: int) -> "Bins":
+        pool = np.concatenate([clean, *attacked])
+        pool = pool[np.isfinite(pool)] if np.isfinite(pool).any() else np.zeros(1)
+        # A signal whose clean values crowd against zero is unreadable on a linear axis.
+        bins = cls(pool, bool(pool.min() >= 0 and 0 < 20 * np.median(clean) < pool.max()))
+        low, high = np.quantile(bins.scaled(pool), [0.001, 0.999])
+        return cls(
+            np.linspace(low, high if high > low else low + 1, count + 1), bins.is_logarithmic
+        )
+
+    def scaled(self, values: Any) -> Any:
+        return np.log10(np.maximum(values, 1e-12)) if self.is_logarithmic else values
+
+    def shares(self, values: Array) -> Array:
+        counts = np.histogram(self.scaled(values).clip(*self.edges[[0, -1]]), self.edges)[0]
+        return np.asarray(counts / len(values))
+
+    def title(self, signal: str) -> str:
+        return f"log₁₀ {signal}" if self.is_logarithmic else signal
+
+
 def histograms(view: View) -> Iterator[Figure]:
-    shown = [(m, s) for m in _scored_models(view) for s in shown_signals(m)]
+    shown = [(m, s) for m in scored_models(view) for s in shown_signals(m)]
     if not shown:
         return
     canvas, grid = panels(len(shown), (3.0, 2.4))
@@ -32,7 +60,7 @@ def histograms(view: View) -> Iterator[Figure]:
         f"Signals on {view.name}, clean and attacked at ε = {view.units.long(view.eps)}. Images to "
         "the right of the dotted line are flagged."
     )
-    yield finish(canvas, view.file("histograms"), caption, view.name)
+    yield finish(canvas, view.file("histograms"), caption)
 
 
 def draw_histogram(view: View, grid: dict[float, Axes], model: ModelRecords, signal: str) -> None:
@@ -44,22 +72,8 @@ def draw_histogram(view: View, grid: dict[float, Axes], model: ModelRecords, sig
         for attack, line in attacks
         for eps in grid
     }
-    pool = np.concatenate([clean, *scores.values()])
-    pool = pool[np.isfinite(pool)] if np.isfinite(pool).any() else np.zeros(1)
-    # A signal whose clean values crowd against zero is unreadable on a linear axis.
-    logarithmic = pool.min() >= 0 and 0 < 20 * np.median(clean) < pool.max()
-
-    def scaled(values: Any) -> Any:
-        return np.log10(np.maximum(values, 1e-12)) if logarithmic else values
-
-    low, high = np.quantile(scaled(pool), [0.001, 0.999])
-    edges = np.linspace(low, high if high > low else low + 1, _BINS + 1)
-
-    def shares(values: Array) -> Array:
-        counts = np.histogram(scaled(values).clip(edges[0], edges[-1]), edges)[0]
-        return np.asarray(counts / len(values))
-
-    colour, name = view.colours[model.entry.model], shorten(signal)
+    bins, colour = Bins.of(clean, [*scores.values()], _BINS), view.colours[model.entry.model]
+    shares, edges = bins.shares, bins.edges
     for eps, axes in grid.items():
         axes.stairs(shares(clean), edges, fill=True, color=GREY, alpha=0.35)
         for _, line in attacks:
@@ -67,8 +81,8 @@ def draw_histogram(view: View, grid: dict[float, Axes], model: ModelRecords, sig
                 shares(scores[line, eps]), edges, color=colour, linestyle=line, linewidth=1.3
             )
         if np.isfinite(threshold := model.detectors.thresholds.get(signal, np.inf)):
-            axes.axvline(scaled(threshold), color="black", linestyle=":")
-        axes.set(xlabel=f"log₁₀ {name}" if logarithmic else name, ylabel="Share of images")
+            axes.axvline(bins.scaled(threshold), color="black", linestyle=":")
+        axes.set(xlabel=bins.title(shorten(signal)), ylabel="Share of images")
         axes.xaxis.set_major_locator(MaxNLocator(4))
 
 
@@ -79,7 +93,7 @@ def histogram_legend(view: View, canvas: Canvas) -> None:
 
 
 def roc_curves(view: View) -> Iterator[Figure]:
-    models = _scored_models(view)
+    models = scored_models(view)
     signals = list(dict.fromkeys(signal for model in models for signal in model.detectors.names))
     signals.sort(key=lambda name: not any(name in model.entry.signals for model in models))
     if not signals:
@@ -102,7 +116,7 @@ def roc_curves(view: View) -> Iterator[Figure]:
     keys = [(m.entry.model, {"color": view.colours[m.entry.model]}) for m in models]
     legend(canvas, [*keys, *_attack_keys(view)])
     caption = f"ROC curves on {view.name}, pooled over all budgets above 0. The diagonal is chance."
-    yield finish(canvas, view.file("roc"), caption, view.name)
+    yield finish(canvas, view.file("roc"), caption)
 
 
 def _roc(clean: Array, attacked: Iterable[Array]) -> tuple[Array, Array]:
@@ -119,14 +133,19 @@ def _roc(clean: Array, attacked: Iterable[Array]) -> tuple[Array, Array]:
     return share_above(clean), np.mean([*map(share_above, attacked)], 0)
 
 
-def _scored_models(view: View) -> list[ModelRecords]:
+def scored_models(view: View) -> list[ModelRecords]:
     scored = set(view.rows("detection", eps=None)["model"])
     return [m for m in view.models if m.entry.model in scored and any(detection_pair(m))]
 
 
+def attack_names(view: View) -> list[str]:
+    """Those of the solid line, and of the dashed one. A line that is not drawn has none."""
+    sides = zip(*map(detection_pair, scored_models(view)), strict=True)
+    return [" / ".join(dict.fromkeys(filter(None, side))) for side in sides]
+
+
 def _attack_keys(view: View) -> list[tuple[str, dict[str, Any]]]:
-    sides = zip(*map(detection_pair, _scored_models(view)), strict=True)
-    names = [" / ".join(dict.fromkeys(filter(None, side))) for side in sides]
+    names = attack_names(view)
     return [
         (n, {"color": GREY, "linestyle": line}) for n, line in zip(names, _LINES, strict=True) if n
     ]

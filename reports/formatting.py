@@ -2,31 +2,13 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 from tabulate import tabulate
 
-from harness.reports.document import ABSENT, Table
-
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "–": "--",
-    "−": "$-$",
-    "±": r"$\pm$",
-    "×": r"$\times$",
-    "ε": r"$\varepsilon$",
-    "σ": r"$\sigma$",
-    "ℓ": r"$\ell$",
-    "∞": r"$_\infty$",
-}
+from harness.reports.document import ABSENT, Best, Table
 
 
 def is_absent(value: Any) -> bool:
@@ -41,16 +23,29 @@ def decimal(value: Any, form: str = ".3f") -> str:
     return ABSENT if is_absent(value) else f"{value:{form}}"
 
 
-def percent_interval(value: Any, low: Any, high: Any, digits: int = 1) -> str:
-    if is_absent(value):
+def percent_interval(row: Any, column: str, low: str, high: str, digits: int = 1) -> str:
+    """With its interval, or with its spread if it is a mean over seeds."""
+    if is_absent(value := row.get(column)):
         return ABSENT
-    return f"{value:.{digits}%} ({100 * low:.{digits}f}–{100 * high:.{digits}f})"
+    if not is_absent(spread := row.get(f"{column}_spread")):
+        return f"{value:.{digits}%} ± {100 * spread:.{digits}f}"
+    return f"{value:.{digits}%} ({100 * row[low]:.{digits}f}–{100 * row[high]:.{digits}f})"
 
 
 def auc_interval(row: Any, column: str = "auc") -> str:
     if is_absent(row.get(column)):
         return ABSENT
+    if not is_absent(spread := row.get(f"{column}_spread")):
+        return f"{row[column]:.3f} ± {spread:.3f}"
     return f"{row[column]:.3f} ({row[f'{column}_low']:.3f}–{row[f'{column}_high']:.3f})"
+
+
+def listing(items: Iterable[object], most: int = 5) -> str:
+    """As in "a, b and c"."""
+    *first, last = [str(item) for item in items]
+    if len(first) >= most:
+        return f"{', '.join(first[:most])} and {len(first) + 1 - most} more"
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def markdown_text(text: str) -> str:
@@ -64,23 +59,13 @@ def markdown_code(text: str) -> str:
 
 
 def markdown_table(table: Table) -> str:
-    rows = [[*map(markdown_text, row)] for row in table.shown_rows]
+    def cell(text: str) -> str:
+        return f"**{markdown_text(text)}**" if isinstance(text, Best) else markdown_text(text)
+
+    rows = [[*map(cell, row)] for row in table.shown_rows]
     sides = ["left" if at < table.labels else "right" for at in range(len(table.header))]
     header = [*map(markdown_text, table.header)]
     return tabulate(rows, header, "pipe", disable_numparse=True, colalign=sides if rows else None)
-
-
-def latex_table(table: Table) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(escaped, cells)) + r" \\"
-
-    sides = "l" * table.labels + "r" * (len(table.header) - table.labels)
-    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", line(table.header), r"\midrule"]
-    lines += [*map(line, table.shown_rows), r"\bottomrule", r"\end{tabular}", ""]
-    return "\n".join([f"% {escaped(table.caption)}", *lines])
 
 
 def csv_table(frame: pd.DataFrame) -> str:
@@ -90,4 +75,5 @@ def csv_table(frame: pd.DataFrame) -> str:
         is_formula = isinstance(value, str) and re.match(r"\s*[=@]|\s*[-+](?![\d.]+%?$)", value)
         return f"'{value}" if is_formula else value
 
-    return frame.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\n")
+    frame = frame.apply(lambda column: column if column.dtype.kind in "biuf" else column.map(inert))
+    return str(frame.rename(columns=inert).to_csv(index=False, lineterminator="\n"))

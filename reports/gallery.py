@@ -40,7 +40,7 @@ def galleries(view: View) -> Iterator[Figure]:
             f"{name} on random images of {view.name} under {attack} at ε = {view.units.long(eps)}. "
             "Wrong answers are red and marked ✗; a signal over its threshold is marked ⚑."
         )
-        yield finish(image_grid(strips), view.file(f"gallery-{slug(name)}"), caption, view.name)
+        yield finish(image_grid(strips), view.file(f"gallery-{slug(name)}"), caption)
 
 
 def image_grid(strips: Sequence[Strip], cell: float = 1.0, gap: float = 0.3) -> Canvas:

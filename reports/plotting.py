@@ -33,7 +33,9 @@ def colours_of(models: Sequence[str]) -> dict[str, str]:
 
 
 def marker_of(model: str, colours: dict[str, str]) -> str:
-    return _MARKERS[list(colours).index(model) % len(_MARKERS)]
+    """Two models of one colour get different ones."""
+    place = list(colours).index(model)
+    return _MARKERS[(place + place // len(_COLOURS.split())) % len(_MARKERS)]
 
 
 @contextmanager
@@ -95,10 +97,10 @@ def wrapped(name: str, width: int = 26) -> str:
     return "\n".join(shorten(line, width) for line in lines)
 
 
-def finish(canvas: Canvas, name: str, caption: str, dataset: str | None = None) -> Figure:
+def finish(canvas: Canvas, name: str, caption: str) -> Figure:
     png, pdf = io.BytesIO(), io.BytesIO()
     canvas.savefig(png, format="png", dpi=_DPI)
     canvas.set_layout_engine("none")  # laying out is the slow part, and it is done
     canvas.savefig(pdf, format="pdf", dpi=200, metadata={"CreationDate": None})
     width = round(96 * canvas.get_figwidth())
-    return Figure(name, caption, png.getvalue(), pdf.getvalue(), width, dataset)
+    return Figure(name, caption, png.getvalue(), pdf.getvalue(), width)

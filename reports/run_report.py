@@ -1,26 +1,48 @@
 """The report of a run, section by section."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from harness.analysis.results import Results
 from harness.core.errors import short_list
-from harness.records.manifest import Diagnosis, Manifest
 from harness.reports import (
     accuracy_figures,
     all_threats,
     certificates,
+    charts,
+    classes,
     corruptions,
+    detection_charts,
     detection_figures,
+    methods,
+    standings,
     tables,
+    threat_model,
+    trust,
     verdict,
 )
-from harness.reports.document import ABSENT, Block, Document, Picker, Section, Table, Text
+from harness.reports.document import (
+    ALL_THREATS,
+    Block,
+    Choice,
+    Document,
+    Scope,
+    Section,
+    Table,
+    Text,
+)
 from harness.reports.gallery import galleries
 from harness.reports.paper_tables import beside_the_paper
-from harness.reports.plotting import styled
+from harness.reports.pictures import Album
+from harness.reports.plotting import colours_of, styled
+from harness.reports.run_settings import settings
 from harness.reports.view import View
 
-_MOST_MAPPED_CLASSES = 50
+Maker = Callable[[View], Iterable[Block]]
+_FOR_A_PAPER = (
+    "The folder tables/ has every table as LaTeX and CSV, and figures/ every figure as PDF. "
+    "methods.tex has this paragraph with its citations, which are in methods.bib."
+)
 
 
 def views_of(results: Results) -> list[View]:
@@ -39,52 +61,90 @@ def dataset_views(results: Results) -> list[View]:
 
 
 def run_document(results: Results) -> Document:
-    views, wholes, manifest = views_of(results), dataset_views(results), results.manifest
+    results, manifest = results.over_seeds(), results.manifest
+    views, wholes = views_of(results), dataset_views(results)
     joint = wholes if _is_joint(results) else []
+    albums = {view: Album(view, len(views)) for view in views}
 
-    def each(blocks: Callable[[View], Iterable[Block]], of: list[View] = views) -> list[Block]:
-        return [block for view in of for block in blocks(view)]
+    def each(*makers: Maker) -> list[Block]:
+        return [b for view in views for make in makers for b in _scoped(make(view), view.scope)]
 
-    def by_dataset(
-        under_threat: Callable[[View], Iterable[Block]], whole: Callable[[View], Iterable[Block]]
+    def each_dataset(
+        make: Maker, of: list[View] = wholes, threat: str | None = None
     ) -> list[Block]:
-        return each(lambda view: [*each(under_threat, _parts(view, views)), *whole(view)], wholes)
+        return [b for view in of for b in _scoped(make(view), Scope(view.dataset.name, threat))]
+
+    def jointly(make: Maker) -> list[Block]:
+        return each_dataset(make, joint, ALL_THREATS)
+
+    def joint_verdict(whole: View) -> Iterator[Block]:
+        yield from all_threats.verdict(whole)
+        for view in [view for view in views if view.dataset.name == whole.dataset.name][:1]:
+            for block in albums[view].example(view.budgets[-1:]):
+                yield replace(block, cards=[replace(card, budgets=None) for card in block.cards])
+        yield all_threats.table(whole)
+
+    def own_verdict(view: View) -> Iterator[Block]:
+        for eps in view.budgets:
+            yield from (replace(text, budgets=[eps]) for text in verdict.verdict(view, eps))
+        yield from albums[view].example(view.budgets)
+        yield from standings.ranking_table(view)
 
     with styled():
-        sections = [
-            Section("Verdict", [*verdict.notices(results), *each(summary, wholes)]),
-            Section(
-                "Findings", [*verdict.findings(results)] or [Text("No check found anything amiss.")]
-            ),
-            Section("Threat model", each(lambda view: [Text(verdict.threat_model(view))])),
-            Section("Beside the KCN paper", [*beside_the_paper(wholes)]),
-            Section("All threats", each(_all_threats, joint)),
-            Section("Corruptions", each(corruptions.blocks, joint)),
-            Section("Accuracy", each(_accuracy)),
-            Section("Certificates", each(certificates.blocks)),
-            Section("Detection", by_dataset(_detection, tables.other_data)),
-            Section(
-                "Classes", by_dataset(lambda view: [accuracy_figures.by_class(view)], _mapping)
-            ),
-            Section("Gallery", each(galleries)),
-            Section("Cost", each(tables.cost, wholes)),
-            Section("Settings", [*settings(manifest)]),
-        ]
+        sections: dict[str, list[Block]] = {
+            "Verdict": [*trust.notices(results), *jointly(joint_verdict), *each(own_verdict)],
+            "Findings": [
+                *(trust.findings(results) or [Text("No check found anything amiss.")]),
+                *trust.notes(results),
+            ],
+            "All threats": jointly(all_threats.figures),
+            "Corruptions": jointly(corruptions.blocks),
+            "Accuracy": [
+                *each(_accuracy),
+                *each_dataset(lambda view: [tables.clean_summary(view)]),
+            ],
+            "Certificates": each(certificates.blocks),
+            "Fragile images": each(lambda view: albums[view].fragile()),
+            "Classes": each(lambda view: [accuracy_figures.by_class(view)], classes.under_attack),
+            "Detection": [*each(_detection), *each_dataset(tables.other_data)],
+            "Gallery": each(galleries, lambda view: albums[view].gallery()),
+            "Threat model": each(_threat_model),
+            "Beside the KCN paper": [*beside_the_paper(wholes)],
+            "For a paper": [
+                *jointly(all_threats.by_threat),
+                *each(standings.by_attack),
+                Text(methods.paragraph(manifest), lead="Methods."),
+                Text(_FOR_A_PAPER),
+            ],
+            "Cost": each_dataset(tables.cost),
+            "Settings": [*settings(manifest), *each_dataset(classes.mapping)],
+        }
     datasets = short_list(view.name for view in wholes)
     return Document(
         f"Robustness of {short_list(manifest.models, 4)} on {datasets}",
-        [section for section in sections if section.blocks],
-        [Picker(v.name, {eps: v.units.long(eps) for eps in v.budgets}, v.eps) for v in views],
-        wholes[0].colours,
-        "Data set and threat" if joint else "Data set",
+        [Section(title, blocks) for title, blocks in sections.items() if blocks],
+        [*map(_choice, [*joint, *views])],
+        colours_of(manifest.models),
+        methods.files(manifest),
     )
 
 
-def summary(view: View) -> tuple[Text, Table]:
+def summary(view: View) -> tuple[list[Text], Table]:
     """The verdict and its table, for one of `dataset_views`."""
     if view.is_whole:
-        return Text(all_threats.verdict(view), "verdict"), all_threats.table(view)
-    return Text(verdict.verdict(view), "verdict"), tables.headline(view)
+        return all_threats.verdict(view), all_threats.table(view)
+    return verdict.verdict(view, view.eps), standings.headline(view)
+
+
+def _scoped(blocks: Iterable[Block], scope: Scope) -> Iterator[Block]:
+    return (replace(block, scope=scope) for block in blocks)
+
+
+def _choice(view: View) -> Choice:
+    if view.is_whole:
+        return Choice(view.dataset.name, ALL_THREATS, "All threats", [], None)
+    budgets = [(eps, view.units.long(eps)) for eps in view.budgets]
+    return Choice(view.dataset.name, view.dataset.threat, view.units.label, budgets, view.eps)
 
 
 def _is_joint(results: Results) -> bool:
@@ -93,105 +153,44 @@ def _is_joint(results: Results) -> bool:
     return bool(others) or not first.adversarial
 
 
-def _parts(whole: View, views: list[View]) -> list[View]:
-    return [view for view in views if view.dataset.name == whole.dataset.name]
-
-
-def _all_threats(view: View) -> Iterator[Block]:
-    yield from all_threats.figure(view)
-    yield tables.clean_summary(view)
+def _threat_model(view: View) -> Iterator[Block]:
+    goal = (
+        f"to have it taken for {verdict.goal_of(view)}"
+        if view.is_targeted
+        else "to cause any wrong answer"
+    )
+    return threat_model.blocks(view, goal)
 
 
 def _accuracy(view: View) -> Iterator[Block]:
-    is_alone = not _is_joint(view.results)
-    if not is_alone:
-        yield Text(verdict.verdict(view), dataset=view.name)
-    if view.attacks:
-        yield from accuracy_figures.curves(view)
-    if is_alone:
-        yield tables.clean_summary(view)
     if not view.attacks:
+        yield standings.headline(view)
         return
+    yield from accuracy_figures.curves(view)
+    yield from charts.accuracy(view)
+    yield standings.headline(view)
+    yield from charts.each_attack(view)
     yield tables.by_attack(view)
     yield from tables.radii(view)
     yield from accuracy_figures.radius_curves(view)
+    yield from charts.radii(view)
     yield from tables.once_saved(view)
 
 
 def _detection(view: View) -> Iterator[Block]:
-    yield from tables.pooled_auc(view)
-    yield from detection_figures.histograms(view)
-    yield from detection_figures.roc_curves(view)
-    yield from tables.at_threshold(view)
-
-
-def _mapping(view: View) -> Iterator[Block]:
-    names, entries = view.dataset.class_names, [model.entry for model in view.models]
-    shown = list(enumerate(names))
-    if len(shown) > _MOST_MAPPED_CLASSES:  # numbered folders leave many classes without images
-        present = set(view.models[0].clean["label"])
-        shown = [(at, name) for at, name in shown if entries[0].class_outputs[at] in present]
-
-    def output(classes: list[str], index: int, name: str) -> str:
-        known = index < len(classes) and classes[index] not in (name, str(index))
-        return f"{index}: {classes[index]}" if known else str(index)
-
-    rows = [
-        [name, *(output(entry.class_names, entry.class_outputs[at], name) for entry in entries)]
-        for at, name in shown[:_MOST_MAPPED_CLASSES]
+    makers: list[Maker] = [
+        tables.pooled_auc,
+        detection_figures.histograms,
+        detection_charts.histograms,
+        detection_figures.roc_curves,
+        detection_charts.roc_curves,
+        tables.at_threshold,
     ]
-    rest = f" These are the first {len(rows)}; run.json has all." if len(shown) > len(rows) else ""
-    caption = (
-        f"Class mapping: the output of each model that stands for each class of {view.name}.{rest}"
-    )
-    header = ["Class", *(entry.model for entry in entries)]
-    yield Table(view.file("mapping"), caption, header, rows, len(header), view.scope)
-
-
-def settings(manifest: Manifest) -> Iterator[Block]:
-    if manifest.command:
-        yield Text("This command repeats the run, and so does --config with its config.toml:")
-        yield Text(manifest.command, "code")
-    else:
-        yield Text("This run was made from Python objects. Its other options are in config.toml.")
-    rows = [
-        [
-            entry.model,
-            entry.dataset,
-            entry.weights_hash,
-            f"{entry.parameters:,}" if entry.parameters else ABSENT,
-            str(len(entry.history) or ABSENT),
-            f"{sum(epoch['seconds'] for epoch in entry.history) / 60:.1f}"
-            if entry.history
-            else ABSENT,
-        ]
-        for entry in manifest.each_model
-    ]
-    header = ["Model", "Data", "Weights hash", "Parameters", "Epochs", "Training minutes"]
-    yield Table("models", "The models.", header, rows, 3)
-    rows = [
-        [
-            entry.model,
-            entry.dataset,
-            "×".join(map(str, entry.shape)),
-            _offered(entry.diagnosis),
-            entry.preprocessing or "none outside the model",
-        ]
-        for entry in manifest.each_model
-        if entry.shape  # format 1 did not record it
-    ]
-    if rows:
-        caption = "What each model gets and offers. Attacks come before any normalisation."
-        header = ["Model", "Data", "Attacked images", "Offers", "Preprocessing"]
-        yield Table("preprocessing", caption, header, rows, len(header))
-    facts = {
-        f"Data: {d.name}": f"{d.evaluated:,} of {d.test_images:,} test images, {d.train_images:,} "
-        f"training images, shape {'×'.join(map(str, d.shape))}, hash {d.hash}"
-        for d in manifest.each_dataset
-    }
-    facts |= {"Seed": str(manifest.seed), "Device": manifest.device, **manifest.versions}
-    yield Table("settings", "Data and versions.", ["Item", "Value"], [*map(list, facts.items())], 2)
-
-
-def _offered(seen: Diagnosis) -> str:
-    return "a stand-in's gradients" if seen.stand_in else seen.offers
+    if blocks := [block for make in makers for block in make(view)]:
+        yield Text(
+            "A signal is a number that a model gives for each image, and a high one flags the "
+            "image as attacked. A baseline is a signal that any classifier has. AUC is the chance "
+            "that an attacked image gets a higher signal than a clean one: 1 is perfect, and 0.5 "
+            "is guessing."
+        )
+        yield from blocks

@@ -6,39 +6,17 @@ from typing import Any
 
 from harness.core.traits import Kind
 from harness.records.saved_images import FILE_FORMATS, JPEG_QUALITY
-from harness.records.schema import BASELINES, WORST_CASE
+from harness.records.schema import BASELINES
 from harness.reports.document import ABSENT, Table
 from harness.reports.formatting import auc_interval, decimal, percent, percent_interval
 from harness.reports.view import View, detection_pair
 
-_MOST_HEADLINE_BUDGETS = 3
-_INTERVALS = "Brackets hold 95% intervals."
 
-
-def headline(view: View) -> Table:
-    budgets = view.budgets if view.attacks else []
-    if len(budgets) > _MOST_HEADLINE_BUDGETS:
-        smaller = min(budgets, key=lambda eps: abs(eps - view.eps / 3))
-        budgets = sorted({smaller, view.eps, budgets[-1]})
-    rows = []
-    for model in (model.entry.model for model in view.models):
-        cells = [view.row("robustness", model=model, attack=WORST_CASE, eps=eps) for eps in budgets]
-        rows.append([model, accuracy_cell(view.row("clean", model=model)), *map(goal_cell, cells)])
-    smaller_too = " and all smaller ones" * view.models[0].threat.nested
-    caption = (
-        f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}: an image counts "
-        f"only if it survives every attack at that budget{smaller_too}. {_INTERVALS}"
-    )
-    if view.is_targeted:
-        caption = (
-            f"Clean accuracy on {view.dataset.evaluated:,} images of {view.name}, and how often "
-            f"any attack reached its target on those of other classes. {_INTERVALS}"
-        )
-    if not budgets:
-        caption = f"Accuracy on {view.dataset.evaluated:,} images of {view.name}. {_INTERVALS}"
-    reached = "Reached at " * view.is_targeted
-    header = ["Model", "Clean", *(f"{reached}ε = {view.units.long(eps)}" for eps in budgets)]
-    return Table(view.file("headline"), caption, header, rows)
+def uncertainty(view: View) -> str:
+    counts = {view.seeds_of(name) > 1 for name in view.names}
+    spread = "± is the standard deviation over the training seeds."
+    brackets = "Brackets hold 95% intervals, for the luck in the choice of test images."
+    return " ".join([spread] * (True in counts) + [brackets] * (False in counts))
 
 
 def clean_summary(view: View) -> Table:
@@ -47,15 +25,19 @@ def clean_summary(view: View) -> Table:
     rows = [
         [
             row["model"],
-            percent_interval(row["accuracy"], row["low"], row["high"], 2),
+            percent_interval(row, "accuracy", "low", "high", 2),
             *(decimal(row["signals"].get(signal), ".3g") for signal in signals),
             percent(row["calibration_error"], 2),
         ]
         for row in clean
     ]
     header = ["Model", "Accuracy", *(f"Mean {signal}" for signal in signals), "Calibration error"]
-    caption = f"Table 1. Clean images of {view.name}. {_INTERVALS}"
-    return Table(view.file("table1"), caption, header, rows, dataset=view.scope)
+    caption = (
+        f"Table 1. Clean images of {view.name}. Calibration error is the mean gap between "
+        "confidence and "
+        f"accuracy. {uncertainty(view)}"
+    )
+    return Table(view.file("table1"), caption, header, rows)
 
 
 def by_attack(view: View) -> Table:
@@ -78,30 +60,30 @@ def by_attack(view: View) -> Table:
     )
     header = ["Model", "Attack", "ε", "Accuracy", "Attack success"]
     header += ["Target reached"] if view.is_targeted else []
-    return Table(view.file("attacks"), caption, header, rows, 3, view.name, budgets, view.eps)
+    return Table(view.file("attacks"), caption, header, rows, 3, budgets)
 
 
 def radii(view: View) -> Iterator[Table]:
     rows = [
-        [row["model"], row["attack"], _radius(view, row["median"]), str(row["not_found"])]
+        [row["model"], row["attack"], _radius(view, row["median"]), f"{row['not_found']:.0f}"]
         for row in view.rows("radii").to_dict("records")
     ]
     if rows:
         caption = f"The smallest {view.units.label} perturbation found for images of {view.name}."
         header = ["Model", "Attack", "Median radius", "None found"]
-        yield Table(view.file("radii"), caption, header, rows, 2, view.name)
+        yield Table(view.file("radii"), caption, header, rows, 2)
 
 
 def once_saved(view: View) -> Iterator[Table]:
     def cell(count: int, fooled: int) -> str:
-        return f"{count:,} ({count / fooled:.1%})" if fooled else ABSENT
+        return f"{count:,.0f} ({count / fooled:.1%})" if fooled else ABSENT
 
     records = view.rows("saved").to_dict("records")
     rows = [
         [
             row["model"],
             view.units.short(row["eps"]),
-            f"{row['fooled']:,}",
+            f"{row['fooled']:,.0f}",
             *(cell(row[kind], row["fooled"]) for kind in FILE_FORMATS),
         ]
         for row in records
@@ -115,7 +97,7 @@ def once_saved(view: View) -> Iterator[Table]:
             caption += " Those that stopped at the boundary are fragile; --full-budget goes on."
         header = ["Model", "ε", "Fooled", "As PNG", "As JPEG"]
         budgets = [row["eps"] for row in records]
-        yield Table(view.file("saved"), caption, header, rows, 2, view.name, budgets, view.eps)
+        yield Table(view.file("saved"), caption, header, rows, 2, budgets)
 
 
 def cost(view: View) -> Iterator[Table]:
@@ -138,7 +120,7 @@ def cost(view: View) -> Iterator[Table]:
             "budgets and include the verdicts. Training and the surrogate's passes are left out."
         )
         header = ["Model", "Work", "Forward", "Backward"]
-        yield Table(view.file("passes"), caption, header, rows, 2, view.scope)
+        yield Table(view.file("passes"), caption, header, rows, 2)
 
 
 def pooled_auc(view: View) -> Iterator[Table]:
@@ -153,13 +135,13 @@ def pooled_auc(view: View) -> Iterator[Table]:
     if rows:
         caption = (
             f"Table 2. AUC of each signal on {view.name}, clean against attacked, pooled over all "
-            f"budgets above 0. 0.5 is chance. Black-box is the transfer attack. {_INTERVALS}"
+            f"budgets above 0. 0.5 is chance. Black-box is the transfer attack. {uncertainty(view)}"
         )
         direct = [(model, detection_pair(model)[0]) for model in view.models]
         by_queries = any(name and model.kind(name) is Kind.QUERY for model, name in direct)
         side = "Direct" if by_queries else "White-box"
         header = ["Model", "Signal", f"{side} attack", side, "Black-box"]
-        yield Table(view.file("table2"), caption, header, rows, 3, view.name)
+        yield Table(view.file("table2"), caption, header, rows, 3)
 
 
 def at_threshold(view: View) -> Iterator[Table]:
@@ -176,9 +158,7 @@ def at_threshold(view: View) -> Iterator[Table]:
             percent(row["false_alarm_rate"]),
             percent(row["detection_rate"]),
             percent_interval(
-                row["wrong_and_unflagged"],
-                row.get("wrong_and_unflagged_low"),
-                row.get("wrong_and_unflagged_high"),
+                row, "wrong_and_unflagged", "wrong_and_unflagged_low", "wrong_and_unflagged_high"
             ),
         ]
         for row in records
@@ -193,7 +173,7 @@ def at_threshold(view: View) -> Iterator[Table]:
         header = ["Model", "Attack", "Signal", "ε", "AUC", "AUC, successful only", "False alarms"]
         header += ["Flagged", "Wrong and unflagged"]
         budgets = [row["eps"] for row in records]
-        yield Table(view.file("thresholds"), caption, header, rows, 4, view.name, budgets, view.eps)
+        yield Table(view.file("thresholds"), caption, header, rows, 4, budgets)
 
 
 def other_data(view: View) -> Iterator[Table]:
@@ -206,9 +186,7 @@ def other_data(view: View) -> Iterator[Table]:
         caption = (
             f"Telling {records[0]['n']:,} images of {records[0]['other']} from clean {view.name}."
         )
-        yield Table(
-            view.file("ood"), caption, ["Model", "Signal", "AUC", "Flagged"], rows, 2, view.scope
-        )
+        yield Table(view.file("ood"), caption, ["Model", "Signal", "AUC", "Flagged"], rows, 2)
 
 
 def _radius(view: View, median: float) -> str:
@@ -219,11 +197,11 @@ def goal_cell(row: Mapping[Any, Any]) -> str:
     """How often the target was reached, or with no target the accuracy."""
     if not isinstance(row.get("target"), str):
         return accuracy_cell(row)
-    return percent_interval(row["reached_rate"], row["reached_low"], row["reached_high"])
+    return percent_interval(row, "reached_rate", "reached_low", "reached_high")
 
 
 def accuracy_cell(row: Mapping[Any, Any]) -> str:
-    return percent_interval(row["accuracy"], row["low"], row["high"]) if row else ABSENT
+    return percent_interval(row, "accuracy", "low", "high")
 
 
 def signal_cell(name: str) -> str:

@@ -1,75 +1,57 @@
-"""The verdict and the threat model in sentences, computed from the results."""
+"""The verdict in sentences, written from the ranking."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from harness.analysis.comparison import why_not_alike
-from harness.analysis.findings.table import MASKING
-from harness.analysis.results import Results, select
-from harness.analysis.statistics import paired
+from harness.analysis.next_steps import at_budgets, changed_command
+from harness.analysis.ranking import NOT_ATTACKED, UNLIKE
 from harness.config.settings import RANDOM_TARGET
 from harness.core.errors import short_list
-from harness.core.registry import without_options
-from harness.core.traits import WHITE_BOX, Kind
-from harness.records.completeness import gaps
-from harness.records.model_records import ModelRecords
-from harness.records.schema import BASELINES, WORST_CASE, Array
+from harness.core.traits import Kind
+from harness.records.schema import BASELINES, WORST_CASE
 from harness.reports import certificates
 from harness.reports.document import Text
-from harness.reports.formatting import percent
-from harness.reports.view import View
+from harness.reports.formatting import listing, percent
+from harness.reports.threat_model import attack_in_words, budget_in_words
+from harness.reports.trust import trust
+from harness.reports.view import Row, View
 
-_KNOWLEDGE = {
-    WHITE_BOX: "knows the weights and gradients",
-    (Kind.ADAPTIVE,): "knows the model, the detector and its threshold",
-    (Kind.TRANSFER,): "has only a surrogate model",
-    (Kind.QUERY,): "sees only the model's outputs",
-    (Kind.NOISE,): "knows nothing",
-    (Kind.UNDECLARED,): "may use the weights and gradients",
-}
+_EVADED_SHARE = 0.5
 
 
-def verdict(view: View) -> str:
-    unranked = [
-        f"{model.entry.model} has no worst case: it lacks "
-        f"{short_list(gap.attack for gap in model.gaps)}."
-        for model in view.models
-        if model.gaps
-    ]
-    ranked = [model for model in view.models if model.has_worst_case]
-    if not ranked:
-        return " ".join([clean_only(view), *certificates.sentences(view, view.eps), *unranked])
-    unlike = [why_not_alike(ranked[0], other) for other in ranked]
-    if any(unlike):
-        return " ".join([next(filter(None, unlike)), *unranked, trust(view)])
-    outcome = _targets_reached(view, ranked) if view.is_targeted else _ranking(view, ranked)
-    return " ".join(
-        [
-            outcome,
-            *certificates.sentences(view, view.eps),
-            *unranked,
-            *_detection(view),
-            trust(view),
+def verdict(view: View, eps: float) -> list[Text]:
+    """The result, the attack that it is under, any detectors, and how far to trust it all."""
+    ranking = view.ranking(eps)
+    proofs = [*certificates.sentences(view, eps)]
+    if not view.attacks:
+        return [
+            Text(
+                " ".join([clean_only(view, bool(proofs)), *proofs, *unranked(view, ranking)]),
+                "verdict",
+            )
         ]
-    )
+    sentences, command = _outcome(view, eps, ranking)
+    texts = [Text(" ".join([*sentences, *unranked(view, ranking), *proofs]), "verdict")]
+    if command:
+        texts.append(Text("To tell more, try smaller budgets:", command=command))
+    parts = {
+        "The attack.": [budget_in_words(view, eps), *_damage(view, eps)],
+        "Can it tell?": [*_detection(view, eps, ranking)],
+        "How far to trust it.": [trust(view, eps)],
+    }
+    return texts + [Text(" ".join(part), lead=lead) for lead, part in parts.items() if any(part)]
 
 
-def clean_only(view: View) -> str:
+def clean_only(view: View, has_proofs: bool = False) -> str:
     rows = view.rows("clean").to_dict("records")
     figures = short_list((f"{row['model']} gets {row['accuracy']:.1%}" for row in rows), 12)
-    return (
-        f"On {view.name}, {figures} of clean images right. This run does not show how that holds "
-        "up under attack."
+    caveat = (
+        "No attack was run."
+        if has_proofs
+        else "This run does not show how that holds up under attack."
     )
-
-
-def _targets_reached(view: View, ranked: list[ModelRecords]) -> str:
-    names = [model.entry.model for model in ranked]
-    rows = [view.row("robustness", model=n, attack=WORST_CASE, eps=view.eps) for n in names]
-    figures = (f"{percent(row['reached_rate'])} for {row['model']}" for row in rows)
-    return (
-        f"On {view.name} at ε = {view.units.long(view.eps)}, the share of images that the attacker "
-        f"gets taken for {goal_of(view)} is {short_list(figures, 12)}."
-    )
+    return f"On {view.name}, {figures} of clean images right. {caveat}"
 
 
 def goal_of(view: View) -> str:
@@ -80,137 +62,160 @@ def goal_of(view: View) -> str:
     return f"the class {target}" + f" ({name})" * (str(target).isdecimal() and name != target)
 
 
-def _ranking(view: View, ranked: list[ModelRecords]) -> str:
-    def survivors(model: ModelRecords) -> Array:
-        return model.correct(WORST_CASE)[model.budgets.index(view.eps)]  # type: ignore[no-any-return]
+def _outcome(view: View, eps: float, ranking: Sequence[Row]) -> tuple[list[str], str]:
+    """Sentences, and a command if this run cannot tell the models apart."""
+    ranked = [row for row in ranking if row["rank"]]
+    rows = [view.worst_case(model.entry.model, eps) for model in view.models]
+    if view.is_targeted and any(rows):
+        figures = (f"{percent(row['reached_rate'])} for {row['model']}" for row in rows if row)
+        reached = (
+            f"On {view.name}, the share of images that the attacker gets taken for "
+            f"{goal_of(view)} is {short_list(figures, 12)}."
+        )
+        return [reached, *leaders(view, ranked)], ""
+    if not ranked:
+        figures = (f"{row['model']} keeps {percent(row['accuracy'])}" for row in rows if row)
+        kept = f"On {view.name}, {short_list(figures, 12)} of images correct under attack."
+        return [kept if any(rows) else clean_only(view)], ""
+    best = ranked[0]
+    if not best["standing"]:
+        who = f"{best['model']} does not keep" if len(ranked) == 1 else "no model keeps"
+        return _further_down(
+            view, eps, f"On {view.name}, {who} a single image correct under attack."
+        )
+    clean = percent(view.clean(best["model"])["accuracy"])
+    kept = f"{percent(best['standing'])} of images correct under attack ({clean} unattacked)"
+    if len(ranked) == 1:
+        return [f"On {view.name}, {best['model']} keeps {kept}."], ""
+    if ranked[1]["rank"] > 1:
+        return [
+            f"On {view.name}, {best['model']} holds up best: it keeps {kept}.",
+            *_lead(view, best),
+        ], ""
+    tied = listing(row["model"] for row in ranked if row["rank"] == 1)
+    opening = f"On {view.name}, no model is clearly best: {tied} tie. {best['model']} keeps {kept}."
+    return [opening, *_lead(view, best)], ""
 
-    best, *others = sorted(ranked, key=lambda model: -survivors(model).mean())
-    name, accuracy = best.entry.model, survivors(best).mean()
-    clean = view.row("clean", model=name)["accuracy"]
-    kept = f"{accuracy:.1%} of images correct ({clean:.1%} unattacked)"
-    opening = f"On {view.name} at ε = {view.units.long(view.eps)},"
-    if not others:
-        ranking = f"{opening} {name} keeps {kept}."
-    elif not accuracy:
-        ranking = f"{opening} no model keeps a single image correct."
-    else:
-        gap, second = paired(survivors(best), survivors(others[0])), others[0].entry.model
-        interval = f"95% interval {100 * gap.low:.1f} to {100 * gap.high:.1f}"
-        lead = f"{100 * gap.difference:.1f} points ahead of {second} ({interval})"
-        if not gap.difference:
-            ranking = (
-                f"{opening} no model is clearly best: {name} keeps {kept} and ties with {second}."
-            )
-        elif gap.p < 0.05:
-            ranking = f"{opening} {name} holds up best, with {kept}. That is {lead}."
-        else:
-            # With few images the interval, which is approximate, can leave out 0 all the same.
-            test = f", which an exact test does not confirm (p = {gap.p:.2f})" * (gap.low > 0)
-            ranking = f"{opening} no model is clearly best: {name} keeps {kept}, only {lead}{test}."
-    return ranking
+
+def leaders(view: View, ranked: Sequence[Row], where: str = "") -> Iterator[str]:
+    """Who is best among several, with no figure but the lead."""
+    if len(ranked) < 2:
+        return
+    first = [row["model"] for row in ranked if row["rank"] == 1]
+    who = f"{first[0]} holds up best" if len(first) == 1 else f"{listing(first)} tie"
+    yield f"{where}{who}."
+    yield from _lead(view, ranked[0])
 
 
-def _detection(view: View) -> Iterator[str]:
-    rows = view.rows("detection", attack=WORST_CASE, eps=view.eps)
-    rows = rows[~rows["signal"].isin(BASELINES)].dropna(subset="wrong_and_unflagged")
-    if len(rows):
-        best = rows.sort_values("wrong_and_unflagged", kind="stable").iloc[0]
-        model = next(model for model in view.models if model.entry.model == best["model"])
-        attacker = "aims at" if model.of_kind(Kind.ADAPTIVE) else "ignores"
+def _lead(view: View, best: Row) -> Iterator[str]:
+    if not best["lead"]:
+        return
+    low, high, is_clear = 100 * best["lead_low"], 100 * best["lead_high"], best["p"] < 0.05
+    # With few images the interval, which is approximate, can leave out 0 all the same.
+    test = f", which an exact test does not confirm (p = {best['p']:.2f})" * (
+        low > 0 and not is_clear
+    )
+    yield (
+        f"It is {'' if is_clear else 'only '}{100 * best['lead']:.1f} points ahead of "
+        f"{best['next']} (95% interval {low:.1f} to {high:.1f}){test}."
+    )
+    counts = [view.seeds_of(best[side]) for side in ("model", "next")]
+    if min(counts) > 1:
         yield (
-            f"The best detector is the {best['signal']} signal of {best['model']}: an attacker who "
-            f"{attacker} it gets {best['wrong_and_unflagged']:.1%} of images wrong and unflagged."
+            f"The figures are means over {counts[0]} training seeds, and the interval allows for "
+            "their spread."
         )
-
-
-def trust(view: View) -> str:
-    findings = view.rows("findings")
-    sentences = []
-    if gaps(view.results.manifest):
-        sentences.append("Part of the run failed, so the results are incomplete.")
-    black_boxes = [m.entry.model for m in view.models if m.entry.diagnosis.is_black_box]
-    is_masking = findings["code"].isin(MASKING) & ~findings["model"].isin(black_boxes)
-    if masked := list(findings["model"][is_masking].unique()):
-        sentences.append(
-            f"Gradients mislead on {short_list(masked, 3)}, so the true accuracy may be lower."
+    else:
+        once = (
+            "Each was" if max(counts) == 1 else f"{best['model' if counts[0] == 1 else 'next']} was"
         )
-    if loose := set(findings["threat"][findings["code"] == "upper-bound"]):
-        records = (m for models in view.under_each_threat for m in models)
-        ran = dict.fromkeys(name for m in records if m.entry.threat in loose for name in m.attacks)
-        under = f" under {short_list(sorted(loose))}" * view.is_whole
-        bounds = "the attacker may do better" if view.is_targeted else "these are upper bounds"
-        sentences.append(f"Only {short_list(ran)} ran{under}, so {bounds}.")
-    if not sentences and (findings["severity"] == "warning").any():
-        sentences.append("Read the warnings before relying on this.")
-    if not sentences and len(black_boxes) < len(view.models):
-        sentences.append("No check found a sign of masked gradients; this is evidence, not proof.")
-    return " ".join([*_access(view), *sentences])
+        yield f"{once} trained once, so that interval leaves out the training seed."
 
 
-def _access(view: View) -> Iterator[str]:
-    """What the attacker could see of each model that did not give it its own gradients."""
-    for entry in (model.entry for model in view.models):
-        if entry.diagnosis.stand_in:
-            yield f"{entry.model} was judged as it is, and its gradients were a float stand-in's."
-        elif entry.diagnosis.is_black_box:
-            costs = select(view.results.cost, model=entry.model, dataset=entry.dataset)
-            yield (
-                f"The attacker saw only the {entry.diagnosis.offers} of {entry.model}, whose "
-                f"stored results took {costs['forward'].sum():,} queries."
+def _further_down(view: View, eps: float, opening: str) -> tuple[list[str], str]:
+    """The largest smaller budget that tells something, or else the budgets to try."""
+    smaller = [each for each in reversed(view.budgets) if each < eps]
+    rankings = {each: [row for row in view.ranking(each) if row["rank"]] for each in smaller}
+    for each, ranked in rankings.items():
+        best, values = ranked[0], {row["standing"] for row in ranked}
+        if len(values) > 1 or (len(ranked) == 1 and best["standing"]):
+            what = "they still differ" if len(ranked) > 1 else "it keeps any"
+            figures = short_list(
+                (f"{r['model']} keeps {percent(r['standing'])}" for r in ranked), 4
             )
-    if len({model.entry.diagnosis.offers for model in view.models}) > 1:
-        yield "A model that shows less may look more robust than it is."
-
-
-def threat_model(view: View) -> str:
-    if not view.attacks:
-        return f"On {view.name} no attack was run."
-    units, budgets = view.units, view.budgets
-    reach = view.models[0].threat.description.rstrip(".")
-    span = units.long(budgets[-1])
-    if len(budgets) > 1:
-        span = f"{len(budgets)} budgets from {units.long(budgets[0])} to {span}"
-    sigma = ", and σ is the data's standard deviation" if units.normalized else ""
-    scale = f"In pixel units an image spans 0 to 1{sigma}. " if units.unit == "pixel units" else ""
-    knowledge = []
-    for kinds, knows in _KNOWLEDGE.items():
-        names = {
-            without_options(name): None for model in view.models for name in model.of_kind(*kinds)
-        }
-        knowledge += [f"{knows} ({', '.join(names)})"] if names else []
-    goal = (
-        f"to have it taken for {goal_of(view)}" if view.is_targeted else "to cause any wrong answer"
+            return [
+                opening,
+                f"The largest budget at which {what} is ε = {view.units.short(each)}, where "
+                f"{figures}.",
+            ], ""
+    if any(ranked[0]["standing"] for ranked in rankings.values()):
+        return [opening, "At no smaller budget of this run do they differ."], ""
+    budgets, is_whole = (
+        [view.budgets[0] / parts for parts in (8, 4, 2)],
+        view.units.unit == "pixels",
     )
-    return (
-        f"On {view.dataset.name} the attacker may {reach} ({units.label}), within the valid range, "
-        f"{goal}. ε: {span}. {scale}The attacker {'; or '.join(knowledge)}."
-    )
+    budgets = sorted({int(each) for each in budgets} - {0}) if is_whole else budgets
+    manifest = view.results.manifest
+    command = changed_command(manifest, **at_budgets(manifest, view.dataset.threat, budgets))
+    return [opening], command if budgets else ""
 
 
-def notices(results: Results) -> list[Text]:
-    texts = [Text(note, "notice") for note in results.manifest.notes]
-    if results.manifest.target is not None:
-        warning = "They ignore other wrong answers, so the accuracies here flatter the models."
-        texts.insert(0, Text(warning, "notice", "The attacks aim at a target."))
-    if results.manifest.settings.get("quick"):
-        warning = "Training was cut short and few images were used, so do not quote these figures."
-        texts.insert(0, Text(warning, "notice", "This is a quick run."))
-    return texts
+def unranked(view: View, ranking: Sequence[Row]) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = {}
+    for row in (row for row in ranking if not row["rank"]):
+        by_reason.setdefault(row["reason"], []).append(row["model"])
+    by_reason.pop(NOT_ATTACKED, None)
+    if by_reason.pop(UNLIKE, None):
+        first, *others = view.under_each_threat
+        pairs = (pair for models in others for pair in zip(first, models, strict=True))
+        yield next(filter(None, (why_not_alike(*pair) for pair in pairs)))
+    for reason, names in by_reason.items():
+        each = f"{names[0]} is" if len(names) == 1 else f"Each of {short_list(names)} is"
+        yield f"{each} not ranked, as {reason}."
 
 
-def findings(results: Results) -> list[Text]:
-    """One paragraph for each message, however many models it was said of."""
-    texts = []
-    for (severity, message), rows in results.findings.groupby(["severity", "message"], sort=False):
-        several = len(results.manifest.each_dataset) > 1
-        where = (
-            f" on {short_list(filter(None, rows['dataset'].unique()))}"
-            if several and rows["dataset"].any()
-            else ""
+def _damage(view: View, eps: float) -> Iterator[str]:
+    by_attack: dict[str, list[str]] = {}
+    for name in (model.entry.model for model in view.models):
+        if isinstance(attacks := view.worst_case(name, eps).get("strongest"), str):
+            by_attack.setdefault(attacks, []).append(name)
+    parts = [
+        " with ".join(attack_in_words(view, attack) for attack in attacks.split(" + "))
+        + f" on {short_list(names, 3)}" * (len(by_attack) > 1)
+        for attacks, names in by_attack.items()
+    ]
+    if parts:
+        yield f"The most damage was done by {', and by '.join(parts[:3])}."
+
+
+def _detection(view: View, eps: float, ranking: Sequence[Row]) -> Iterator[str]:
+    ranked = [row["model"] for row in ranking if row["rank"]]
+    rows = view.lookup("detection", "attack", "eps").get((WORST_CASE, eps), [])
+    rows = [row for row in rows if row["signal"] not in BASELINES and row["model"] in ranked]
+    rows = sorted((row for row in rows if row["n_scored"]), key=_evaded)
+    if not rows:
+        return
+    best = rows[0]
+    model = next(model for model in view.models if model.entry.model == best["model"])
+    attacker = "aims at" if model.of_kind(Kind.ADAPTIVE) else "ignores"
+    wins = f"an attacker who {attacker} it gets {_evaded(best):.1%} of images wrong and unflagged"
+    named = [f"the {row['signal']} signal of {row['model']}" for row in rows]
+    tied = [
+        name
+        for name, row in zip(named, rows, strict=True)
+        if row["wrong_and_unflagged_low"] <= best["wrong_and_unflagged_high"]
+    ]
+    yield "A detector flags the images that look attacked."
+    if _evaded(best) > _EVADED_SHARE:
+        yield (
+            f"Here no detector holds: {'even ' * (len(tied) < len(rows))}against {named[0]}, "
+            f"{wins}."
         )
-        if results.manifest.norm is None and (threats := [*rows["threat"].dropna().unique()]):
-            where += f" under {short_list(threats)}"
-        kind = str(severity).replace("info", "note").capitalize()
-        lead = f"{kind}, {short_list(rows['model'].unique(), 12)}{where}:"
-        texts.append(Text(str(message), str(severity), lead))
-    return texts
+    elif len(tied) > 1:
+        yield f"It is a tie between {listing(tied)}. Against the first, {wins}."
+    else:
+        yield f"{'The best one is' if len(rows) > 1 else 'Here it is'} {named[0]}: {wins}."
+
+
+def _evaded(row: Row) -> Any:
+    return row["wrong_and_unflagged"]

@@ -1,25 +1,33 @@
 """The results on one data set under one threat, which is what most tables and figures show."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from harness.analysis.falls import Falls, first_falls, most_telling_first
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
 from harness.core.traits import Kind
 from harness.records.manifest import DatasetEntry
 from harness.records.model_records import ModelRecords, by_model
-from harness.reports.document import slug
+from harness.records.schema import WORST_CASE, Array
+from harness.reports.document import Scope, slug
+from harness.reports.formatting import listing
 from harness.reports.plotting import colours_of
 
+Row = dict[Any, Any]
 
-@dataclass
+
+@dataclass(eq=False)
 class View:
     results: Results
     dataset: DatasetEntry
     is_whole: bool = False
     """It is of the data set under all threats. `dataset` is then the entry of any one."""
+    _lookups: dict[tuple[str, ...], dict[Any, list[Row]]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -27,9 +35,12 @@ class View:
         return self.dataset.name + f" ({self.units.label})" * self._names_its_threat
 
     @property
-    def scope(self) -> str | None:
-        """The choice in the page's picker under which its blocks show. None stands for any."""
-        return None if self.is_whole else self.name
+    def scope(self) -> Scope:
+        return Scope(self.dataset.name, self.dataset.threat, self.eps)
+
+    @property
+    def names(self) -> list[str]:
+        return [model.entry.model for model in self.models]
 
     @cached_property
     def models(self) -> list[ModelRecords]:
@@ -74,6 +85,61 @@ class View:
             "its figure counts theirs too."
         )
 
+    def cumulative_mark(self, attack: str) -> str:
+        marked = [model.is_cumulative(attack) for model in self.models if attack in model.attacks]
+        return (
+            "" if not any(marked) else " (cumulative)" if all(marked) else " (cumulative for some)"
+        )
+
+    @cached_property
+    def worst_case_label(self) -> str:
+        """It names the attacks that did the most damage at the headline budget."""
+        found = (self.worst_case(name, self.eps).get("strongest") for name in self.names)
+        attacks = [name for each in found if isinstance(each, str) for name in each.split(" + ")]
+        return "worst case" + f", mostly {listing(dict.fromkeys(attacks), 3)}" * bool(attacks)
+
+    @cached_property
+    def falls(self) -> dict[str, Falls]:
+        return {model.entry.model: first_falls(model) for model in self.models}
+
+    @cached_property
+    def radii(self) -> dict[str, Array]:
+        """For each model that has them, the sorted sizes of its images' smallest perturbations."""
+        radii = {}
+        for model in self.models:
+            attacks = self.rows("radii", model=model.entry.model)["attack"]
+            if each := [
+                model.records(name)["radius"][-1] for name in attacks if name in model.attacks
+            ]:
+                radii[model.entry.model] = np.sort(np.fmin.reduce(each)[model.aimed])
+        return radii
+
+    def seeds_of(self, model: str) -> int:
+        manifest = self.results.manifest
+        entries = (entry for entry in manifest.each_model if entry.dataset == self.dataset.name)
+        return sum(manifest.without_seed(entry.model) == model for entry in entries)
+
+    def lookup(self, table: str, *columns: str) -> dict[Any, list[Row]]:
+        """Its rows by their values in these columns. That is far faster than `rows`, used often."""
+        if (table, *columns) not in self._lookups:
+            found = self._lookups[table, *columns] = {}
+            for row in self.rows(table).to_dict("records"):
+                found.setdefault(tuple(row[column] for column in columns), []).append(row)
+        return self._lookups[table, *columns]
+
+    def clean(self, model: str) -> Row:
+        return self.lookup("clean", "model").get((model,), [{}])[0]
+
+    def worst_case(self, model: str, eps: float) -> Row:
+        rows = self.lookup("robustness", "model", "attack", "eps")
+        return rows.get((model, WORST_CASE, eps), [{}])[0]
+
+    def ranking(self, eps: float | None, threat: str | None = None) -> list[Row]:
+        """The best first, and those with no rank last."""
+        rows = self.lookup("ranking", "threat").get((threat or self.dataset.threat,), [])
+        rows = [row for row in rows if eps is None or row["eps"] == eps]
+        return sorted(rows, key=lambda row: -row["standing"] if row["rank"] else 1)
+
     def file(self, stem: str) -> str:
         threat = f"-{slug(self.dataset.threat)}" * self._names_its_threat
         return f"{stem}-{slug(self.dataset.name)}{threat}"
@@ -99,7 +165,7 @@ class View:
 
 def most_telling(model: ModelRecords) -> list[str]:
     """The attacks that saw all images."""
-    return [name for kind in Kind for name in model.of_kind(kind) if not model.is_cumulative(name)]
+    return [name for name in most_telling_first(model) if not model.is_cumulative(name)]
 
 
 def detection_pair(model: ModelRecords) -> tuple[str | None, str | None]:

@@ -10,7 +10,9 @@ import pandas as pd
 from harness.analysis.results import Results
 from harness.core.storage import supersede, write_bytes, write_json, write_text
 from harness.reports import formatting
-from harness.reports.document import Document, Figure, Table, slug
+from harness.reports.document import Best, Document, Figure, Table, slug
+from harness.reports.latex import latex_table
+from harness.reports.page import charting_library, script_data
 from harness.reports.run_report import run_document
 
 
@@ -23,13 +25,14 @@ def write_reports(results: Results) -> None:
         for name, table in results.tables().items()
         if not table.empty
     }
+    tables["tables/images.csv"] = formatting.csv_table(results.images).encode()
     write_document(run_document(results), results.path, tables)
 
 
 def write_document(
     document: Document, folder: Path, other_files: Mapping[str, bytes] | None = None
 ) -> None:
-    files = dict(other_files or {})
+    files = dict(other_files or {}) | {name: text.encode() for name, text in document.files.items()}
     for block in document.blocks:
         if isinstance(block, Figure):
             files[f"figures/{block.name}.png"] = block.png
@@ -37,7 +40,7 @@ def write_document(
         elif isinstance(block, Table):
             frame = pd.DataFrame(block.shown_rows, columns=block.header)
             files[f"tables/{block.name}.csv"] = formatting.csv_table(frame).encode()
-            files[f"tables/{block.name}.tex"] = formatting.latex_table(block).encode()
+            files[f"tables/{block.name}.tex"] = latex_table(block).encode()
     for name, content in files.items():
         write_bytes(folder / name, content)
     # An earlier report's figure would be taken for a current one.
@@ -63,4 +66,7 @@ def render(document: Document, template: str) -> str:
         "md_code": formatting.markdown_code,
         "md_table": formatting.markdown_table,
     }
+    environment.tests["best"] = lambda cell: isinstance(cell, Best)
+    environment.globals |= {"script_data": script_data, "charting_library": charting_library}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template(f"{template}.jinja").render(document=document)

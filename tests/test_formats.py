@@ -106,13 +106,6 @@ def test_a_format_4_run_gives_every_value_that_it_gave(cli):
     assert cli("gate run --baseline run").status == 0
 
 
-def test_what_the_format_only_has_room_for_is_refused(cli, run_2):
-    manifest = json.loads((run_2 / "run.json").read_text())
-    manifest["entries"].append(manifest["entries"][0] | {"seed": 1})
-    (run_2 / "run.json").write_text(json.dumps(manifest))
-    cli("report run").refused("several seeds", "Upgrade")
-
-
 def test_a_later_format_is_refused(cli, run):
     manifest = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(json.dumps(manifest | {"format": 99}))

@@ -8,7 +8,7 @@ import numpy as np
 from harness.analysis.statistics import calibration_error, wilson
 from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords, is_correct
-from harness.records.schema import MAX_SOFTMAX, WORST_CASE, Array, signal_column
+from harness.records.schema import MAX_SOFTMAX, Array, signal_column
 
 Row = dict[str, Any]
 
@@ -64,20 +64,3 @@ def radius_rows(model: ModelRecords, attack: str, units: str) -> Iterator[Row]:
             "not_found": int(np.isinf(radii).sum()),
         }
         yield model.names | about | summary
-
-
-def class_rows(model: ModelRecords, eps: float) -> Iterator[Row]:
-    labels, before = model.clean["label"].to_numpy(), is_correct(model.clean)
-    at = model.budgets.index(eps)
-    after = model.correct(WORST_CASE)[at] if model.has_worst_case else None
-    for label in np.unique(labels).tolist():
-        members = labels == label
-        yield model.names | {
-            "label": label,
-            "class": model.entry.class_names[label],
-            "threat": model.entry.threat,
-            "eps": eps,
-            "n": int(members.sum()),
-            "clean_accuracy": float(before[members].mean()),
-            "worst_case_accuracy": None if after is None else float(after[members].mean()),
-        }

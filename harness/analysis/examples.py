@@ -1,6 +1,7 @@
 """The few images that a run keeps to show."""
 
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,17 +23,22 @@ def examples_of(
 ) -> dict[float, Examples]:
     """By budget, or at the one `near` a budget. They are the images judged, in half precision."""
     found: dict[float, tuple[dict[str, Array], int]] = {}
-    for stem in model.entry.attacks[attack].files:
-        try:
-            with np.load(model.folder.examples(stem)) as file:
-                stored = dict(file)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # only a first slice has any
-            continue
+    for stored in (each for each in stored_examples(model, attack) if "eps" in each):
         found |= {eps: (stored, at) for at, eps in enumerate(stored["eps"].tolist())}
     budgets = sorted(found)
     if near is not None:
         budgets = sorted(budgets, key=lambda eps: abs(eps - near))[:1]
     return {eps: _examples(model, attack, eps, *found[eps]) for eps in budgets}
+
+
+def stored_examples(model: ModelRecords, attack: str) -> Iterator[dict[str, Array]]:
+    for stem in model.entry.attacks[attack].files:
+        try:
+            with np.load(model.folder.examples(stem)) as file:
+                stored = dict(file)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):  # not every slice has any
+            continue
+        yield stored
 
 
 def _examples(

@@ -18,15 +18,15 @@ from harness.analysis.comparison import (
 )
 from harness.analysis.findings.table import MASKING
 from harness.analysis.results import Results, select
+from harness.analysis.statistics import SIGNIFICANCE
 from harness.analysis.units import number, place_of
 from harness.core.errors import suggest
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import by_model, each_model
+from harness.records.model_records import ModelRecords, by_model, each_model
 from harness.records.schema import CLEAN, WORST_CASE
 
-_SIGNIFICANCE = 0.05
 _ABSENT = "the run has no such result"
 
 
@@ -66,25 +66,28 @@ class Gate:
     fail_on: Sequence[str] = ()
 
     def checks(self, results: Results) -> list[Check]:
+        manifest = results.manifest
         checks = [
             Check(gap.model, "finished", False, gap.message)
             for gap in gaps(results.manifest)
-            if self._covers(gap.model) or gap.model not in results.manifest.models
+            if self._covers(model := manifest.without_seed(gap.model))
+            or model not in manifest.models
         ]
         if outdated := RunFolder(results.path).outdated():
             checks.append(Check(str(results.path), "up to date", False, outdated))
         for dataset in results.manifest.each_dataset:
-            for model in self.models or results.manifest.models:
-                subject, names = (
-                    f"{model} on {dataset.name}",
-                    {"model": model, "dataset": dataset.name},
-                )
-                if select(results.clean, **names).empty:
+            for model in self.models or manifest.models:
+                names: dict[str, Any] = {"model": model, "dataset": dataset.name}
+                clean, subject = select(results.clean, **names), f"{model} on {dataset.name}"
+                if clean.empty:
                     checks.append(Check(subject, "present", False, _ABSENT))
-                    continue
-                found = [*self._minimums(results, names), *self._proofs(results, names)]
-                found += self._findings(results, names)
-                checks += [Check(subject, *check) for check in found]
+                for seed in clean.get("seed", [None] * len(clean)):  # every one must pass
+                    own = names if seed is None else names | {"seed": seed}
+                    title = subject if seed is None else f"{subject}, seed {seed}"
+                    found = [*self._minimums(results, own), *self._proofs(results, own)]
+                    checks += [
+                        Check(title, *check) for check in (*found, *self._findings(results, own))
+                    ]
         return checks + [c for old in self.baselines for c in self._against(old, results)]
 
     @property
@@ -94,7 +97,7 @@ class Gate:
     def _covers(self, model: str) -> bool:
         return not self.models or model in self.models
 
-    def _minimums(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
+    def _minimums(self, results: Results, names: dict[str, Any]) -> Iterator[tuple[str, bool, str]]:
         for least in self.min_clean:
             accuracy = select(results.clean, **names)["accuracy"].item()
             yield _at_least("clean accuracy", float(accuracy), least)
@@ -115,7 +118,7 @@ class Gate:
                     hint = f". {suggest(str(wanted.threat), known)}" if is_unknown else ""
                     yield f"{attack}{_absent_place(wanted, results, names)}", False, _ABSENT + hint
 
-    def _proofs(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
+    def _proofs(self, results: Results, names: dict[str, Any]) -> Iterator[tuple[str, bool, str]]:
         """A threat with no certificates fails, as if nothing were proved under it."""
         rows = select(results.certified, **names).drop_duplicates(["threat", "eps"], keep="last")
         proved = rows.set_index(["threat", "eps"])["accuracy"].to_dict()
@@ -136,7 +139,7 @@ class Gate:
             if not matches:
                 yield f"proved{_absent_place(wanted, results, names)}", False, _ABSENT
 
-    def _findings(self, results: Results, names: dict[str, str]) -> Iterator[tuple[str, bool, str]]:
+    def _findings(self, results: Results, names: dict[str, Any]) -> Iterator[tuple[str, bool, str]]:
         rows = select(results.findings, **names)
         for kind in self.fail_on:
             hits = rows[
@@ -149,14 +152,23 @@ class Gate:
         caveat = release_caveat(baseline.manifest(), results.manifest)
         now = by_model(results.model_records)
         # One model on each side is the same model under a new name, such as a checkpoint's.
-        renamed = len(results.manifest.models) == len(baseline.manifest().models) == 1
+        before = baseline.manifest()
+        renamed = len(results.manifest.models) == len(before.models) == 1
         matched = []
+
+        def identity(run: Manifest, model: ModelRecords) -> object:
+            return model.entry.seed - run.seed if renamed else model.entry.model
+
         for olds in by_model(each_model(baseline)):
             old = olds[0]
             subject = f"{old.entry.model} on {old.dataset.name}"
             same = [news for news in now if news[0].dataset.hash == old.dataset.hash]
-            same = [news for news in same if renamed or news[0].entry.model == old.entry.model]
-            if not (renamed or self._covers(old.entry.model)):
+            same = [
+                news
+                for news in same
+                if identity(results.manifest, news[0]) == identity(before, old)
+            ]
+            if not (renamed or self._covers(before.without_seed(old.entry.model))):
                 continue
             if not same:
                 yield Check(subject, "present", False, "the baseline has it, and this run does not")
@@ -165,7 +177,9 @@ class Gate:
             drops = self._drops(olds, same[0], results.manifest, caveat)
             yield from (Check(subject, *check) for check in drops)
         for new, *_ in now:
-            if new.names not in matched and self._covers(new.entry.model):
+            if new.names not in matched and self._covers(
+                results.manifest.without_seed(new.entry.model)
+            ):
                 subject = f"{new.entry.model} on {new.dataset.name}"
                 yield Check(subject, "in the baseline", False, "the baseline has no such model")
 
@@ -179,7 +193,7 @@ class Gate:
         }
         for row in rows:
             # Bonferroni's correction, or a sweep of many budgets would fail by chance.
-            dropped = row["difference"] < 0 and row["p"] < _SIGNIFICANCE / len(rows)
+            dropped = row["difference"] < 0 and row["p"] < SIGNIFICANCE / len(rows)
             where = row["attack"]
             if where != CLEAN:
                 where += f" {place_of(manifest, news[0].dataset.name, row['threat'], row['eps'])}"
@@ -211,7 +225,7 @@ def _at_least(name: str, accuracy: float, least: float) -> tuple[str, bool, str]
     return name, accuracy >= least, f"{accuracy:.2%}, and the minimum is {least:.2%}"
 
 
-def _absent_place(wanted: Minimum, results: Results, names: dict[str, str]) -> str:
+def _absent_place(wanted: Minimum, results: Results, names: dict[str, Any]) -> str:
     manifest = results.manifest
     if manifest.norm and wanted.eps is not None and wanted.threat in (None, manifest.norm):
         return f" {place_of(manifest, names['dataset'], manifest.norm, wanted.eps)}"

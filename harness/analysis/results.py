@@ -2,25 +2,29 @@
 
 import math
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from harness.analysis.accuracy import Row, class_rows, clean_row, radius_rows, robustness_rows
+from harness.analysis.accuracy import Row, clean_row, radius_rows, robustness_rows
 from harness.analysis.across_threats import mean_rows, union_rows
 from harness.analysis.adversarial import AdversarialImages, adversarial_images, saved_rows
 from harness.analysis.certified import certified_rows
 from harness.analysis.cost import cost_rows
 from harness.analysis.detection import Detection
+from harness.analysis.falls import class_rows, first_falls, image_table, strongest_attacks
 from harness.analysis.findings.case import Case
 from harness.analysis.findings.collecting import of_gap, of_model
+from harness.analysis.ranking import ranking_rows
+from harness.analysis.seeds import pooled, with_seeds
 from harness.analysis.units import Units
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
-from harness.records.manifest import Manifest
+from harness.records.manifest import Manifest, seeded_name
 from harness.records.model_records import ModelRecords, by_model, each_model
 from harness.records.schema import OOD, WORST_CASE
 
@@ -33,13 +37,14 @@ _COLUMNS = {
         *("n", "correct", "accuracy", "low", "high"),
     ],
     "certified": ["threat", "eps", "method", "n", "certified", "accuracy", "low", "high"],
+    "ranking": ["threat", "eps", "rank", "reason"],
     "detection": ["attack", "signal", "threat", "eps", "auc", "threshold", "wrong_and_unflagged"],
     "ood": ["other", "signal", "auc"],
     "radii": ["attack", "threat", "median"],
     "classes": [],
     "cost": ["attack", "threat", "n", "forward", "backward"],
     "saved": ["attack", "threat", "eps", "fooled", "png", "jpeg"],
-    "findings": ["threat", "code", "severity", "message"],
+    "findings": ["threat", "code", "severity", "message", "command"],
 }
 _SEVERITIES = ("error", "warning", "info")
 
@@ -48,12 +53,13 @@ _SEVERITIES = ("error", "warning", "info")
 class Results:
     """A run's results. The tables have the columns of the lists in `results.json`.
 
-    The tables, `path`, `report` and `adversarial` are public. The rest serves the reports.
+    The tables, `images`, `path`, `report` and `adversarial` are public, and nothing else.
     """
 
     clean: pd.DataFrame
     robustness: pd.DataFrame
     certified: pd.DataFrame
+    ranking: pd.DataFrame
     detection: pd.DataFrame
     ood: pd.DataFrame
     radii: pd.DataFrame
@@ -67,6 +73,14 @@ class Results:
     headline_budgets: dict[tuple[str, str], float]
     """By data set and threat."""
 
+    @cached_property
+    def images(self) -> pd.DataFrame:
+        """A row for each image, model and threat. `eps` is the smallest budget at which it fell."""
+        folder, datasets = RunFolder(self.path), self.manifest.each_dataset
+        files = {data.name: folder.file_names(data.name) for data in datasets}
+        tables = [image_table(model, files[model.dataset.name]) for model in self.model_records]
+        return with_seeds(pd.concat(tables, ignore_index=True), self.manifest)
+
     @property
     def report(self) -> Path:
         return self.path / "report.html"
@@ -78,16 +92,29 @@ class Results:
         attack: str = WORST_CASE,
         threat: str | None = None,
         dataset: str | None = None,
+        seed: int | None = None,
     ) -> AdversarialImages:
         """The images that a run with `save_adversarial` kept, with their indices and labels.
 
         The worst case has, for each image, its most harmful version from any attack within `eps`.
-        `eps`, `threat` and `dataset` may be left out where the run has only one.
+        `eps`, `threat` and `dataset` may be left out where the run has only one, and `seed` for
+        the first.
         """
+        first = self.manifest.seed
+        model = seeded_name(model, first, 0 if seed is None else seed - first)
         return adversarial_images(self.model_records, model, eps, attack, threat, dataset)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {name: getattr(self, name) for name in _COLUMNS}
+
+    def over_seeds(self) -> "Results":
+        """As reports show them: means over the seeds, and the records of each model's first."""
+        if not self.manifest.settings.get("seeds"):
+            return self
+        tables: dict[str, Any] = {name: pooled(table) for name, table in self.tables().items()}
+        firsts = [model for model in self.model_records if model.entry.seed == self.manifest.seed]
+        tables["findings"] = self.findings
+        return replace(self, **tables, model_records=firsts)
 
     def as_json(self) -> dict[str, Any]:
         manifest = self.manifest
@@ -119,6 +146,7 @@ class Results:
             "models": [
                 {name: getattr(entry, name) for name in kept}
                 | {"offers": entry.diagnosis.offers, "stand_in": entry.diagnosis.stand_in}
+                | {"model": manifest.without_seed(entry.model), "seed": entry.seed}
                 for entry in manifest.each_model
             ],
         }
@@ -136,10 +164,10 @@ class Results:
         if self.manifest.norm is None:
             rows = select(rows, attack=WORST_CASE)
             rows = rows[~rows["threat"].map(self._is_in_a_group).astype(bool)]
-        clean = self.clean[["model", "dataset", "accuracy"]].rename(columns={"accuracy": "clean"})
+        names = [name for name in ("model", "dataset", "seed") if name in self.clean]
+        clean = self.clean[[*names, "accuracy"]].rename(columns={"accuracy": "clean"})
         columns = [
-            "model",
-            "dataset",
+            *names,
             "clean",
             "attack",
             *(["threat"] if self.manifest.norm is None else []),
@@ -154,8 +182,9 @@ class Results:
 
     def _summaries(self) -> list[pd.DataFrame]:
         place = ["model", "dataset", "threat", "eps"]
+        place += ["seed"] * ("seed" in self.certified)
         rows = self.certified.drop_duplicates(place, keep="last")
-        shown = [self.headline_budgets[d, t] == eps for d, t, eps in rows[place[1:]].to_numpy()]
+        shown = [self.headline_budgets[d, t] == eps for d, t, eps in rows[place[1:4]].to_numpy()]
         counts = [rows[shown][[*place, "certified", "open", "broken"]]] if shown else []
         return [self._summary(), *counts]
 
@@ -186,11 +215,15 @@ def analyse(folder: RunFolder) -> Results:
     for under_each_threat in by_model(models):
         _analyse_model(under_each_threat, manifest, rows)
 
-    headlines = _headline_budgets(_table("robustness", rows), manifest)
+    ranking = _table("ranking", {"ranking": [*ranking_rows(models, manifest)]})
+    ranking["rank"] = ranking["rank"].astype("Int64")
+    headlines = _headline_budgets(ranking, manifest)
     for model in models:
-        rows["classes"] += class_rows(model, headlines[model.dataset.name, model.entry.threat])
+        eps = headlines[model.dataset.name, model.entry.threat]
+        rows["classes"] += class_rows(model, first_falls(model), eps)
     rows["findings"].sort(key=lambda row: _SEVERITIES.index(row["severity"]))
-    tables = {name: _table(name, rows) for name in _COLUMNS}
+    tables = {name: with_seeds(_table(name, rows), manifest) for name in _COLUMNS}
+    tables["ranking"] = ranking
     return Results(
         **tables,
         path=folder.path,
@@ -216,7 +249,7 @@ def _analyse_model(
     if OOD in first.entry.attacks and not manifest.settings.get("no_detection"):
         rows["ood"] += Detection(first).ood_rows(Path(manifest.settings["ood"]).name)
     rows["cost"] += (row for m in models for row in cost_rows(m, with_shared=m is first))
-    for threat, finding in of_model(cases):
+    for threat, finding in of_model(cases, manifest):
         rows["findings"].append(first.names | {"threat": threat} | asdict(finding))
 
 
@@ -232,7 +265,10 @@ def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, lis
         rows["radii"] += radius_rows(model, attack, manifest.eps_units)
         detected += detection.attack_rows(attack) if detection else []
     if model.has_worst_case:
-        rows["robustness"] += robustness_rows(model, WORST_CASE, manifest)
+        worst = zip(
+            robustness_rows(model, WORST_CASE, manifest), strongest_attacks(model), strict=True
+        )
+        rows["robustness"] += [row | {"strongest": names} for row, names in worst]
         rows["saved"] += saved_rows(model, manifest)
     rows["certified"] += certified_rows(model, manifest.eps_units)
     detected += detection.worst_case_rows() if detection else []
@@ -240,25 +276,20 @@ def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, lis
     return Case(model, Units.of(manifest, model.dataset), pd.DataFrame(detected))
 
 
-def _headline_budgets(robustness: pd.DataFrame, manifest: Manifest) -> dict[tuple[str, str], float]:
-    """The paper's 0.3 σ where it was run; else the largest budget at which a model keeps 10%.
+def _headline_budgets(ranking: pd.DataFrame, manifest: Manifest) -> dict[tuple[str, str], float]:
+    """The paper's 0.3 σ where it was run; else the last budget at which a ranked model keeps 10%.
 
     Where a larger budget may do less harm, it is the one that does the most.
     """
     headlines = {}
     for dataset in manifest.datasets:
-        rows = select(robustness, dataset=dataset.name, threat=dataset.threat, attack=WORST_CASE)
-        if (
-            manifest.target is not None
-            and manifest.threats[dataset.threat].adversarial
-            and len(rows)
-        ):
-            rows = rows.assign(accuracy=1 - rows["reached_rate"].astype(float))
+        rows = select(ranking, dataset=dataset.name, threat=dataset.threat)
+        rows = rows.reindex(columns=["eps", "standing"]).dropna()
+        rows = rows[rows["eps"] > 0]
         attacked = [eps for eps in dataset.budgets if eps] or dataset.budgets
-        telling = rows["eps"][(rows["accuracy"] >= 0.1) & (rows["eps"] > 0)]
+        telling = rows["eps"][rows["standing"] >= 0.1]
         if not manifest.threats[dataset.threat].nested:
-            accuracies = rows[rows["eps"] > 0].groupby("eps")["accuracy"].mean()
-            telling = accuracies.nsmallest(1).index.to_series()
+            telling = rows.groupby("eps")["standing"].mean().nsmallest(1).index.to_series()
         as_in_paper = manifest.eps_units == "normalized" and _PAPER_BUDGET in attacked
         headlines[dataset.name, dataset.threat] = (
             _PAPER_BUDGET if as_in_paper else max(telling, default=attacked[0])
@@ -279,5 +310,7 @@ def strict(value: Any) -> Any:
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
+    if value is pd.NA:
+        return None
     value = value.item() if isinstance(value, np.generic) else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

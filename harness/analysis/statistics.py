@@ -8,6 +8,7 @@ from scipy import optimize, special, stats
 
 from harness.records.schema import Array
 
+SIGNIFICANCE = 0.05
 _Z = float(stats.norm.ppf(0.975))
 _CALIBRATION_BINS = 15
 
@@ -49,6 +50,25 @@ def paired_shares(first: Array, second: Array) -> Paired:
     gaps, signs = first - second, paired(first > second, second > first)
     mean, half = float(gaps.mean()), _Z * float(gaps.std()) / math.sqrt(max(len(gaps) - 1, 1))
     return replace(signs, difference=mean, low=max(mean - half, -1), high=min(mean + half, 1))
+
+
+def lead_over_seeds(first: Array, second: Array) -> Paired:
+    """Each is seeds × images. With one seed on each side, it is the test on the images alone.
+
+    Otherwise the variances over the images and over each side's seeds add up, with Welch's degrees
+    of freedom. Seeds are scored on the same finite images, so this errs on the wide side.
+    """
+    if len(first) == len(second) == 1:
+        return (paired if first.dtype == bool else paired_shares)(first[0], second[0])
+    by_image = paired_shares(first.mean(0), second.mean(0))
+    samples = [first.mean(0) - second.mean(0), first.mean(1), second.mean(1)]
+    parts = [(each.var(ddof=1) / len(each), len(each) - 1) for each in samples if len(each) > 1]
+    if not (variance := float(sum(part for part, _ in parts))):
+        return by_image
+    freedom = variance**2 / sum(part**2 / count for part, count in parts)
+    gap, error = by_image.difference, math.sqrt(variance)
+    half, p = error * stats.t.ppf(0.975, freedom), 2 * stats.t.sf(abs(gap) / error, freedom)
+    return replace(by_image, low=max(gap - half, -1), high=min(gap + half, 1), p=float(p))
 
 
 @dataclass(frozen=True)

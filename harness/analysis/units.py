@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from harness.records.manifest import DatasetEntry, Manifest
 from harness.records.schema import UNION
 
-_SINGULARS = {"pixels": "pixel", "degrees": "degree"}
+_SINGULARS = {"pixels": "pixel", "degrees": "degree", "pixel units": "pixel unit"}
 
 
 def number(eps: float) -> str:

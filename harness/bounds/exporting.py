@@ -60,6 +60,8 @@ def network_of(module: nn.Module, image: Tensor) -> tuple[Network, str]:
 
 
 def _exported(module: nn.Module, image: Tensor) -> Any:
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise NotCovered("it is TorchScript, which torch.export does not take")
     try:
         with _silence(), torch.no_grad():
             module(image)  # some models build a part of themselves in their first pass
@@ -89,7 +91,7 @@ def _silence() -> Iterator[None]:
 
 
 def _before_last_function(scores: Any) -> tuple[Any, str]:
-    node = scores
+    node, has_logarithm = scores, False
     while node.op == "call_function" and len(node.all_input_nodes) == 1:
         (source,), value = node.all_input_nodes, node.meta["val"]
         if getattr(source.meta["val"], "shape", torch.Size([0])).numel() != value.numel():
@@ -97,8 +99,12 @@ def _before_last_function(scores: Any) -> tuple[Any, str]:
         if name := _LAST_FUNCTIONS.get(node.target):
             # A sigmoid for each class can round two of them to the same score.
             spanned = 1 if name == "sigmoid" else value.shape[node.args[1]]
-            return (source, name) if spanned == value.numel() else (scores, "")
-        if node.target.overloadpacket.__name__ not in _KEEPING_THE_SCORES:
+            if spanned != value.numel() or (has_logarithm and name != "softmax"):
+                break
+            return source, "log-softmax" if has_logarithm else name
+        if node.target is aten.log.default and not has_logarithm:
+            has_logarithm = True
+        elif node.target.overloadpacket.__name__ not in _KEEPING_THE_SCORES:
             break
         node = source
     return scores, ""

@@ -205,11 +205,8 @@ class Convolution(Linear):
         places = (down[:, None, :, None] * width + across[None, :, None, :]).to(windows.device)
         terms = terms.reshape(len(windows), places.numel(), -1)
         grown = terms.new_zeros(len(windows), height * width, terms.shape[2])
-        return (
-            grown.index_add_(1, places.flatten(), terms)
-            .unflatten(1, (height, width))
-            .movedim(-1, 1)
-        )
+        grown.index_add_(1, places.flatten(), terms)
+        return grown.view(len(windows), height, width, -1).movedim(-1, 1)
 
     def _convolved(self, maps: Tensor, weight: Tensor) -> Tensor:
         options = (self.stride, self.padding, self.dilation, self.groups)

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--seeds",
+        dest="repeats",  # each seed is a run of its own here
         metavar="[DATASET=]N",
         nargs="+",
         action="extend",
@@ -36,13 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings, seeds = read_settings(arguments), {}
-    for dataset, _, count in (text.rpartition("=") for text in arguments.seeds):
+    for dataset, _, count in (text.rpartition("=") for text in arguments.repeats):
         if not count.isdecimal() or not int(count):
             raise InputError(f"--seeds is '{count}'. Give a whole number, 1 or more.")
         seeds[dataset] = int(count)
 
     from harness.papers.reproduce import reproduce
-    from harness.reports.document import Table
+    from harness.reports.document import Table, Text
     from harness.runtime.environment import isolated
 
     with isolated():
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     for block in document.sections[0].blocks:
         console().print(
-            block.caption if hasattr(block, "caption") else f"{block.lead} {block.text}".strip()
+            f"{block.lead} {block.text}".strip() if isinstance(block, Text) else block.caption
         )
         if isinstance(block, Table):
             print_table(block.header, block.rows, block.labels)

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from harness.analysis.results import Results
+    from harness.reports.document import Text
 
 
 def console() -> "Console":
@@ -31,13 +32,20 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: in
 
 
 def print_summary(results: "Results") -> None:
-    from harness.reports import verdict
+    from harness.reports import trust
     from harness.reports.run_report import dataset_views, summary
 
-    screen = console()
-    for text in [*verdict.notices(results), *verdict.findings(results)]:
+    def say(text: "Text") -> None:
         screen.print(f"\n{text.lead} {text.text}".replace("\n ", "\n"))
-    for text, table in map(summary, dataset_views(results)):
-        screen.print(f"\n{text.text}\n\n{table.caption}")
+        if text.command:
+            screen.print(f"  {text.command}", soft_wrap=True)
+
+    screen, results = console(), results.over_seeds()
+    for text in [*trust.notices(results), *trust.notes(results), *trust.findings(results)]:
+        say(text)
+    for texts, table in map(summary, dataset_views(results)):
+        for text in texts:
+            say(text)
+        screen.print(f"\n{table.caption}")
         print_table(table.header, table.rows, table.labels)
     print(f"Report: {results.report}")

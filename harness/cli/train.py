@@ -7,7 +7,7 @@ from harness.cli.terminal import print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, [*MODEL_OPTIONS, *RUN_OPTIONS, "fresh"])
+    add_settings(parser, [*MODEL_OPTIONS, *RUN_OPTIONS, "fresh", "seeds"])
     add_config(parser)
 
 

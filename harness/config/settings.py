@@ -124,6 +124,13 @@ def _methods(value: Any) -> bool | tuple[str, ...]:
     return words == ["true"] or (() if words == ["false"] else _names(value))
 
 
+def _seeds(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={count}" for name, count in value.items()]
+    parts = [str(item).strip().rpartition("=") for item in _many(value)]
+    return tuple(f"{name}{equals}{_whole(1)(count)}" for name, equals, count in parts)
+
+
 def _assignments(value: Any) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         value = [f"{name}={file}" for name, file in value.items()]
@@ -256,6 +263,9 @@ class Settings:
     scheduler: str | None = _option(None, _text, "ADDRESS", "use an existing Dask cluster")
     quick: bool = _option(False, _flag, "", "short training and few images, to try things out")
     seed: int = _option(0, _whole(0), "N", "seeds training, sampling and attacks (default: 0)")
+    seeds: tuple[str, ...] = _option(
+        (), _seeds, "[DATASET=]N...", "train each model N times, and report the mean and spread"
+    )
     epochs: int | None = _option(None, _whole(1), "N", "in place of each recipe's epochs")
     batch_size: int | None = _option(
         None, _whole(1), "N", "images in one evaluation pass; halved when memory runs out"
@@ -348,6 +358,8 @@ def for_each_name(
                 + (suggest(name, known.values()) if known else "Give --weights too.")
             )
         if given.setdefault(known.get(canonical_name(name), ""), value) != value:
-            raise InputError(f"{flag(option)} has two values for {name or 'one model'}. Give one.")
+            raise InputError(
+                f"{flag(option)} has two values for {name or 'the same thing'}. Give one."
+            )
     for_all = given.pop("", None)
     return ({} if for_all is None else dict.fromkeys(names, for_all)) | given

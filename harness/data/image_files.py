@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import median, mode
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,8 @@ from harness.data.labels import Labels, read_labels
 from harness.data.limits import MAX_IMAGE_SIDE
 from harness.data.options import ReadingOptions
 from harness.data.splits import Dataset, Indices, Split, assemble
-from harness.data.text import printable
+from harness.data.tables import Cell
+from harness.data.text import printable, short_names
 from harness.data.white_levels import SIXTEEN_BITS
 
 _LARGEST_KEPT_SIDE = 1024
@@ -51,6 +52,12 @@ class FileSplit(Split):
 
     def check(self, indices: Indices) -> None:
         _in_threads(lambda index: self._read_one(index).shape, indices)
+
+    def file_names(self, indices: Indices) -> list[str | None]:
+        if isinstance(self.paths[0], Cell):
+            return [cast(Cell, self.paths[index]).file_name for index in indices]
+        names = short_names(self.paths)
+        return [names[index] for index in indices]
 
     def content_hash(self) -> str:
         hashed = hashlib.sha256(framing_digest(self.framing).encode())

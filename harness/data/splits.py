@@ -44,6 +44,10 @@ class Split(ABC):
     def check(self, indices: Indices) -> None:  # noqa: B027
         """Refuse unreadable images now, before any long work."""
 
+    def file_names(self, indices: Indices) -> list[str | None] | None:
+        """Where the images came from files: the name of each, for the report."""
+        return None
+
     @property
     def can_be_framed(self) -> bool:
         return type(self).framed is not Split.framed

@@ -57,6 +57,12 @@ class Cell:
     def __str__(self) -> str:
         return f"in row {self.row} of {self.table.name}"
 
+    @property
+    def file_name(self) -> str | None:
+        value = self.table.read(self.column, self.row, 1)[0].as_py()
+        name = value.get("path") if isinstance(value, dict) else value
+        return name if isinstance(name, str) else None
+
     def content(self) -> bytes | Path:
         value = self.table.read(self.column, self.row, 1)[0].as_py()
         if isinstance(value, dict):

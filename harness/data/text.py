@@ -1,5 +1,7 @@
 """Text files, as editors and spreadsheets save them."""
 
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import chardet
@@ -34,6 +36,14 @@ def read_text(path: Path, most_bytes: int) -> str:
 def printable(name: object) -> str:
     """A file's name with any bytes that are not UTF-8 spelled out, as in caf\\xe9."""
     return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def short_names(files: Sequence[object]) -> list[str]:
+    """Their paths from the deepest folder that holds them all."""
+    parts = [Path(str(file)).parts for file in files]
+    levels = zip(*(each[:-1] for each in parts), strict=False)
+    shared = len([*takewhile(lambda names: len(set(names)) == 1, levels)])
+    return [printable(Path(*each[shared:]).as_posix()) for each in parts]
 
 
 def require_utf8(name: object) -> None:

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from harness.core.errors import InputError
 from harness.core.storage import digest
@@ -23,6 +23,7 @@ from harness.data.arrays import as_array, channels_first
 from harness.data.labels import read_labels, with_own_numbering
 from harness.data.options import ReadingOptions
 from harness.data.splits import Dataset, Indices, Split, assemble, shuffled
+from harness.data.text import short_names
 from harness.data.torch_classes import class_names, has_names, joint_names
 from harness.data.torch_items import as_pair, notes_on_parts
 from harness.data.white_levels import find_white
@@ -67,6 +68,16 @@ class TorchSplit(Split):
             raise _changing(self.name)
         pixels = np.stack([image for image, _ in items]).astype(np.float32)
         return torch.from_numpy(pixels).contiguous().div_(self.white).clamp_(0, 1)
+
+    def file_names(self, indices: Indices) -> list[str | None] | None:
+        """Of an ImageFolder, or a Subset of one. No other Dataset names its files."""
+        items, places = self.items, indices.tolist()
+        while type(items).__getitem__ is Subset.__getitem__:
+            items, places = items.dataset, [int(items.indices[place]) for place in places]
+        if not type(items).__getitem__.__qualname__.startswith("DatasetFolder."):
+            return None
+        names = short_names([path for path, _ in items.samples])
+        return [names[place] for place in places]
 
     def content_hash(self) -> str:
         return self._hash

@@ -8,6 +8,7 @@ from torch import nn
 from harness.config.files import anchor, as_command
 from harness.core.threat import Threat
 from harness.core.traits import Traits
+from harness.engine.guarding import is_plugin
 from harness.engine.items import Item
 from harness.planning.inputs import Inputs
 from harness.planning.model_plan import ModelPlan
@@ -66,6 +67,7 @@ def _threat_entry(threat: Threat, group: str | None) -> ThreatEntry:
         adversarial=bool(threat.adversarial),
         discrete=bool(threat.discrete),
         group=group,
+        has_own_preset=not is_plugin(threat),
     )
 
 
@@ -92,7 +94,7 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         model=subject.name,
         dataset=subject.data.info.name,
         threat=plan.threat.name,
-        seed=subject.settings.seed,
+        seed=subject.settings.seed + subject.repeat,
         weights_hash=subject.weights_hash,
         code_hash=subject.built.code,
         weights_file=subject.weights.path.name if subject.weights.path else None,
@@ -108,7 +110,9 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         most_queries=plan.most_queries,
         probe=Observed(forward=subject.probing.forward, backward=subject.probing.backward),
         uncertified=dict(plan.uncertified),
-        smoothing=SmoothingEntry(subject.built.source.name, **vars(noise)) if noise else None,
+        smoothing=SmoothingEntry(subject.with_seed(subject.built.source.name), **vars(noise))
+        if noise
+        else None,
     )
 
 
@@ -121,4 +125,14 @@ def attack_entry(item: Item, threat: str) -> AttackEntry:
     declared = item.step.attack.traits if item.step else Traits()
     traits = replace(declared, threats=[threat])
     after = None if item.after is None else list(item.after)
-    return AttackEntry(traits, item.step.feeds_auc if item.step else True, after)
+    if item.step is None:
+        return AttackEntry(traits, True, after)
+    attack = item.step.attack
+    return AttackEntry(
+        traits,
+        item.step.feeds_auc,
+        after,
+        summary=attack.summary,
+        options=dict(attack.options),
+        is_built_in=attack.is_built_in,
+    )

@@ -14,7 +14,7 @@ from harness.engine.executors import Executor
 from harness.engine.items import Item, Pass
 from harness.engine.work import Work, WorkResult
 from harness.records.folder import RunFolder
-from harness.records.schema import CARRIED, has_fallen
+from harness.records.schema import CARRIED, Array, has_fallen
 from harness.runtime.journal import Journal
 from harness.subjects.subject import Subject
 
@@ -24,6 +24,8 @@ class Pending(NamedTuple):
     budgets: tuple[float, ...]
     earlier_files: Sequence[str] = ()
     """For a cumulative attack, the records that tell which of its images have fallen."""
+    clean_files: Sequence[str] = ()
+    """Those of its images unattacked, if it keeps pictures of the first to fall."""
 
 
 @dataclass
@@ -77,7 +79,15 @@ class Dispatcher:
                 if last is None or last[0] != mark:
                     last = mark, item.source.read(item.indices)
                 fallen = self._fallen_rows(job.earlier_files) if job.earlier_files else None
-                yield job, replace(item.work(job.budgets, last[1], fallen), deadline=self.deadline)
+                work = item.work(job.budgets, last[1], fallen)
+                yield job, replace(work, deadline=self.deadline, could_fall=self._could_fall(job))
+
+    def _could_fall(self, job: Pending) -> Array | None:
+        if not job.clean_files:
+            return None
+        return ~has_fallen(
+            self.folder.read(job.clean_files).set_index("index").loc[job.item.indices]
+        )
 
     def _fallen_rows(self, stems: Sequence[str]) -> pd.DataFrame:
         parts = []

@@ -16,6 +16,7 @@ from harness.core.goal import Goal
 from harness.core.storage import digest
 from harness.data.splits import Indices, Split, array_hash
 from harness.engine.guarding import is_plugin
+from harness.engine.specimens import slices_with_specimens
 from harness.engine.work import Work
 from harness.planning.model_plan import ModelPlan, Step
 from harness.records.schema import CALIBRATION, NO_THREAT, OOD
@@ -78,6 +79,12 @@ class Item:
     @property
     def has_examples(self) -> bool:
         return self.start == 0 and self.name not in (CALIBRATION, OOD) and self.after is None
+
+    @property
+    def has_specimens(self) -> bool:
+        slices = slices_with_specimens(self.source.shape)
+        is_attack = self.step is not None and self.plan.threat.adversarial
+        return is_attack and self.start < slices * slice_size(self.subject)
 
     @property
     def saves_images(self) -> bool:
@@ -152,6 +159,7 @@ class Item:
             fallen=fallen,
             minimises=bool(self.step and self.step.attack.traits.minimises),
             is_sample=self.is_sample,
+            is_first_slice=self.start == 0,
         )
 
     def _goal(self, model: Subject) -> Goal:

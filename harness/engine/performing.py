@@ -30,6 +30,7 @@ from harness.engine.judging import doubt, judge, realized
 from harness.engine.proposing import Proposed, Task, proposals
 from harness.engine.proving import prove
 from harness.engine.saving import predictions_once_saved
+from harness.engine.specimens import Specimens
 from harness.engine.watching import observe
 from harness.engine.work import Columns, SharedObjects, Work, WorkResult
 from harness.records import saved_images
@@ -91,6 +92,7 @@ class Recorder:
     kept_beside: dict[str, Array] = field(default_factory=dict)
     """The other arrays of that file."""
     fallen: Fallen | None = field(init=False, default=None)
+    _specimens: Specimens | None = None
     _by_budget: list[Columns] = field(default_factory=list)
     _examples: list[Columns] = field(default_factory=list)
     _last: tuple[Tensor, Tensor] | None = None
@@ -100,6 +102,8 @@ class Recorder:
         if self.work.fallen is not None:
             nested = self.task.threat.nested
             self.fallen = Fallen(self.work.fallen, self.work.indices, nested=nested)
+        if self.work.could_fall is not None:
+            self._specimens = Specimens(self.work.could_fall, self.work.is_first_slice)
 
     def record_all(self, attack: Attack | None) -> WorkResult:
         for proposed in proposals(self.work, self.task, attack, self.fallen):
@@ -113,7 +117,8 @@ class Recorder:
     def result(self, attack: Attack | None) -> WorkResult:
         work = self.work
         observed = observe(self.task.model, self._ask, self._last, drew=self._drew)
-        examples = _npz(self._examples, index=work.indices[:_EXAMPLES])
+        arrays = _stacked(self._examples, index=work.indices[:_EXAMPLES])
+        examples = _npz(arrays | (self._specimens.arrays() if self._specimens else {}))
         threat = work.threat if attack else NO_THREAT
         return WorkResult(_parquet(work, threat, self._by_budget, observed), examples)
 
@@ -149,6 +154,9 @@ class Recorder:
         columns = {name: _to_numpy(values) for name, values in columns.items()}
         columns["radius"] = columns["radius"].astype(np.float32)
         columns["late"] = columns["late"].astype(bool)
+        if self._specimens and eps:
+            every = np.arange(len(work.indices))
+            self._specimens.consider(columns, every[places], task.images, legal.images)
         return columns
 
     def _keep(self, images: Tensor, proposed: Proposed) -> None:
@@ -254,10 +262,15 @@ def _parquet(work: Work, threat: str, rows: list[Columns], observed: Observed) -
     return buffer.getvalue()
 
 
-def _npz(by_budget: list[Columns], **shared: Any) -> bytes | None:
+def _stacked(by_budget: list[Columns], **shared: Any) -> Columns:
     if not by_budget:
+        return {}
+    return {name: np.stack([row[name] for row in by_budget]) for name in by_budget[0]} | shared
+
+
+def _npz(arrays: Columns) -> bytes | None:
+    if not arrays:
         return None
-    stacked: Columns = {name: np.stack([row[name] for row in by_budget]) for name in by_budget[0]}
     buffer = io.BytesIO()
-    np.savez_compressed(buffer, **stacked, **shared)
+    np.savez_compressed(buffer, **arrays)
     return buffer.getvalue()

@@ -20,6 +20,8 @@ from harness.planning.model_plan import ModelPlan, Step
 from harness.records.certificates import Certificates
 from harness.records.schema import CERTIFY, COUNTEREXAMPLE, Array
 
+_SUMMARY = "The counterexamples of an exact search"
+
 
 @dataclass(eq=False, kw_only=True)
 class ProofItem(Item):
@@ -139,7 +141,9 @@ def counterexample_item(
             for eps, index, image in rows[["eps", "index", COUNTEREXAMPLE]].itertuples(index=False)
         }
     )
-    named = NamedAttack(item.method.name, attack, attack.traits, digest(sorted(stems)), True)
+    named = NamedAttack(
+        item.method.name, attack, attack.traits, digest(sorted(stems)), True, _SUMMARY
+    )
     step = Step(named, cumulative=True, feeds_auc=False)
     return CounterexampleItem(
         item.plan,

@@ -167,7 +167,9 @@ class Runner:
             if sample := samples.pop(item.of_pass, None):
                 pending.append(Pending(sample, sample.budgets))
             if missing:
-                pending.append(Pending(item, missing, self._earlier_files(item)))
+                files = self._served_by(item)[0].files
+                clean = files[CLEAN, item.start] if item.has_specimens else []
+                pending.append(Pending(item, missing, self._earlier_files(item), clean))
             reused += not missing
         if pending and not self.dispatcher.may_work:
             raise OutOfTime

@@ -7,6 +7,7 @@ from harness.config.files import read_config
 from harness.config.settings import Settings, flag
 from harness.core.errors import InputError, short_list
 from harness.core.registry import canonical_name
+from harness.planning.inputs import seeds_of
 from harness.planning.protocol import sample_size
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, Manifest
@@ -104,6 +105,10 @@ def _differences(old: Manifest, new: Manifest) -> Iterator[str]:
     yield from (
         f"it also has the {kind} {short_list(sorted(n))}" for kind, n in dropped.items() if n
     )
+    for name, further in old.further_seeds.items():
+        had = max((old.seed_of(model) for model in further), default=old.seed) - old.seed + 1
+        if name in datasets and had > seeds_of(Settings.read(new.settings).seeds, datasets)[name]:
+            yield f"it has {had} seeds on {name}"
     sweeps = {(dataset.name, dataset.threat): dataset for dataset in new.datasets}
     for data in old.datasets:
         if now := datasets.get(data.name):

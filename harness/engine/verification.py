@@ -61,7 +61,7 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
     offline = given.downloads_off
     sources = {source.name: source for source in (named_source(text, offline) for text in texts)}
     for gap in gaps(manifest):
-        if not given.models or gap.model in (*sources, *given.models):
+        if not given.models or manifest.without_seed(gap.model) in (*sources, *given.models):
             yield False, gap.message
     if unknown := sources.keys() - set(manifest.models):
         raise InputError(
@@ -77,7 +77,7 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[tuple[bool, str]]:
     threats = {each.threat.name: each.threat for each in asked_threats(recorded)}
     for models in by_model(each_model(folder)):
         entry = models[0].entry
-        name = entry.smoothing.of if entry.smoothing else entry.model
+        name = manifest.without_seed(entry.smoothing.of if entry.smoothing else entry.model)
         if name not in sources:
             continue
         weights = files.get(canonical_name(name))

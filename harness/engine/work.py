@@ -93,6 +93,9 @@ class Work:
     is_sample: bool
     """Return only evidence of what the attack does, and no records."""
     deadline: float | None = None
+    could_fall: Array | None = None
+    """If pictures are kept of those that fall first: which images stood unattacked."""
+    is_first_slice: bool = False
     proof: Proof | None = None
     """For a certifier's item, in place of an attack."""
     own_attack: Attack | None = None

@@ -12,7 +12,7 @@ from harness.papers.kcn_experiments import AS_PUBLISHED, TUNED, WHITE_BOX, Exper
 from harness.papers.kcn_readings import other_readings, readings_table
 from harness.papers.kcn_sound import SoundAttacks, comparisons, sound_tables
 from harness.papers.study import Cell, Study, cell_table, effort_table, with_spread
-from harness.reports import accuracy_figures, detection_figures, verdict
+from harness.reports import accuracy_figures, detection_figures, trust
 from harness.reports.document import ABSENT, Block, Document, Section, Table, Text
 from harness.reports.plotting import colours_of, styled
 from harness.reports.run_report import views_of
@@ -131,7 +131,7 @@ def _table2(cells: Sequence[Cell]) -> Table:
 def _figures(experiment: Experiment) -> Iterator[Block]:
     results = experiment.first.results
     (view,) = views_of(results)
-    yield from (text for text in verdict.findings(results) if text.style != "info")
+    yield from (text for text in trust.findings(results) if text.style != "info")
     yield from accuracy_figures.curves(view)
     yield from detection_figures.histograms(view)
     yield from kcn_figures.histograms_by_budget(view, experiment)

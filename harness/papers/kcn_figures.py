@@ -29,7 +29,7 @@ def histograms_by_budget(view: View, experiment: Experiment) -> Iterator[Figure]
             axes.set(ylabel=axes.get_ylabel() * (at % 5 == 0), xlabel=axes.get_xlabel() * (at >= 5))
         histogram_legend(view, canvas)
         caption = f"KCN's {signal} on {view.name} as ε grows to {view.units.long(budgets[-1])}."
-        yield finish(canvas, view.file(f"histograms-{signal}"), caption, view.name)
+        yield finish(canvas, view.file(f"histograms-{signal}"), caption)
 
 
 def auc_by_budget(view: View, experiment: Experiment) -> Figure:
@@ -45,7 +45,7 @@ def auc_by_budget(view: View, experiment: Experiment) -> Figure:
         axes.set(title=signal, xlabel=f"ε ({view.units.name})", ylabel="AUC", ylim=(0, 1.02))
     legend(canvas, [(model, {"color": colour}) for model, colour in view.colours.items()])
     caption = f"AUC at each ε on {view.name}: white-box solid, black-box dashed."
-    return finish(canvas, view.file("auc"), caption, view.name)
+    return finish(canvas, view.file("auc"), caption)
 
 
 def reconstructions(view: View, experiment: Experiment) -> Figure:
@@ -61,9 +61,7 @@ def reconstructions(view: View, experiment: Experiment) -> Figure:
                 row = np.stack(images)[:, :2].swapaxes(0, 1).reshape(-1, *drawn[0].shape[1:])
                 strips.append((f"{model.entry.model}\n{kind}", row, words * (kind == "redrawn")))
     caption = f"Two images of {view.name} under growing white-box FGSM, and their reconstructions."
-    return finish(
-        image_grid(strips, cell=0.66, gap=0.06), view.file("reconstructions"), caption, view.name
-    )
+    return finish(image_grid(strips, cell=0.66, gap=0.06), view.file("reconstructions"), caption)
 
 
 def capsule_map(view: View, experiment: Experiment) -> Figure:
@@ -89,4 +87,4 @@ def capsule_map(view: View, experiment: Experiment) -> Figure:
         f"Class capsules of {len(images)} images of {view.name} in two dimensions (t-SNE): clean "
         f"(grey dots) and under white-box FGSM at ε = {view.units.long(view.eps)} (crosses)."
     )
-    return finish(canvas, view.file("capsules"), caption, view.name)
+    return finish(canvas, view.file("capsules"), caption)

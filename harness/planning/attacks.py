@@ -1,8 +1,10 @@
 """From the name of an attack to the object, with all that a plan must know of it."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from harness.core.attack import Attack
@@ -26,6 +28,8 @@ class NamedAttack:
     identity: str
     """Its code and the plain values that it holds, before it has run and gathered state."""
     is_built_in: bool
+    summary: str = ""
+    options: Mapping[str, object] = field(default_factory=dict)
 
     def fits(self, threat: Threat) -> bool:
         return self.traits.fits(threat.name, type(threat))
@@ -70,9 +74,17 @@ def make_attack(text: str) -> NamedAttack:
         raise InputError(f"The attack '{choice.name}' must be a subclass of harness.Attack.")
     if not isinstance(attack.traits, Traits):
         raise InputError(f"The traits of '{choice.name}' must be a harness.Traits(...).")
-    return NamedAttack(
-        choice.name, attack, _traits(attack), identity(attack), choice.entry.is_built_in
-    )
+    entry, options = choice.entry, {} if matched else _options(attack, factory)
+    summary = "" if matched and entry.is_built_in else entry.summary
+    about = _traits(attack), identity(attack), entry.is_built_in, summary, options
+    return NamedAttack(choice.name, attack, *about)
+
+
+def _options(attack: Attack, factory: Callable[..., object]) -> dict[str, object]:
+    """Those that it keeps under the names of its arguments, and that JSON can hold."""
+    held = {name: vars(attack).get(name, ...) for name in inspect.signature(factory).parameters}
+    plain = {name: v for name, v in held.items() if type(v) in (bool, int, float, str, type(None))}
+    return {name: v for name, v in plain.items() if type(v) is not float or math.isfinite(v)}
 
 
 def identity(value: object) -> str:

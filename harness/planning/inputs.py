@@ -1,14 +1,15 @@
 """All that is checked and loaded before long work starts, so that bad input fails early."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from harness.certifiers.smoothing import Smoothing
-from harness.config.settings import Settings
-from harness.core.errors import InputError, PluginError
+from harness.config.settings import Settings, for_each_name
+from harness.core.errors import InputError, PluginError, suggest
+from harness.core.registry import canonical_name
 from harness.core.threat import Threat
 from harness.data.loading import Loader
 from harness.data.splits import Dataset
@@ -131,4 +132,19 @@ def _protocols(
             journal.note(f"--samples is above the {size:,} test images of {name}, so all are used.")
     ood = loader.load(settings.ood) if settings.ood else None
     journal.note(*ood.notes if ood else ())
-    return tuple(protocol_for(settings, threats, data, ood) for data in datasets.values())
+    seeds = seeds_of(settings.seeds, datasets)
+    return tuple(
+        replace(protocol_for(settings, threats, data, ood), seeds=seeds[name])
+        for name, data in datasets.items()
+    )
+
+
+def seeds_of(texts: Sequence[str], datasets: Collection[str]) -> dict[str, int]:
+    known = {canonical_name(name) for name in datasets}
+    for name in (text.rpartition("=")[0] for text in texts):
+        if name and canonical_name(name) not in known:
+            raise InputError(
+                f"--seeds names '{name}', which is not in this run. {suggest(name, datasets)}"
+            )
+    counts = for_each_name("seeds", texts, datasets)
+    return {name: int(counts.get(name, 1)) for name in datasets}

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from harness.certifiers.smoothing import Smoothing
 from harness.config.settings import RANDOM_TARGET
@@ -12,10 +13,18 @@ from harness.data.splits import array_hash, shuffled
 from harness.planning.access import require_access
 from harness.planning.inputs import Inputs
 from harness.planning.protocol import Protocol
+from harness.records.manifest import seeded_name
 from harness.runtime.journal import Journal
 from harness.subjects.building import Source, build
 from harness.subjects.subject import Subject
 from harness.subjects.targets import class_meant
+
+
+class Training(NamedTuple):
+    """One seed of one model."""
+
+    model: str
+    repeat: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class DatasetModels:
 
     protocol: Protocol
     subjects: tuple[Subject, ...]
+    asked: tuple[Training, ...] = ()
+    """All that should be among the subjects, with those that have failed."""
     surrogate: Subject | None = None
     surrogate_failed: bool = False
 
@@ -43,8 +54,10 @@ Groups = Sequence[DatasetModels]
 def build_models(inputs: Inputs, journal: Journal, *, with_surrogate: bool = True) -> Groups:
     groups = []
     for protocol in inputs.protocols:
-        built = (_built(source, protocol, inputs, journal) for source in inputs.sources)
-        group = DatasetModels(protocol, tuple(filter(None, built)))
+        seeds = [_each_seed(source, protocol, inputs, journal) for source in inputs.sources]
+        names = tuple(name for each in seeds for name in each)
+        built = (subject for each in seeds for subject in each.values())
+        group = DatasetModels(protocol, tuple(filter(None, built)), names)
         _check_budgets(group)
         _check_target(inputs.settings.target, group)
         require_access(inputs, group.subjects)
@@ -52,6 +65,20 @@ def build_models(inputs: Inputs, journal: Journal, *, with_surrogate: bool = Tru
             group = _with_surrogate(group, inputs, journal)
         groups.append(group)
     return groups
+
+
+def further_seeds(inputs: Inputs, groups: Groups) -> dict[str, list[str]]:
+    """For each data set, the names of the results beyond each model's first."""
+    return {
+        group.protocol.name: [
+            seeded_name(name, inputs.settings.seed, repeat)
+            for model, repeat in group.asked
+            if repeat
+            for name in (model, *(method.name_for(model) for method in inputs.smoothings))
+        ]
+        for group in groups
+        if group.protocol.seeds > 1
+    }
 
 
 def for_each_model(
@@ -96,18 +123,18 @@ def with_smoothed_models(inputs: Inputs, groups: Groups, journal: Journal) -> Gr
         smoothed.examine(protocol.threats)
         subjects.append(smoothed)
 
-    extended = []
+    extended, seed = [], inputs.settings.seed
     for group in groups:
         ready, subjects = {model.name: model for model in group.subjects}, list[Subject]()
-        for source in inputs.sources:
-            model = ready.get(source.name)
+        for base, repeat in group.asked:
+            model = ready.get(seeded_name(base, seed, repeat))
             subjects += [model] if model else []
             for method in inputs.smoothings:
-                names = method.name_for(source.name), group.protocol.name
+                names = seeded_name(method.name_for(base), seed, repeat), group.protocol.name
                 if model:
                     journal.attempt(*names, partial(add, model, method, group.protocol, subjects))
                 else:
-                    journal.fail(*names, ModelError(f"it needs {source.name}."))
+                    journal.fail(*names, ModelError(f"it needs {base}."))
         extended.append(replace(group, subjects=tuple(subjects)))
     return extended
 
@@ -164,15 +191,31 @@ def require_known_signals(inputs: Inputs, groups: Groups) -> None:
             )
 
 
-def _built(source: Source, protocol: Protocol, inputs: Inputs, journal: Journal) -> Subject | None:
-    subjects = []
+def _each_seed(
+    source: Source, protocol: Protocol, inputs: Inputs, journal: Journal
+) -> dict[Training, Subject | None]:
+    subjects = [_built(source, protocol, inputs, journal)]
+    if subjects[0] and subjects[0].built.job:
+        subjects += [_built(source, protocol, inputs, journal, n) for n in range(1, protocol.seeds)]
+    elif subjects[0] and protocol.seeds > 1:
+        journal.note(
+            f"{source.name} is trained already, so --seeds gives it one result and no spread."
+        )
+    return {Training(source.name, repeat): each for repeat, each in enumerate(subjects)}
+
+
+def _built(
+    source: Source, protocol: Protocol, inputs: Inputs, journal: Journal, repeat: int = 0
+) -> Subject | None:
+    subjects, settings = [], inputs.settings
 
     def add() -> None:
-        built = build(source, protocol.data, inputs.settings)
-        subjects.append(Subject(built, protocol.data, inputs.device, inputs.settings))
-        journal.note(*subjects[0].notes)
+        built = build(source, protocol.data, replace(settings, seed=settings.seed + repeat))
+        subjects.append(Subject(built, protocol.data, inputs.device, settings, repeat=repeat))
+        journal.note(*() if repeat else subjects[0].notes)
 
-    return subjects[0] if journal.attempt(source.name, protocol.name, add) else None
+    name = seeded_name(source.name, settings.seed, repeat)
+    return subjects[0] if journal.attempt(name, protocol.name, add) else None
 
 
 def _wants_surrogate(inputs: Inputs, group: DatasetModels) -> bool:

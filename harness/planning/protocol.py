@@ -49,6 +49,8 @@ class Protocol:
     units: str
     unattacked: dict[str, Selection]
     """The clean images, and those for calibration and from other data if the run has them."""
+    seeds: int = 1
+    """How often each model is trained."""
 
     @property
     def name(self) -> str:

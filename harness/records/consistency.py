@@ -15,10 +15,12 @@ def in_manifest(manifest: Manifest, stored: Collection[str]) -> Iterator[str]:
         yield "it gives two values of norm" if manifest.norm else "it gives two lists of threats"
     if manifest.target != settings.get("target"):
         yield "it gives two values of target"
-    if len({manifest.seed, settings.get("seed", 0), *(e.seed for e in manifest.entries)}) > 1:
+    are_as_named = all(entry.seed == manifest.seed_of(entry.model) for entry in manifest.entries)
+    if manifest.seed != settings.get("seed", 0) or not are_as_named:
         yield "it gives two values of seed"
     present = {(entry.model, entry.dataset) for entry in manifest.entries}
     asked = {(model, data.name) for model in manifest.models for data in manifest.datasets}
+    asked |= {(model, data) for data, names in manifest.further_seeds.items() for model in names}
     failed = {(failure["model"], failure["dataset"]) for failure in manifest.failures}
     for model, dataset in sorted(asked - present - failed):
         yield f"it names {model} on {dataset}, which has no records"

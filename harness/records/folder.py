@@ -21,10 +21,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from harness.core.errors import InputError, PluginError, short_list
+from harness.core.errors import InputError, PluginError
 from harness.core.storage import (
     PARTIAL_SUFFIX,
     atomic,
+    digest,
     file_digest,
     require_format,
     supersede,
@@ -35,7 +36,7 @@ from harness.records import consistency
 from harness.records.evidence import Evidence
 from harness.records.manifest import FORMAT, Manifest, Observed
 from harness.records.migration import upgraded
-from harness.records.schema import OBSERVED
+from harness.records.schema import OBSERVED, Array
 
 _LOCK = ".lock"
 _LEFTOVERS = (_LOCK, ".DS_Store", "Thumbs.db")
@@ -74,11 +75,6 @@ class RunFolder:
             raise _DamagedError(
                 f"{self.manifest_file} is missing or damaged. {self._how_to_resume()}"
             ) from error
-        if later := manifest.beyond_this_release():
-            raise InputError(
-                f"The run in {self.path} has {short_list(later)}, which this release cannot read. "
-                "Upgrade advharness."
-            )
         return manifest
 
     def finished_manifest(self) -> Manifest:
@@ -143,6 +139,20 @@ class RunFolder:
         if manifest.complete:
             for mark in self.path.glob(f"{_RERUN}-*"):
                 mark.unlink(missing_ok=True)
+
+    def file_names(self, dataset: str) -> "pd.Series[str] | None":
+        """By the index of each evaluated image, if the data came as files."""
+        path = self._file_names(dataset)
+        return pd.read_parquet(path).set_index("index")["file"] if path.is_file() else None
+
+    def save_file_names(self, dataset: str, indices: Array, names: Sequence[str | None]) -> None:
+        """They are no part of a record, since renaming a file changes no result."""
+        write_bytes(
+            self._file_names(dataset), pd.DataFrame({"index": indices, "file": names}).to_parquet()
+        )
+
+    def _file_names(self, dataset: str) -> Path:
+        return self.path / "files" / f"{digest(dataset)}.parquet"
 
     def evidence(self, name: str) -> Evidence | None:
         try:

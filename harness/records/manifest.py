@@ -6,6 +6,7 @@ from typing import Any
 from harness.core.traits import Traits
 
 FORMAT = 5
+SEED_MARK = ", seed "
 
 
 @dataclass
@@ -68,6 +69,8 @@ class ThreatEntry:
     discrete: bool = False
     group: str | None = None
     """The name that stood for it and for others. Their mean is reported under it."""
+    has_own_preset: bool = True
+    """The preset `standard` knows it. Format 4 and before did not say."""
 
 
 @dataclass
@@ -136,6 +139,12 @@ class AttackEntry:
     """For a cumulative attack: those whose survivors it saw. None if it saw all images."""
     files: list[str] = field(default_factory=list)
     observed: Observed = field(default_factory=Observed)
+    summary: str = ""
+    """What it does, in a line."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The arguments that it was made with, defaults included."""
+    is_built_in: bool = True
+    """Format 4 and before did not say."""
 
 
 @dataclass
@@ -216,6 +225,8 @@ class Manifest:
     """The checksum of each file of saved adversarial images."""
     target: str | None = None
     """The class that the attacker aims at, or "random". None stands for any wrong class."""
+    further_seeds: dict[str, list[str]] = field(default_factory=dict)
+    """Under `--seeds`: for each data set, the names of the entries beyond each model's first."""
     certifiers: list[str] = field(default_factory=list)
     complete: bool = False
     format: int = FORMAT
@@ -234,9 +245,13 @@ class Manifest:
 
         return asdict(self, dict_factory=with_lists)
 
-    def beyond_this_release(self) -> list[str]:
-        """What the format has room for, and no table here could show rightly."""
-        return ["several seeds"] * (len({entry.seed for entry in self.entries}) > 1)
+    def without_seed(self, name: str) -> str:
+        """The model that an entry or a failure is of. Each further seed has a name of its own."""
+        return name if name in self.models else name.rpartition(SEED_MARK)[0] or name
+
+    def seed_of(self, name: str) -> int:
+        is_first = self.without_seed(name) == name
+        return self.seed if is_first else int(name.rpartition(SEED_MARK)[2])
 
     @property
     def was_cut_short(self) -> bool:
@@ -254,6 +269,11 @@ class Manifest:
     def each_model(self) -> list[ModelEntry]:
         """Each model on each data set once, likewise."""
         return [each for each in self.entries if each.threat == self.datasets[0].threat]
+
+
+def seeded_name(model: str, first_seed: int, repeat: int) -> str:
+    """The first keeps the plain name, so that a run can gain seeds."""
+    return f"{model}{SEED_MARK}{first_seed + repeat}" if repeat else model
 
 
 def _model_entry(values: dict[str, Any]) -> ModelEntry:

@@ -164,6 +164,10 @@ class ModelRecords:
     def meets_goal(self, predictions: Array) -> Array:
         return ~self._holds(predictions, by_target=self.is_targeted)
 
+    def broken_by(self, attack: str) -> Array:
+        """Where that attack's own image meets the goal, at that very budget."""
+        return ~self._unbroken_by(attack, by_target=self.is_targeted)
+
     def broken_only_by(self, attacks: list[str]) -> Array:
         left = self.survivors([name for name in self.attacks if name not in attacks])
         return left & ~self.survivors(attacks)

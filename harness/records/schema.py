@@ -32,6 +32,9 @@ CERTIFY = "certify:"
 COUNTEREXAMPLE = "counterexample"
 """In those records, the column of an image that the model gets wrong, as the bytes of float32."""
 
+SPECIMEN = "fallen_"
+"""In a file of examples, it starts the name of each array on the images that fell first."""
+
 TARGET = "target"
 """Under `--target`, the column of the output that the attacker aims at."""
 OBSERVED = b"observed"

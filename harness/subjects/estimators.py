@@ -9,6 +9,7 @@ import joblib
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 from torch import Tensor
 
 from harness.core.adapter import ModelAdapter
@@ -62,14 +63,13 @@ class Estimator(ModelAdapter):
     def _keep_to_torch(self) -> None:
         """A linear classifier is one layer."""
         estimator, order = self.estimator, np.argsort(self.outputs)
-        is_linear = type(estimator).__module__.startswith("sklearn.") and hasattr(
-            estimator, "coef_"
-        )
+        is_linear = estimator.predict.__qualname__ == "LinearClassifierMixin.predict"
         if not is_linear or sorted(self.outputs) != [*range(self.dataset.classes)]:
             raise NotCovered(
-                f"only linear classifiers of scikit-learn have a graph, and no {self.title}"
+                f"it is a {self.title}, and only linear classifiers that have all the data's "
+                "classes are covered"
             )
-        weight = np.atleast_2d(np.asarray(estimator.coef_, np.float64))
+        weight = sparse.csr_matrix(estimator.coef_, dtype=np.float64).toarray()
         bias = np.broadcast_to(estimator.intercept_, len(weight))
         if len(weight) == 1:
             weight, bias = np.pad(weight, ((1, 0), (0, 0))), np.pad(bias, (1, 0))

@@ -19,7 +19,7 @@ from harness.core.tally import PROBE_QUERIES, QueryCap, Tally
 from harness.core.threat import Threat
 from harness.data.class_mapping import ClassMap, map_classes
 from harness.data.splits import Dataset, Indices, Split, hold_out, shuffled
-from harness.records.manifest import Diagnosis
+from harness.records.manifest import Diagnosis, seeded_name
 from harness.runtime.environment import seed_everything
 from harness.subjects.building import Built
 from harness.subjects.certifiable import checked_network
@@ -42,6 +42,8 @@ class Subject:
     settings: Settings
     smoothing: Smoothing | None = None
     """If it is another model under noise."""
+    repeat: int = 0
+    """Under `--seeds`, how far its training seed lies above the run's."""
     model: FrozenModel = field(init=False)
     probing: Tally = field(init=False)
     """Counts the passes that belong to no work item."""
@@ -94,7 +96,10 @@ class Subject:
 
     @property
     def name(self) -> str:
-        return self.built.name
+        return self.with_seed(self.built.name)
+
+    def with_seed(self, name: str) -> str:
+        return seeded_name(name, self.settings.seed, self.repeat)
 
     @property
     def traits(self) -> ModelTraits:
@@ -128,10 +133,10 @@ class Subject:
 
     def smoothed(self, method: Smoothing) -> "Subject":
         """A model of its own, with no signals. This one must have been examined."""
-        adapter, name = Smoothed(self.model, method), method.name_for(self.name)
+        adapter, name = Smoothed(self.model, method), method.name_for(self.built.name)
         built = replace(self.built, name=name, adapter=adapter, job=None, notes=())
         settings = replace(self.settings, detectors=())
-        smoothed = Subject(built, self.data, self.device, settings, method)
+        smoothed = Subject(built, self.data, self.device, settings, method, self.repeat)
         smoothed.weights = self.weights
         return smoothed
 

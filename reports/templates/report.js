@@ -1,35 +1,114 @@
-const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+// The reader's choices. They live in the address, after the #, and the page follows them.
 
-function applyPicks() {
-  const dataset = document.getElementById("dataset").value;
-  for (const block of all("[data-dataset]")) {
-    block.classList.toggle("unpicked", block.dataset.dataset !== dataset);
+const [picker, datasetPicker, threatPicker, epsPicker] = ["picker", "dataset", "threat", "eps"].map((id) => document.getElementById(id));
+const state = { choice: undefined, eps: undefined, hidden: new Set(), orders: new Map() };
+let turn = 0;
+
+// What is unknown gives way to the nearest thing that the run has.
+function choose(dataset, threat, eps) {
+  const ofDataset = data.choices.filter((choice) => choice.dataset === dataset);
+  const offered = ofDataset.length ? ofDataset : data.choices;
+  state.choice = offered.find((choice) => choice.threat === threat) ?? offered[0];
+  const isOffered = state.choice?.budgets.some(([budget]) => budget === eps);
+  state.eps = isOffered ? eps : state.choice?.headline ?? undefined;
+}
+
+function readAddress() {
+  const address = new URLSearchParams(location.hash.slice(1));
+  choose(address.get("dataset"), address.get("threat"), parseFloat(address.get("eps")));
+  state.hidden = new Set(address.getAll("hide"));
+  const orders = address.getAll("sort").map((text) => text.match(/^(-?\d+) (.*)$/)).filter(Boolean);
+  state.orders = new Map(orders.map(([, column, kind]) => [kind, Number(column)]));
+}
+
+function writeAddress() {
+  const { choice, eps, hidden, orders } = state;
+  const pairs = choice ? [["dataset", choice.dataset], ["threat", choice.threat]] : [];
+  if (eps !== undefined) pairs.push(["eps", eps]);
+  pairs.push(...[...hidden].map((model) => ["hide", model]));
+  pairs.push(...[...orders].map(([kind, column]) => ["sort", `${column} ${kind}`]));
+  history.replaceState(null, "", `#${new URLSearchParams(pairs)}`);
+}
+
+function offer(select, pairs, chosen) {
+  select.replaceChildren(...pairs.map(([value, text]) => new Option(text, value, false, value === chosen)));
+  select.parentNode.hidden = pairs.length < (select === epsPicker ? 1 : 2);
+}
+
+function showPicker() {
+  const { choice, eps } = state;
+  const datasets = new Set(data.choices.map((each) => each.dataset));
+  const siblings = data.choices.filter((each) => each.dataset === choice.dataset);
+  offer(datasetPicker, [...datasets].map((name) => [name, name]), choice.dataset);
+  offer(threatPicker, siblings.map((each) => [each.threat, each.threat_label]), choice.threat);
+  offer(epsPicker, choice.budgets, eps);
+  picker.hidden = all("label", picker).every((label) => label.hidden);
+}
+
+function showBlocks() {
+  for (const block of all("[data-dataset], [data-threat], [data-budgets]")) {
+    const { dataset = state.choice.dataset, threat = state.choice.threat, budgets } = block.dataset;
+    const hasBudget = budgets?.split(" ").map(Number).includes(state.eps) ?? true;
+    block.hidden = !(dataset === state.choice.dataset && threat === state.choice.threat && hasBudget);
   }
-  const eps = document.querySelector("#picker label:not(.unpicked) .eps").value;
-  for (const row of all(".table:not(.unpicked) tr[data-eps]")) row.hidden = row.dataset.eps !== eps;
+  for (const link of all("nav a")) {
+    const section = document.querySelector(link.hash);
+    link.hidden = section.hidden = !section.querySelector(":scope > :not(h2, [hidden])");
+  }
 }
 
-function sortKey(cell) {
-  const [, top, bottom] = cell.textContent.replaceAll(",", "").match(/^([-+]?[\d.]+(?:e[-+]?\d+)?)(?:\/(\d+))?/) ?? [];
-  return top === undefined ? -Infinity : top / (bottom ?? 1);
+async function drawCharts() {
+  const own = ++turn;
+  const figures = all(".chart:not([hidden])");
+  const distance = (figure) => Math.abs(figure.getBoundingClientRect().top);
+  document.body.dataset.charts = "drawing";
+  for (const figure of figures.sort((a, b) => distance(a) - distance(b))) {
+    await drawChart(figure, state.eps, state.hidden, () => own !== turn);
+  }
+  if (own === turn) document.body.dataset.charts = "drawn";
 }
 
-function sortBy(heading) {
-  const body = heading.closest("table").tBodies[0];
-  const rising = heading.getAttribute("aria-sort") !== "ascending";
-  for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
-  heading.setAttribute("aria-sort", rising ? "ascending" : "descending");
-  const order = heading.classList.contains("number")
-    ? (a, b) => sortKey(a) - sortKey(b) || 0
-    : (a, b) => a.textContent.localeCompare(b.textContent, "en", { numeric: true });
-  const at = heading.cellIndex;
-  body.append(...[...body.rows].sort((a, b) => (rising ? 1 : -1) * order(a.cells[at], b.cells[at])));
+function show() {
+  if (state.choice) {
+    showPicker();
+    showBlocks();
+  }
+  for (const table of all(".table:not([hidden])")) {
+    fillTable(table, state.eps);
+    sortTable(table, state.orders.get(kindOf(table)) ?? 0);
+  }
+  for (const button of all(".legend button")) button.ariaPressed = !state.hidden.has(button.value);
+  drawCharts();
 }
 
-for (const heading of all("th")) heading.addEventListener("click", () => sortBy(heading));
-const picker = document.getElementById("picker");
-if (picker) {
-  picker.hidden = false;
-  picker.addEventListener("change", applyPicks);
-  applyPicks();
+function change(action) {
+  action();
+  show();
+  writeAddress();
 }
+
+picker?.addEventListener("change", (event) => {
+  const eps = event.target === threatPicker ? undefined : parseFloat(epsPicker.value);
+  change(() => choose(datasetPicker.value, threatPicker.value, eps));
+});
+for (const heading of all("th")) {
+  const [kind, column] = [kindOf(heading.closest(".table")), heading.cellIndex + 1];
+  heading.addEventListener("click", () => change(() => state.orders.set(kind, state.orders.get(kind) === column ? -column : column)));
+}
+for (const figure of all(".chart")) {
+  makeLegend(figure, (model) => change(() => state.hidden.delete(model) || state.hidden.add(model)));
+}
+for (const link of all("nav a")) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault(); // the address holds the choices
+    document.querySelector(`${link.hash} h2`).focus({ preventScroll: true });
+    document.querySelector(link.hash).scrollIntoView();
+  });
+}
+addEventListener("hashchange", () => {
+  if (location.hash.includes("=") || !location.hash) readAddress();
+  show();
+});
+addEventListener("resize", drawCharts);
+readAddress();
+show();

@@ -74,11 +74,12 @@ def test_the_solver_is_missed_on_a_tanh_only_if_it_was_named():
     "call",
     [
         lambda net, x: net(x).softmax(1),
+        lambda net, x: net(x).softmax(1).log(),
         lambda net, x: {"features": x.flatten(1).exp(), "logits": net(x)},
         lambda net, x: net(x.view(4, 1, 12, 12)),
         lambda net, x: net((x * torch.ones(3, 1, 1)).reshape(len(x), 3, 144)[:, 1]),
     ],
-    ids=["probabilities", "several outputs", "a fixed batch", "three channels"],
+    ids=["probabilities", "their logarithm", "several outputs", "a fixed batch", "three channels"],
 )
 def test_other_forms_of_one_model_prove_the_same(call):
     assert proved(measure(around(call), DATA, **RUN)) == [EXACT]
@@ -105,6 +106,15 @@ def test_files_with_their_normalisation_outside(kind):
     else:
         export(model, torch.rand(1, 1, 12, 12), kind, free=kind == "free.onnx")
     assert proved(measure(kind, DATA, mean=0.3, std=0.5, **RUN)) == [EXACT]
+
+
+def test_an_onnx_file_with_a_batch_norm_that_was_not_folded_away():
+    model = nn.Sequential(nn.ReLU(), nn.BatchNorm2d(1, eps=0.0001), linear_model())
+    model[1].running_var.fill_(0.9999)
+    model[1].running_mean.fill_(0.5)
+    model[1].bias.data.fill_(0.5)
+    export(model, torch.rand(1, 1, 12, 12))
+    assert proved(measure("net.onnx", DATA, **RUN)) == [EXACT]
 
 
 def test_a_linear_classifier_of_scikit_learn():

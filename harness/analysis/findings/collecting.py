@@ -6,8 +6,9 @@ from itertools import islice
 
 from harness.analysis.findings.case import Case
 from harness.analysis.findings.table import RULES, Rule
+from harness.analysis.next_steps import NextStep
 from harness.records.completeness import Gap
-from harness.records.manifest import Diagnosis
+from harness.records.manifest import Diagnosis, Manifest
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,13 @@ class Finding:
     code: str
     severity: str
     message: str
+    command: str | None = None
+    """What to run next. The message ends in it."""
 
 
-def finding(code: str, seen: str) -> Finding:
-    return Finding(code, RULES[code].severity, f"{seen} {RULES[code].advice}")
+def finding(code: str, seen: str, step: NextStep | None = None) -> Finding:
+    message = " ".join([seen, RULES[code].advice, *(step or ())])
+    return Finding(code, RULES[code].severity, message, step.command if step else None)
 
 
 def of_probe(diagnosis: Diagnosis) -> Iterator[Finding]:
@@ -27,23 +31,23 @@ def of_probe(diagnosis: Diagnosis) -> Iterator[Finding]:
     )
 
 
-def of_model(cases: Sequence[Case]) -> Iterator[tuple[str | None, Finding]]:
+def of_model(cases: Sequence[Case], manifest: Manifest) -> Iterator[tuple[str | None, Finding]]:
     """Each with its threat, or with None if it holds under any. `cases` are one model's."""
     for code, rule in RULES.items():
-        seen = islice(_sightings(rule, cases), 1 if rule.once else None)
-        yield from ((threat, finding(code, text)) for threat, text in seen)
+        for threat, text, case in islice(_sightings(rule, cases), 1 if rule.once else None):
+            yield threat, finding(code, text, rule.next_step(manifest, case.model))
 
 
-def _sightings(rule: Rule, cases: Sequence[Case]) -> Iterator[tuple[str | None, str]]:
+def _sightings(rule: Rule, cases: Sequence[Case]) -> Iterator[tuple[str | None, str, Case]]:
     if rule.of_noise and cases[0].model.entry.smoothing:
         return
     if rule.masking or rule.of_attacker:
         cases = [case for case in cases if case.model.threat.adversarial]
     if cases and (text := rule.of_probe(cases[0].model.entry.diagnosis)):
-        yield None, text
+        yield None, text, cases[0]
     for case in cases:
         threat = None if rule.of_clean else case.model.entry.threat
-        yield from ((threat, text) for text in rule.of_run(case))
+        yield from ((threat, text, case) for text in rule.of_run(case))
 
 
 def of_gap(gap: Gap) -> Finding:

@@ -79,13 +79,20 @@ def near_chance(case: Case) -> Iterator[str]:
 def one_answer(case: Case) -> Iterator[str]:
     """Where one class is the commonest by far, such a model is not near chance."""
     clean = case.model.clean
-    answers, others = clean["prediction"].unique(), int((~is_correct(clean)).sum())
-    if len(answers) == 1 and answers[0] >= 0 and others >= _FEWEST_IMAGES_OF_OTHER_CLASSES:
-        name = case.model.entry.class_names[answers[0]]
+    if answers_one_class(case.model):
+        name, others = (
+            case.model.entry.class_names[clean["prediction"].iloc[0]],
+            (~is_correct(clean)).sum(),
+        )
         yield (
             f"It answers '{name}' for all {len(clean):,} clean images, though {others:,} are of "
             "another class, so its robustness means little."
         )
+
+
+def answers_one_class(model: ModelRecords) -> bool:
+    answers, others = model.clean["prediction"].unique(), (~is_correct(model.clean)).sum()
+    return bool(len(answers) == 1 and answers[0] >= 0 and others >= _FEWEST_IMAGES_OF_OTHER_CLASSES)
 
 
 def guessing(correct: Array, classes: int) -> Iterator[str]:

@@ -6,6 +6,14 @@ from typing import Literal
 
 from harness.analysis.findings import attacks, certificates, detection, model, probe
 from harness.analysis.findings.case import Case
+from harness.analysis.next_steps import (
+    Proposer,
+    late_searches,
+    longer_searches,
+    smoothing,
+    stronger_preset,
+)
+from harness.core.traits import Kind
 from harness.records.manifest import Diagnosis
 
 
@@ -18,6 +26,8 @@ class Rule:
     advice: str
     of_probe: Callable[[Diagnosis], str] = lambda _: ""
     of_run: Callable[[Case], Iterable[str]] = lambda _: ()
+    next_step: Proposer = lambda *_: None
+    """It follows the advice, if the run has left such a step open."""
     masking: bool = False
     """It points to masked gradients."""
     once: bool = False
@@ -77,8 +87,9 @@ _RULES = [
     Rule(
         "unbounded-survivors",
         "warning",
-        "A worst case without square means little, and one with it may still be too high.",
+        "Even the worst case may be too high.",
         of_probe=probe.unbounded_survivors,
+        next_step=longer_searches(Kind.QUERY),
         masking=True,
     ),
     Rule(
@@ -133,14 +144,16 @@ _RULES = [
     Rule(
         "not-converged",
         "warning",
-        "Raise its steps or queries, as in pgd:steps=200.",
+        "The worst case may be too high.",
         of_run=attacks.not_converged,
+        next_step=late_searches,
     ),
     Rule(
         "accuracy-rises",
         "warning",
-        "Read the worst case, with --preset standard.",
+        "Read the worst case.",
         of_run=attacks.accuracy_rises,
+        next_step=stronger_preset,
         masking=True,
     ),
     Rule(
@@ -173,37 +186,41 @@ _RULES = [
     Rule(
         "black-box-beats-white-box",
         "warning",
-        "The white-box gradients mislead. Read the worst case, with --preset standard.",
+        "The white-box gradients mislead, so read the worst case.",
         of_run=attacks.black_box_beats_white_box,
+        next_step=longer_searches(Kind.QUERY),
         masking=True,
     ),
     Rule(
         "one-step-beats-many",
         "warning",
-        "The model's gradients mislead. Read the worst case, with --preset standard.",
+        "The model's gradients mislead, so read the worst case.",
         of_run=attacks.one_step_beats_many,
+        next_step=longer_searches(Kind.QUERY),
         masking=True,
     ),
     Rule(
         "flat-near-images",
         "warning",
-        "The gradients near the images mislead. Read the worst case; fab:exhaustive=true may "
-        "lower it further.",
+        "The gradients near the images mislead, so read the worst case.",
         of_run=attacks.flat_near_images,
+        next_step=longer_searches(Kind.ITERATIVE),
         masking=True,
     ),
     Rule(
         "queries-break-more",
         "warning",
-        "The gradients mislead on some images, so more queries may lower the worst case further.",
+        "The gradients mislead on some images.",
         of_run=attacks.queries_break_more,
+        next_step=longer_searches(Kind.QUERY),
         masking=True,
     ),
     Rule(
         "upper-bound",
         "info",
-        "Under the built-in threats, --preset standard gives a figure to rely on.",
+        "Do not quote it as the robust accuracy.",
         of_run=attacks.upper_bound,
+        next_step=stronger_preset,
         of_attacker=True,
     ),
     Rule(
@@ -233,8 +250,9 @@ _RULES = [
     Rule(
         "not-certified",
         "warning",
-        "The attacks' results stand. Under l2, --certify smoothing works on any model.",
+        "The attacks' results stand.",
         of_run=certificates.not_certified,
+        next_step=smoothing,
         once=True,
         of_attacker=True,
     ),
@@ -272,8 +290,9 @@ _RULES = [
     Rule(
         "detector-unchallenged",
         "info",
-        "Under the built-in threats, --preset standard adds the adaptive attack.",
+        "One who knows it may do far better.",
         of_run=detection.detector_unchallenged,
+        next_step=stronger_preset,
         of_attacker=True,
     ),
 ]

@@ -1,0 +1,87 @@
+"""Text and tables that pdfLaTeX compiles as they are, with `booktabs` alone."""
+
+import re
+import unicodedata
+
+from harness.reports.document import Best, Table
+
+_SIGNS = {character: "\\" + character for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\texttt{\char18}",
+    "[": "{[}",
+    "*": "{*}",
+    "–": "--",
+    "’": "'",
+    "…": r"\ldots{}",
+    "†": r"$^\dagger$",
+    "−": "$-$",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "ε": r"$\varepsilon$",
+    "σ": r"$\sigma$",
+    "ℓ": r"$\ell$",
+    "∞": r"$_\infty$",
+    "ß": r"{\ss}",
+    **{
+        letter: f"{{\\{name}}}"
+        for letter, name in zip("øØæÆłŁ", ["o", "O", "ae", "AE", "l", "L"], strict=True)
+    },
+}
+_ACCENTS = dict(
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
+        "`'^~=u.\"rHvc",
+        strict=True,
+    )
+)
+_MOST_WIDE_COLUMNS = 4
+_WITH_UNCERTAINTY = re.compile(r"([\d.]+%?) (\(.+\)|± .+)")
+
+
+def escaped(text: str) -> str:
+    spelled = "".join(
+        map(_character, unicodedata.normalize("NFC", " ".join(text.split())).replace("--", "-\0-"))
+    )
+    return re.sub(
+        r"\$\\ell\$(?:\$_\\infty\$|(\d))", lambda m: rf"$\ell_{m[1] or chr(92) + 'infty'}$", spelled
+    )
+
+
+def _character(character: str) -> str:
+    """One that the default fonts lack becomes its code point, so that names stay apart."""
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    if character in _SIGNS:
+        return _SIGNS[character]
+    if character == "\0":  # between two hyphens, which would join
+        return "{}"
+    if character.isascii() and character.isprintable():
+        return character
+    if letter.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return f"(U+{ord(character):04X})"
+
+
+def latex_table(table: Table) -> str:
+    """In a wide table, each interval goes under its figure."""
+    numbers = len(table.header) - table.labels
+
+    def cell(text: str, is_number: bool) -> str:
+        parts = _WITH_UNCERTAINTY.fullmatch(text) if is_number else None
+        figure = escaped(parts[1] if parts else text)
+        figure = rf"\textbf{{{figure}}}" if isinstance(text, Best) else figure
+        if parts and numbers > _MOST_WIDE_COLUMNS:
+            return rf"\shortstack{{{figure} \\ \scriptsize {escaped(parts[2])}}}"
+        return f"{figure} {escaped(parts[2])}" if parts else figure
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(cell(text, at >= table.labels) for at, text in enumerate(cells)) + r" \\"
+
+    lines = [rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * numbers}}}", r"\toprule"]
+    lines += [line(table.header), r"\midrule", *map(line, table.shown_rows)]
+    return "\n".join([f"% {escaped(table.caption)}", *lines, r"\bottomrule", r"\end{tabular}", ""])

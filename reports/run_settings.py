@@ -1,0 +1,55 @@
+"""The section that says how a run was made."""
+
+from collections.abc import Iterator
+
+from harness.records.manifest import Diagnosis, Manifest
+from harness.reports.document import ABSENT, Block, Table, Text
+
+
+def settings(manifest: Manifest) -> Iterator[Block]:
+    if manifest.command:
+        yield Text("This command repeats the run, and so does --config with its config.toml:")
+        yield Text(manifest.command, "code")
+    else:
+        yield Text("This run was made from Python objects. Its other options are in config.toml.")
+    rows = [
+        [
+            entry.model,
+            entry.dataset,
+            entry.weights_hash,
+            f"{entry.parameters:,}" if entry.parameters else ABSENT,
+            str(len(entry.history) or ABSENT),
+            f"{sum(epoch['seconds'] for epoch in entry.history) / 60:.1f}"
+            if entry.history
+            else ABSENT,
+        ]
+        for entry in manifest.each_model
+    ]
+    header = ["Model", "Data", "Weights hash", "Parameters", "Epochs", "Training minutes"]
+    yield Table("models", "The models.", header, rows, 3)
+    rows = [
+        [
+            entry.model,
+            entry.dataset,
+            "×".join(map(str, entry.shape)),
+            _offered(entry.diagnosis),
+            entry.preprocessing or "none outside the model",
+        ]
+        for entry in manifest.each_model
+        if entry.shape  # format 1 did not record it
+    ]
+    if rows:
+        caption = "What each model gets and offers. Attacks come before any normalisation."
+        header = ["Model", "Data", "Attacked images", "Offers", "Preprocessing"]
+        yield Table("preprocessing", caption, header, rows, len(header))
+    facts = {
+        f"Data: {d.name}": f"{d.evaluated:,} of {d.test_images:,} test images, {d.train_images:,} "
+        f"training images, shape {'×'.join(map(str, d.shape))}, hash {d.hash}"
+        for d in manifest.each_dataset
+    }
+    facts |= {"Seed": str(manifest.seed), "Device": manifest.device, **manifest.versions}
+    yield Table("settings", "Data and versions.", ["Item", "Value"], [*map(list, facts.items())], 2)
+
+
+def _offered(seen: Diagnosis) -> str:
+    return "a stand-in's gradients" if seen.stand_in else seen.offers
