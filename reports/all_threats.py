@@ -36,49 +36,51 @@ class _Line(NamedTuple):
 
 
 def verdict(view: View) -> list[Text]:
-    sentences = [text for models in view.under_each_threat for text in _of_model(view, models)]
-    if not sentences:
+    if not (sentences := [*_outcome_of_all(view)]):
         return [Text(one_threat.clean_only(view), "verdict")]
-    first, ranking = view.under_each_threat[0], _joint_ranking(view)
+    threats = [model for model in view.under_each_threat[0] if model.threat.adversarial]
+    parts = [View(view.results, model.dataset) for model in threats]
+    attacked = [part for part in parts if part.attacks]
+    paragraphs = {
+        "How far to trust it.": trust(view) if attacked else "No attack was run.",
+        "What is proved.": " ".join(
+            sentence
+            for part, model in zip(parts, threats, strict=True)
+            for sentence in certificates.sentences(
+                part, part.budgets[-1], f"Under {_at_largest(view, model)}, the"
+            )
+        ),
+        "The attack.": _in_words(attacked) if attacked else "",
+    }
+    further = [Text(text, lead=lead) for lead, text in paragraphs.items() if text]
+    return [Text(" ".join(sentences), "verdict"), *further]
+
+
+def _outcome_of_all(view: View) -> Iterator[str]:
+    by_model = {each[0].entry.model: [*_of_model(view, each)] for each in view.under_each_threat}
+    if not any(by_model.values()):
+        return
+    ranking = _joint_ranking(view)
     ranked = [row for row in ranking if row["rank"]]
-    opening = [*one_threat.leaders(view, ranked, f"On {view.name}, under the threats together, ")]
-    if ranked[1:] and not ranked[0]["standing"]:
-        opening = [f"On {view.name}, no model withstands the threats together on a single image."]
-    parts = [View(view.results, model.dataset) for model in first if model.threat.adversarial]
-    proofs = [
-        sentence
-        for part in parts
-        for sentence in certificates.sentences(
-            part, part.budgets[-1], f"Under {_at_largest(view, part.models[0])}, "
-        )
-    ]
-    if opening:  # the table has every model's figures
-        leading = [
-            models
-            for models in view.under_each_threat
-            if models[0].entry.model == ranked[0]["model"]
-        ]
-        sentences = (
-            [*_of_model(view, leading[0])]
-            if len(view.models) > _MOST_MODELS_IN_WORDS and leading
-            else sentences
-        )
+    if len(ranked) < 2:
+        yield f"On {view.name},"
+    elif ranked[0]["standing"]:
+        yield from one_threat.leaders(view, ranked, f"On {view.name}, over all threats, ")
     else:
-        sentences[0] = f"On {view.name}, {sentences[0]}"
-    text = " ".join([*opening, *sentences, *one_threat.unranked(view, ranking), *proofs])
-    texts = [Text(text, "verdict")]
-    if attacked := [part for part in parts if part.attacks]:
-        ways = (f"{allowed(part, part.budgets[-1])} ({part.units.label})" for part in attacked)
-        words = (
-            f"A threat says what an attacker may do to an image, up to a limit: the budget, ε. On "
-            f"each of {view.dataset.evaluated:,} images, this one may {'; or '.join(ways)}."
-        )
-        scale = " Black is 0 and white is 1." * any(p.units.unit == "pixel units" for p in attacked)
-        texts.append(Text(words + scale, lead="The attack."))
-    return [
-        *texts,
-        Text(trust(view) if attacked else "No attack was run.", lead="How far to trust it."),
-    ]
+        yield f"On {view.name}, no model withstands all threats on a single image."
+    is_long = ranked and len(by_model) > _MOST_MODELS_IN_WORDS  # the table has them all
+    for name in [ranked[0]["model"]] if is_long else by_model:
+        yield from by_model.get(name, [])
+    yield from one_threat.unranked(view, ranking)
+
+
+def _in_words(parts: list[View]) -> str:
+    ways = (f"{allowed(part, part.budgets[-1])} ({part.units.label})" for part in parts)
+    scale = " Black is 0 and white is 1." * any(p.units.unit == "pixel units" for p in parts)
+    return (
+        "A threat says what an attacker may do to an image, up to a limit: the budget, ε. On each "
+        f"of {parts[0].dataset.evaluated:,} images, this one may {'; or '.join(ways)}.{scale}"
+    )
 
 
 def _joint_ranking(view: View) -> list[Row]:

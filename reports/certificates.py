@@ -3,44 +3,48 @@
 from collections.abc import Iterator
 from typing import Any
 
+from harness.records.model_records import ModelRecords
 from harness.reports.accuracy_figures import label_axes, model_keys
 from harness.reports.charts import budget_title
 from harness.reports.document import Block, Chart, Figure, Panel, Series, Table, Text
-from harness.reports.formatting import percent
+from harness.reports.formatting import listing, percent
 from harness.reports.plotting import GREY, finish, legend, marker_of, panels
 from harness.reports.tables import accuracy_cell
 from harness.reports.view import Row, View
 
 
-def _last_row(view: View, model: str, eps: float) -> Row:
+def last_row(view: View, model: str, eps: float) -> Row:
     """That of its last method, which counts what the earlier ones proved."""
     return view.lookup("certified", "model", "eps").get((model, eps), [{}])[-1]
 
 
 def is_settled(view: View, eps: float) -> bool:
     """Whether every model is proved or broken on every image, for sure."""
-    rows = [_last_row(view, name, eps) for name in view.names]
+    rows = [last_row(view, name, eps) for name in view.names]
     is_sure = not any(model.entry.smoothing for model in view.models)
     return is_sure and all(row and not row["open"] for row in rows)
 
 
-def sentences(view: View, eps: float, where: str = "") -> Iterator[str]:
-    for model in view.models:
-        name, noise = model.entry.model, model.entry.smoothing
-        if row := _last_row(view, name, eps):
-            least, most = row["accuracy"], 1 - row["broken"] / row["n"]
-            digits = next((n for n in (1, 2, 3) if percent(least, n) != percent(most, n)), 1)
-            span = f"between {percent(least, digits)} and {percent(most, digits)}"
-            if least == most or not row["open"]:
-                span = ("about " if noise else "exactly ") + percent(least, 1 + (row["n"] > 1000))
-            odds = (
-                f", at a confidence of {100 * (1 - noise.alpha):g}% for each proof" if noise else ""
-            )
-            mean = ", as a mean over its seeds" * (view.seeds_of(name) > 1)
-            yield (
-                f"{where}{'the' if where else 'The'} true robust accuracy of {name} on these "
-                f"images is {span}{mean}{odds}."
-            )
+def sentences(view: View, eps: float, opening: str = "The") -> Iterator[str]:
+    models = [model for model in view.models if model.entry.certificates]
+    spans = [_span(view, model, eps) for model in models]
+    if len(view.models) > 1:
+        spans = [f"{span} for {m.entry.model}" for span, m in zip(spans, models, strict=True)]
+    if spans:
+        mean = ", as a mean over seeds," * any(view.seeds_of(name) > 1 for name in view.names)
+        yield f"{opening} true robust accuracy on these images{mean} is {listing(spans, 4)}."
+    if chances := [model.entry.smoothing.alpha for model in models if model.entry.smoothing]:
+        yield f"Each proof by smoothing has a confidence of {100 * (1 - max(chances)):g}%."
+
+
+def _span(view: View, model: ModelRecords, eps: float) -> str:
+    row = last_row(view, model.entry.model, eps)
+    least, most = row["accuracy"], 1 - row["broken"] / row["n"]
+    if not row["open"]:
+        how = "about" if model.entry.smoothing else "exactly"
+        return f"{how} {percent(least, 1 + (row['n'] > 1000))}"
+    digits = next((n for n in (1, 2, 3) if percent(least, n) != percent(most, n)), 4)
+    return f"between {percent(least, digits)} and {percent(most, digits)}"
 
 
 def blocks(view: View) -> Iterator[Block]:
@@ -55,7 +59,7 @@ def blocks(view: View) -> Iterator[Block]:
     yield _table(view)
     for model in view.models:
         if (noise := model.entry.smoothing) and model.entry.certificates:
-            row = _last_row(view, model.entry.model, view.eps)
+            row = last_row(view, model.entry.model, view.eps)
             yield Text(
                 f"{model.entry.model} is a classifier of its own, and what is proved of it does "
                 f"not hold for {noise.of}. It answers as {noise.of} most often does under Gaussian "
@@ -70,7 +74,7 @@ def _curves(view: View) -> Iterator[tuple[str, list[float], list[float], list[fl
     """For each certified model: its name, the budgets from 0, and the least and most accuracy."""
     for model in (model for model in view.models if model.entry.certificates):
         name, budgets = model.entry.model, [eps for eps in model.budgets if eps]
-        rows, clean = [_last_row(view, name, eps) for eps in budgets], view.clean(name)["accuracy"]
+        rows, clean = [last_row(view, name, eps) for eps in budgets], view.clean(name)["accuracy"]
         most = [1 - row["broken"] / row["n"] for row in rows]
         yield name, [0, *budgets], [clean, *(row["accuracy"] for row in rows)], [clean, *most]
 

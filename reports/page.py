@@ -13,8 +13,7 @@ import vl_convert
 from harness.core.storage import write_text
 from harness.reports.document import Best, Chart, Document, Table
 
-_VEGA_LITE = "5.21"
-_EXPORTS = "window.vegaEmbed = vegaEmbed; window.vega = vega;"
+_EXPORTS = "window.vegaEmbed = vegaEmbed;"
 _DIGITS = 4
 
 
@@ -56,11 +55,11 @@ def _plain(value: Any) -> Any:
 @cache
 def charting_library() -> str:
     """Vega-Lite with Vega, as one script. Bundling it takes seconds, so it is kept on disk."""
-    name = f"vega-lite-{_VEGA_LITE}-{version('vl-convert-python')}.js"
+    name = f"vega-lite-{version('vl-convert-python')}.js"
     kept = platformdirs.user_cache_path("advharness") / name
     with suppress(OSError):
         return kept.read_text("utf-8")
-    script = vl_convert.javascript_bundle(_EXPORTS, _VEGA_LITE)
+    script = vl_convert.javascript_bundle(_EXPORTS)
     with suppress(OSError):  # a cache that cannot be written only costs time
         write_text(kept, script)
     return script

@@ -116,7 +116,8 @@ def _auc_table(views: Sequence[View]) -> Iterator[Block]:
             f"budgets up to 1 σ. {_SOURCE}"
         )
         yield Table("paper-table2", caption, ["Model (signal)", *header], _filled(rows))
-        yield Text(_DIFFERENCE)
+        if not any("loss=training" in attack for attack in used):
+            yield Text(_DIFFERENCE)
 
 
 def _single_steps(model: ModelRecords) -> dict[str, str | None]:

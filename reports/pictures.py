@@ -67,9 +67,7 @@ class Album:
         count = self._affordable([each for own in by_model for each in own[:1]])
         cards = [self._card(each, self._from(each.eps)) for own in by_model for each in own[:count]]
         if cards:
-            caption = (
-                "Each is shown at the smallest budget at which it fell. The change is amplified."
-            )
+            caption = "Each is shown at the smallest budget at which it fell."
             yield Cards(caption, cards, budgets=sorted({e for c in cards for e in c.budgets or ()}))
         caption = (
             f"The images of {view.name} that fall first, up to the chosen budget. "
@@ -164,7 +162,7 @@ class Album:
             answer("Before", clean, before, doubt),
             Picture(
                 _address(0.5 + gain * change),
-                f"The change, ×{gain:.2g}" if gain < 99 else f"The change, ×{gain:,.0f}",
+                f"The change, amplified ×{gain:,.{int(gain < 10)}f}",
             ),
             answer("After", clean + change, specimen.prediction, specimen.doubt),
         ]

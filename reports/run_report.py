@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from harness.analysis.results import Results
-from harness.core.errors import short_list
 from harness.reports import (
     accuracy_figures,
     all_threats,
@@ -31,6 +30,7 @@ from harness.reports.document import (
     Table,
     Text,
 )
+from harness.reports.formatting import listing
 from harness.reports.gallery import galleries
 from harness.reports.paper_tables import beside_the_paper
 from harness.reports.pictures import Album
@@ -119,9 +119,9 @@ def run_document(results: Results) -> Document:
             "Cost": each_dataset(tables.cost),
             "Settings": [*settings(manifest), *each_dataset(classes.mapping)],
         }
-    datasets = short_list(view.name for view in wholes)
+    datasets = listing(view.name for view in wholes)
     return Document(
-        f"Robustness of {short_list(manifest.models, 4)} on {datasets}",
+        f"Robustness of {listing(manifest.models, 3)} on {datasets}",
         [Section(title, blocks) for title, blocks in sections.items() if blocks],
         [*map(_choice, [*joint, *views])],
         colours_of(manifest.models),

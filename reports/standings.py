@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.records.schema import WORST_CASE
+from harness.reports.certificates import last_row
 from harness.reports.document import ABSENT, Best, Table
 from harness.reports.formatting import percent
 from harness.reports.tables import accuracy_cell, goal_cell, uncertainty
@@ -35,35 +36,32 @@ def clean_column(view: View) -> dict[str, Row]:
     return {name: view.clean(name) for name in view.names}
 
 
+def _proofs(view: View, eps: float) -> dict[str, Row]:
+    return {name: row for name in view.names if (row := last_row(view, name, eps))}
+
+
 def ranking_table(view: View) -> Iterator[Table]:
     if not view.attacks:
         return
-    rows, budgets, proofs = [], [], view.lookup("certified", "model", "eps")
+    rows, budgets, has_proofs = [], [], bool(_proofs(view, view.eps))
     for eps in view.budgets:
-        for place in view.ranking(eps):
-            name = place["model"]
+        ranking, proofs = view.ranking(eps), _proofs(view, eps)
+        is_decided = any((place["rank"] or 0) > 1 for place in ranking)
+        for name, rank in ((place["model"], place["rank"]) for place in ranking):
             worst = view.worst_case(name, eps)
             kept, attack = goal_cell(worst), worst.get("strongest")
-            is_best = place["rank"] == 1 and any(
-                (row["rank"] or 0) > 1 for row in view.ranking(eps)
-            )
-            proved = [percent(proofs.get((name, eps), [{}])[-1].get("accuracy"))] if proofs else []
-            words = [
-                name,
-                attack if isinstance(attack, str) else ABSENT,
-                str(place["rank"] or ABSENT),
-            ]
-            rows.append(
-                [*words, accuracy_cell(view.clean(name)), Best(kept) if is_best else kept, *proved]
-            )
+            cells = [name, str(rank or ABSENT), Best(kept) if is_decided and rank == 1 else kept]
+            cells += [accuracy_cell(view.clean(name))]
+            cells += [percent(proofs.get(name, {}).get("accuracy"))] * has_proofs
+            rows.append([*cells, attack if isinstance(attack, str) else ABSENT])
             budgets.append(eps)
     measure = "Target reached" if view.is_targeted else "Under attack"
-    header = ["Model", "Most damage by", "Rank", "Unattacked", measure, *["Proved"] * bool(proofs)]
+    header = ["Model", "Rank", measure, "Unattacked", *["Proved"] * has_proofs, "Most damage by"]
     caption = (
         f"The share of the images of {view.name} that each model gets right. Models share a rank "
         f"unless the gap between them is more than chance. {uncertainty(view)}"
     )
-    yield Table(view.file("ranking"), caption, header, rows, 2, budgets)
+    yield Table(view.file("ranking"), caption, header, rows, 1, budgets)
 
 
 def headline(view: View) -> Table:
@@ -72,6 +70,8 @@ def headline(view: View) -> Table:
         smaller = min(budgets, key=lambda eps: abs(eps - view.eps / 3))
         budgets = sorted({smaller, view.eps, budgets[-1]})
     columns = [{name: view.worst_case(name, eps) for name in view.names} for eps in budgets]
+    proved = [eps for eps in budgets or [view.eps] if _proofs(view, eps)]
+    columns += [_proofs(view, eps) for eps in proved]
     rows = with_best(view, [clean_column(view), *columns], view.ranking(view.eps))
     smaller_too = " and all smaller ones" * view.models[0].threat.nested
     images = f"{view.dataset.evaluated:,} images of {view.name}"
@@ -87,22 +87,21 @@ def headline(view: View) -> Table:
     caption = f"{caption if budgets else f'Accuracy on {images}.'} {uncertainty(view)}"
     reached = "Reached at " * view.is_targeted
     header = ["Model", "Clean", *(f"{reached}ε = {view.units.long(eps)}" for eps in budgets)]
+    header += [f"Proved at {view.units.short(eps)}" for eps in proved]
     return Table(view.file("headline"), caption, header, rows)
 
 
 def by_attack(view: View) -> Iterator[Table]:
     if not view.attacks:
         return
-    found, proofs = (
-        view.lookup("robustness", "model", "attack", "eps"),
-        view.lookup("certified", "model", "eps"),
-    )
+    found = view.lookup("robustness", "model", "attack", "eps")
     attacks, rows, budgets = [*view.attacks, WORST_CASE], [], []
     for eps in view.budgets:
         columns = [
             {n: found.get((n, attack, eps), [{}])[0] for n in view.names} for attack in attacks
         ]
-        columns += [{n: proofs.get((n, eps), [{}])[-1] for n in view.names}] * bool(proofs)
+        proofs = _proofs(view, eps)
+        columns += [proofs] * bool(proofs)
         own = with_best(view, [clean_column(view), *columns], view.ranking(eps))
         rows += [[name, view.units.short(eps), *cells] for name, *cells in own]
         budgets += [eps] * len(own)

@@ -8,6 +8,7 @@ from harness.core.errors import short_list
 from harness.records.completeness import gaps
 from harness.reports import certificates
 from harness.reports.document import Text
+from harness.reports.formatting import listing
 from harness.reports.view import View
 
 
@@ -28,9 +29,11 @@ def trust(view: View, eps: float | None = None) -> str:
         records = (m for models in view.under_each_threat for m in models)
         ran = dict.fromkeys(name for m in records if m.entry.threat in loose for name in m.attacks)
         under = f" under {short_list(sorted(loose))}" * view.is_whole
-        bounds = "these are upper bounds: a stronger attack may leave far fewer images correct"
+        names = findings["model"][findings["code"] == "upper-bound"].unique()
+        which = "these" if len(names) == len(view.models) else f"the figures of {short_list(names)}"
+        bounds = f"{which} are upper bounds: a stronger attack may leave far fewer images correct"
         bounds = "the attacker may do better" if view.is_targeted else bounds
-        sentences.append(f"Only {short_list(ran)} ran{under}, so {bounds}.")
+        sentences.append(f"Only {listing(ran)} ran{under}, so {bounds}.")
     if (findings["severity"] == "warning").any():
         sentences.append("Read the warnings before relying on this.")
     if not sentences and len(black_boxes) < len(view.models):

@@ -21,29 +21,23 @@ _EVADED_SHARE = 0.5
 
 
 def verdict(view: View, eps: float) -> list[Text]:
-    """The result, the attack that it is under, any detectors, and how far to trust it all."""
-    ranking = view.ranking(eps)
-    proofs = [*certificates.sentences(view, eps)]
+    """The result, how far to trust it, the attack that it is under, and any detectors."""
+    ranking, proofs = view.ranking(eps), [*certificates.sentences(view, eps)]
     if not view.attacks:
-        return [
-            Text(
-                " ".join([clean_only(view, bool(proofs)), *proofs, *unranked(view, ranking)]),
-                "verdict",
-            )
-        ]
+        sentences = [clean_only(view, has_proofs=bool(proofs)), *proofs, *unranked(view, ranking)]
+        return [Text(" ".join(sentences), "verdict")]
     sentences, command = _outcome(view, eps, ranking)
-    texts = [Text(" ".join([*sentences, *unranked(view, ranking), *proofs]), "verdict")]
-    if command:
-        texts.append(Text("To tell more, try smaller budgets:", command=command))
+    texts = [Text(" ".join([*sentences, *unranked(view, ranking)]), "verdict")]
+    texts += [Text("To tell more, try smaller budgets:", command=command)] * bool(command)
     parts = {
+        "How far to trust it.": [*proofs, trust(view, eps)],
         "The attack.": [budget_in_words(view, eps), *_damage(view, eps)],
         "Can it tell?": [*_detection(view, eps, ranking)],
-        "How far to trust it.": [trust(view, eps)],
     }
     return texts + [Text(" ".join(part), lead=lead) for lead, part in parts.items() if any(part)]
 
 
-def clean_only(view: View, has_proofs: bool = False) -> str:
+def clean_only(view: View, *, has_proofs: bool = False) -> str:
     rows = view.rows("clean").to_dict("records")
     figures = short_list((f"{row['model']} gets {row['accuracy']:.1%}" for row in rows), 12)
     caveat = (
@@ -175,17 +169,8 @@ def unranked(view: View, ranking: Sequence[Row]) -> Iterator[str]:
 
 
 def _damage(view: View, eps: float) -> Iterator[str]:
-    by_attack: dict[str, list[str]] = {}
-    for name in (model.entry.model for model in view.models):
-        if isinstance(attacks := view.worst_case(name, eps).get("strongest"), str):
-            by_attack.setdefault(attacks, []).append(name)
-    parts = [
-        " with ".join(attack_in_words(view, attack) for attack in attacks.split(" + "))
-        + f" on {short_list(names, 3)}" * (len(by_attack) > 1)
-        for attacks, names in by_attack.items()
-    ]
-    if parts:
-        yield f"The most damage was done by {', and by '.join(parts[:3])}."
+    if attacks := [attack_in_words(view, attack) for attack in view.strongest(eps)]:
+        yield f"The most damage was done by {listing(attacks, 3)}."
 
 
 def _detection(view: View, eps: float, ranking: Sequence[Row]) -> Iterator[str]:

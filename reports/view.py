@@ -94,9 +94,14 @@ class View:
     @cached_property
     def worst_case_label(self) -> str:
         """It names the attacks that did the most damage at the headline budget."""
-        found = (self.worst_case(name, self.eps).get("strongest") for name in self.names)
-        attacks = [name for each in found if isinstance(each, str) for name in each.split(" + ")]
-        return "worst case" + f", mostly {listing(dict.fromkeys(attacks), 3)}" * bool(attacks)
+        attacks = self.strongest(self.eps)
+        return f"worst case, mostly {listing(attacks, 3)}" if attacks else "worst case"
+
+    def strongest(self, eps: float) -> list[str]:
+        found = (self.worst_case(name, eps).get("strongest") for name in self.names)
+        return [
+            *dict.fromkeys(a for each in found if isinstance(each, str) for a in each.split(" + "))
+        ]
 
     @cached_property
     def falls(self) -> dict[str, Falls]:

@@ -60,7 +60,10 @@ def _print_plan(inputs: "Inputs", journal: "Journal") -> None:
     basis = "a pilot on a few images"
     if rough := [step.model for step in steps if step.is_rough]:
         basis = f"a few timed passes of {', '.join(dict.fromkeys(rough))}, so it is rough"
-    print(f"Estimate: about {sure} on {inputs.device}, from {basis}. Stored work is skipped.")
+    print(
+        f"Estimate: about {sure} on {inputs.device}, from {basis}. The run skips any of it that "
+        "is stored."
+    )
     if further := sum(step.seconds for step in steps if not step.certain):
         print(f'The rows marked "if needed" would add {duration(further)}.')
     if limit := inputs.settings.time_limit:

@@ -120,6 +120,8 @@ def _flag(value: Any) -> bool:
 
 def _methods(value: Any) -> bool | tuple[str, ...]:
     """True stands for the usual ones."""
+    if isinstance(value, Mapping):
+        raise ValueError("a list of names with their options, such as solver:seconds=600")
     words = [str(item).strip().lower() for item in _many(value)]
     return words == ["true"] or (() if words == ["false"] else _names(value))
 

@@ -1,6 +1,7 @@
 // Charts, in Vega-Lite. Colours are CSS variables, so dark mode and print need no redrawing.
 
 const SHAPES = { circle: "●", square: "■", "triangle-up": "▲", diamond: "◆", "triangle-down": "▼", cross: "✚" };
+const ERRORS_ONLY = 1;
 const DASHES = [[1, 0], [6, 4], [2, 3]];
 const CONFIG = {
   aria: false,
@@ -91,7 +92,7 @@ function makeLegend(figure, toggle) {
   });
   const keys = chart.lines.flatMap((name, at) => (name ? [element("span", { className: `line line-${at}` }, name)] : []));
   figure.querySelector(".legend").append(...buttons, ...keys);
-  const cells = chart.panels.map((panel) => element("div", {}, element("p", {}, panel.title), element("div", {})));
+  const cells = chart.panels.map((panel) => element("div", {}, element("p", {}, panel.title), element("div", { ariaHidden: "true" })));
   figure.querySelector(".panels").append(...cells);
   figure.classList.toggle("several", cells.length > 1 || chart.form === "histograms");
 }
@@ -112,7 +113,7 @@ async function drawChart(figure, eps, hidden, isOutdated) {
     const form = chart.form === "dots" ? dotSpec(chart, values, width) : lineSpec(chart, panel, eps, isAlone);
     const spec = { ...form, data: { values }, width, autosize: { type: "fit", contains: "padding" }, config: CONFIG };
     const target = element("div", {});
-    const options = { mode: "vega-lite", renderer: "svg", actions: false, defaultStyle: false, logLevel: vega.Error };
+    const options = { mode: "vega-lite", renderer: "svg", actions: false, defaultStyle: false, logLevel: ERRORS_ONLY };
     const result = values.length ? await vegaEmbed(target, spec, options) : undefined;
     drawings.get(host)?.result?.finalize();
     drawings.set(host, { drawn, result });

@@ -1,49 +1,21 @@
-"""The report in a real browser, and hostile names in every format."""
+"""The report in a real browser."""
 
 import os
 import shutil
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
-import torch
+from axe_playwright_python.sync_playwright import Axe
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
-from torch import nn
 
 import harness
-from harness.reports.document import Table
-from harness.reports.formatting import latex_table
+from harness.analysis.results import select
+from harness.reports.plotting import colours_of
+from tests.reports.names import CLASSES, MODELS
 
-HOSTILE = ["<script>alert(1)</script>", "a|b", "$x^$", "=1+1", "../x", "_under", '"><img src=x>']
-
-
-def linear(seed, classes):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Flatten(), nn.Linear(16, classes))
-
-
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    folder, images = (
-        tmp_path_factory.mktemp("reports"),
-        np.random.default_rng(0).random((1000, 4, 4)),
-    )
-    for name in ("one", "two"):
-        np.savez(folder / name, x=images[:70] ** len(name), y=HOSTILE * 10)
-    names = [*HOSTILE, "a-very-long-name-" * 5, *"wxyz"]
-    runs = {
-        "wide": ({name: linear(at, 7) for at, name in enumerate(names)}, folder / "one.npz"),
-        "two-sets": (linear(0, 7), [folder / "one.npz", folder / "two.npz"]),
-        "binary": (linear(0, 2), (images[:3], [0, 1, 0])),
-        "many-classes": (linear(0, 1000), (images, np.arange(1000))),
-    }
-    for name, (models, data) in runs.items():
-        harness.evaluate(
-            models, data, eps="2/255 0.1", attacks=["fgsm", "noise"], out=folder / name, quiet=True
-        )
-    return folder
+RUNS = ["wide", "joint", "binary", "many-classes"]
+LINF = "#dataset=two&threat=linf&eps=0.1"
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +34,8 @@ def browser():
 
 @pytest.fixture
 def visit(browser, reports):
-    page, trouble = browser.new_page(), []
+    """It opens a copy with nothing beside it. Any console message or request fails the test."""
+    page, trouble = browser.new_page(viewport={"width": 1280, "height": 800}), []
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", trouble.append)
     page.on("dialog", trouble.append)
@@ -73,77 +46,192 @@ def visit(browser, reports):
         ),
     )
 
-    def open_report(name):
-        page.goto(
-            Path(shutil.copy(reports / name / "report.html", "alone.html")).absolute().as_uri()
-        )
-        return page
+    def open_report(name, address=""):
+        copy = Path(shutil.copy(reports / name / "report.html", f"{name}-alone.html"))
+        page.goto(copy.absolute().as_uri() + address)
+        return drawn(page)
 
     yield open_report
     page.close()
     assert trouble == []
 
 
-@pytest.mark.parametrize("name", ["wide", "two-sets", "binary", "many-classes"])
+def drawn(page):
+    page.wait_for_selector("body[data-charts=drawn]")
+    return page
+
+
+def column(page, table, number):
+    return page.locator(f"#{table} tbody tr:visible td:nth-child({number})").all_inner_texts()
+
+
+def shown(page):
+    """Of each kind of thing that follows the choices, the first on the page."""
+    kinds = (
+        "#verdict .verdict",
+        "#verdict table",
+        "#verdict .card",
+        "#classes svg",
+        "#classes table",
+    )
+    return [page.locator(f"{kind}:visible").first.inner_html() for kind in kinds]
+
+
+@pytest.mark.parametrize("name", RUNS)
 def test_nothing_overflows_on_a_desktop_a_phone_or_paper(visit, name):
-    page = visit(name)
+    page = visit(name, LINF)
     for width, media in ((1280, "screen"), (360, "screen"), (718, "print")):
         page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(media=media)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+    assert page.locator(".chart:visible").count() == page.locator(".chart:has(svg):visible").count()
 
 
-def test_the_pickers_choose_data_set_and_budget(visit):
-    page = visit("two-sets")
-    page.select_option("#dataset", "two")
-    assert not page.is_visible("#attacks-one")
-    for words in ("2/255 pixel units", "0.1 pixel units"):
-        page.locator(".eps:visible").select_option(label=words)
-        assert (
-            page.locator("#attacks-two tbody tr:visible td:nth-child(3)").all_inner_texts()
-            == [words] * 3
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.parametrize("address", ["", LINF])
+def test_an_accessibility_check_finds_nothing_serious(visit, scheme, address):
+    page = visit("joint", address)
+    page.emulate_media(color_scheme=scheme)
+    page.locator(".legend button:visible").first.click()
+    found = Axe().run(drawn(page)).response["violations"]
+    assert [each["id"] for each in found if each["impact"] in ("serious", "critical")] == []
+    background = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert (background == "rgb(255, 255, 255)") is (scheme == "light")
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_first_screen_has_the_verdict_its_trust_and_an_image(visit, width):
+    page = visit("joint", LINF)
+    page.set_viewport_size({"width": width, "height": 800})
+    trust = page.locator("#verdict .text:visible", has_text="How far to trust it")
+    for part in (page.locator(".verdict:visible"), page.locator("#verdict .card:visible"), trust):
+        assert part.bounding_box()["y"] < 700
+    assert "ε" not in page.inner_text(".verdict:visible")
+    assert "each pixel by up to 0.1, where black is 0" in page.inner_text("#verdict")
+    assert "at ε = 0.1 pixel units" in page.inner_text("#verdict .card:visible")
+
+
+def test_each_choice_drives_the_whole_page_and_lives_in_the_address(visit, reports):
+    page, rows = visit("joint"), harness.load(reports / "joint").robustness
+    assert "over all threats" in page.inner_text(".verdict:visible")
+    assert not page.is_visible("#eps")
+    page.select_option("#threat", "linf")
+    for picker, value in (("dataset", "two"), ("eps", "0.03"), ("threat", "l2")):
+        before = shown(drawn(page))
+        page.select_option(f"#{picker}", value)
+        assert all(map(str.__ne__, before, shown(drawn(page)))), picker
+        place = {name: page.input_value(f"#{name}") for name in ("dataset", "threat", "eps")}
+        assert page.url.endswith("#" + "&".join(f"{name}={each}" for name, each in place.items()))
+        own = select(
+            rows, model="good", attack="worst-case", **place | {"eps": float(place["eps"])}
         )
+        assert f"{own['accuracy'].item():.1%}" in page.inner_text("#verdict table:visible")
+    last = shown(page)
+    page.click("nav >> text=Classes")
+    page.reload()
+    assert shown(drawn(page))[0] == last[0]
+    assert page.input_value("#threat") == "l2"
+    page.evaluate("location.hash = 'dataset=gone&threat=linf&eps=7&sort=x'")
+    page.wait_for_function("document.querySelector('#threat').value == 'linf'")
+    assert page.input_value("#dataset") == "one"
 
 
-def test_tables_sort_by_value(visit):
+def test_a_sort_order_is_by_value_and_survives_the_choices(visit):
     page = visit("wide")
-    for falling in (False, True):
-        page.click("#headline-one th:nth-child(2) button")
-        values = [
-            float(text.partition("%")[0])
-            for text in page.locator("#headline-one td:nth-child(2)").all_inner_texts()
-        ]
-        assert values == sorted(values, reverse=falling)
-        assert len(set(values)) > 2
+
+    def values():
+        return [float(text.partition("%")[0]) for text in column(page, "ranking-odd", 3)]
+
+    page.click("#ranking-odd th:nth-child(3) button")
+    assert values() == sorted(values())
+    for change in (lambda: page.select_option("#eps", index=0), page.reload):
+        change()
+        assert values() == sorted(values())
+        assert len(set(values())) > 2
+    page.click("#ranking-odd th:nth-child(3) button")
+    assert values() == sorted(values(), reverse=True)
+
+    page = visit("joint", LINF)
+    for _ in range(2):
+        page.click("#ranking-two-linf th:nth-child(1) button")
+    page.select_option("#dataset", "one")
+    page.select_option("#threat", "l2")
+    assert column(page, "ranking-one-l2", 1) == ["worn", "good"]
 
 
-def test_hostile_names_stay_text_and_pick_no_path(visit, reports):
-    page, run = visit("wide"), reports / "wide"
-    assert page.locator("#headline-one td:first-child").all_inner_texts()[:7] == HOSTILE
-    assert page.locator("#mapping-one td:first-child").all_inner_texts() == sorted(HOSTILE)
-    page.set_content(
-        MarkdownIt("commonmark")
-        .enable("table")
-        .render((run / "report.md").read_text())
-        .replace('<img src="figures', '<br title="')
-    )
-    assert page.locator("table").first.locator("td:first-child").all_inner_texts()[:7] == HOSTILE
-    for table in run.glob("tables/*.csv"):
-        assert "=1+1" not in pd.read_csv(table, header=None, dtype=str).to_numpy()
-    assert len(list(run.glob("figures/gallery-*.png"))) == 12
-    assert len(list(reports.iterdir())) == 6
+def test_charts_give_values_on_hover_and_hide_models_by_keyboard(visit, reports):
+    page, rows = visit("joint", LINF), harness.load(reports / "joint").robustness
+    chart = page.locator("#accuracy .chart:visible").first
+    points = chart.locator("svg .mark-symbol").last.locator("path")
+    assert points.count() == 6
+    points.nth(2).hover(force=True)
+    row = select(rows, model="good", dataset="two", threat="linf", eps=0.1, attack="worst-case")
+    words = page.inner_text("#vg-tooltip-element")
+    assert f"Accuracy: {row['accuracy'].item():.1%}" in words
+    assert "most damage by fgsm" in words
+    chart.get_by_role("button", name="good").focus()
+    page.keyboard.press("Enter")
+    drawn(page)
+    assert points.count() == 3
+    assert page.url.endswith("hide=good")
+    page.keyboard.press("Space")
+    drawn(page)
+    assert points.count() == 6
+    page.focus("#eps")
+    page.keyboard.press("ArrowUp")
+    assert "eps=0.03" in page.url
 
 
-def test_latex_is_booktabs_with_everything_escaped():
-    table = Table("t", "Caption", ["Model", "ε = 0.3 σ"], [["a_b&$x$", "9% (1–2)"]])
-    assert latex_table(table).splitlines()[1:] == [
-        r"\begin{tabular}{lr}",
-        r"\toprule",
-        r"Model & $\varepsilon$ = 0.3 $\sigma$ \\",
-        r"\midrule",
-        r"a\_b\&\$x\$ & 9\% (1--2) \\",
-        r"\bottomrule",
-        r"\end{tabular}",
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_twelve_models_keep_colours_of_their_own(visit, scheme):
+    page = visit("wide")
+    page.emulate_media(color_scheme=scheme)
+    lines = page.locator("#accuracy .chart").first.locator("svg .mark-line path")
+    strokes = lines.evaluate_all("lines => lines.map(line => getComputedStyle(line).stroke)")
+    assert len(set(strokes)) == 12
+    if scheme == "light":
+        as_hex = {
+            "#{:02x}{:02x}{:02x}".format(*map(int, each[4:-1].split(","))) for each in strokes
+        }
+        assert as_hex == set(colours_of(MODELS).values())
+
+
+def test_fragile_images_and_classes_are_those_of_the_results(visit, reports):
+    page, results = visit("wide", "#eps=0.1"), harness.load(reports / "wide")
+    rows = [row.split("\t") for row in page.locator("#fragile-odd tbody tr").all_inner_texts()]
+    images = results.images.set_index(["model", "file"])
+    assert len(rows) > 50
+    for model, file, true, _, after, attack, _ in rows:
+        image = images.loc[model, file]
+        assert (true, after, attack) == (
+            image["class"],
+            CLASSES[image["attacked_prediction"]],
+            image["attack"],
+        )
+    titles = page.locator("#fragile-images .card:visible figcaption").all_inner_texts()
+    assert titles[0].startswith(f"{rows[0][0]} on {rows[0][1]}, of the class {rows[0][2]}")
+    classes = results.classes
+    assert column(page, "by-class-odd", 6) == [
+        f"{each:.1%}" for each in classes["worst_case_accuracy"]
     ]
+    turned = [text.rpartition(" (")[0] for text in column(page, "by-class-odd", 3)]
+    assert turned == classes["turns_into"].fillna("").tolist()
+
+
+def test_hostile_names_stay_text_on_the_page_and_in_markdown(visit, reports):
+    page = visit("wide")
+    assert column(page, "headline-odd", 1) == MODELS
+    assert sorted(column(page, "ranking-odd", 1)) == sorted(MODELS)
+    assert sorted(column(page, "mapping-odd", 1)) == sorted(CLASSES)
+    chart = page.locator("#classes .chart")
+    assert [text[2:] for text in chart.locator("button").all_inner_texts()] == MODELS
+    chart.locator("svg .mark-symbol path").first.hover(force=True)
+    assert page.inner_text("#vg-tooltip-element").split("\n")[:2] == [MODELS[0], CLASSES[0]]
+    markdown = (
+        MarkdownIt("commonmark").enable("table").render((reports / "wide/report.md").read_text())
+    )
+    page.set_content(markdown.replace('<img src="figures', '<br title="'))
+    names = page.locator("table").first.locator("td:first-child").all_inner_texts()
+    assert sorted(names) == sorted(MODELS)

@@ -10,7 +10,11 @@ from harness.records.certificates import Certificates
 
 def not_certified(case: Case) -> Iterator[str]:
     for method, cause in case.model.entry.uncertified.items():
-        yield f"It gets no certificate from {method}: {cause}."
+        others = " and ".join(case.model.entry.certificates)
+        yield (
+            f"It gets no certificate from {method}: {cause}."
+            + f" Those from {others} hold." * bool(others)
+        )
 
 
 def conflict(case: Case) -> Iterator[str]:

@@ -1,0 +1,98 @@
+"""The files that go into a paper."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import harness
+from harness.core.registry import ATTACKS
+from harness.reports import methods
+from harness.reports.document import Best, Table
+from harness.reports.latex import escaped, latex_table
+
+
+def test_latex_is_booktabs_with_everything_escaped():
+    rows = [["a_b&$x$", "9% (1–2)"], ["[é猫--", Best("9.5% ± 0.1")]]
+    assert latex_table(Table("t", "Caption", ["Model", "ε = 0.3 σ"], rows)).splitlines()[1:] == [
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"Model & $\varepsilon$ = 0.3 $\sigma$ \\",
+        r"\midrule",
+        r"a\_b\&\$x\$ & 9\% (1--2) \\",
+        r"{[}\'{e}(U+732B)-{}- & \textbf{9.5\%} $\pm$ 0.1 \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    assert escaped("ℓ∞ and ℓ2") == r"$\ell_\infty$ and $\ell_2$"
+
+
+@pytest.mark.parametrize("name", ["wide", "joint"])
+def test_every_table_and_the_methods_compile_as_they_are(reports, name):
+    if not shutil.which("pdflatex") and not os.environ.get("CI"):
+        pytest.skip("needs pdflatex on PATH")
+    run = shutil.copytree(reports / name, Path("run"))
+    inputs = "\n\n".join(rf"\input{{{f.relative_to(run)}}}" for f in sorted(run.rglob("*.tex")))
+    Path("run/paper.tex").write_text(
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+        + inputs
+        + r"\bibliographystyle{plain}\bibliography{methods}\end{document}"
+    )
+    latex = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"]
+    for command in (latex, ["bibtex", "paper"], latex, latex):
+        done = subprocess.run(command, cwd=run, capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, done.stdout[-1500:]
+    assert "undefined" not in done.stdout
+    assert "Warning--" not in Path("run/paper.blg").read_text()
+
+
+def test_models_are_rows_and_the_best_of_each_column_is_bold(reports):
+    results = harness.load(reports / "joint")
+    union = results.robustness.query("dataset == 'one' and threat == 'union'")
+    lines = (reports / "joint/tables/by-threat-one.tex").read_text().splitlines()
+    header, *rows = ([*line.split(" & ")] for line in lines if " & " in line)
+    assert [row[0] for row in rows] == ["good", "worn"]
+    cells = [row[header.index("union")] for row in rows]
+    assert union["accuracy"].nunique() == 2
+    for cell, (accuracy, low) in zip(cells, union[["accuracy", "low"]].to_numpy(), strict=True):
+        assert f"{100 * accuracy:.1f}\\%" in cell
+        assert f"({100 * low:.1f}--" in cell
+        assert ("textbf" in cell) == (accuracy == union["accuracy"].max())
+    table = pd.read_csv(reports / "joint/tables/by-attack-one-linf.csv")
+    assert [*table] == ["Model", "ε", "Clean", "fgsm", "solver†", "Worst case", "Proved"]
+
+
+def test_the_methods_state_this_run(reports):
+    text = " ".join((reports / "joint/methods.tex").read_text().split())
+    for words in (
+        f"good and worn with advharness {harness.__version__}",
+        "all 70 test images of one and all 70 test images of two",
+        r"$\varepsilon$ is 0.03 and 0.1 pixel units",
+        r"$\varepsilon$ is 20 degrees",
+        r"Under $\ell_2$ we ran fgsm (loss=cross-entropy)~\cite{goodfellow2015explaining",
+        "severities 1 and 3",
+        r"mixed-integer programming~\cite{tjeng2019evaluating}",
+    ):
+        assert words in text
+    cited = {key for keys in re.findall(r"\\cite\{(.*?)\}", text) for key in keys.split(",")}
+    assert set(re.findall(r"@\w+\{(\w+)", (reports / "joint/methods.bib").read_text())) == cited
+
+
+def test_every_built_in_attack_has_its_work_in_the_bibliography():
+    known = (Path(methods.__file__).parent / "templates/references.bib").read_text()
+    lists = [keys for works in methods._WORKS.values() for keys in works.values()]
+    assert all(f"{{{key},\n" in known for keys in lists for key in keys.split(","))
+    names = {entry.name.partition(":")[0] for entry in ATTACKS.entries.values()}
+    assert names - set(methods._WORKS["attack"]) == {"noise", "corrupt", "patch-pgd"}
+
+
+def test_hostile_names_start_no_formula_and_pick_no_path(reports):
+    for table in reports.glob("wide/tables/*.csv"):
+        assert "=1+1" not in pd.read_csv(table, header=None, dtype=str).to_numpy()
+    assert "'=1+1" in pd.read_csv(reports / "wide/tables/images.csv")["class"].tolist()
+    assert len(list(reports.glob("wide/figures/gallery-*.png"))) == 12
+    assert sum(each.is_dir() for each in reports.iterdir()) == 4
