@@ -64,8 +64,10 @@ def test_a_wheel_and_a_git_url_install_alike_and_run_the_main_job(clone):
     shell(sys.executable, *command.split(), **options)
     assert all(row["accuracy"] > 0.9 for row in results_json("project/run")["clean"])
     page = Path("project/run/report.html").read_text()
-    assert page.count("data:image/png") == 6
-    assert "function sortBy" in page
+    assert "data:image/png" in page
+    assert "function sortTable" in page
+    assert "window.vegaEmbed" in page
+    assert "killian2019kernelized" in Path("project/run/methods.bib").read_text()
 
 
 def test_an_installed_plugin_registers_through_entry_points():
