@@ -41,8 +41,9 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     typed = {option.name: getattr(arguments, option.name, None) for option in fields(Settings)}
     config = getattr(arguments, "config", None)
     values = read_config(Path(config).expanduser()) if config else {}
-    # An option that was given with none of its optional values is a flag.
-    given = {name: value == [] or value for name, value in typed.items() if value is not None}
+    given = {name: value for name, value in typed.items() if value is not None}
+    if given.get("certify") == []:  # given with no method after it
+        given["certify"] = True
     return Settings.read(_giving_way(values, given) | given)
 
 

@@ -227,7 +227,7 @@ def test_a_model_that_was_attacked_less_is_not_ranked(cli):
     outcome = cli(f"{RUN} --plugin sharp.py --models sharp --attacks noise picky --out run")
     assert outcome.status == 1
     assert "known keeps 20.0%" in outcome.out
-    assert "sharp has no worst case: it lacks picky" in outcome.out
+    assert "sharp is not ranked, as it lacks the results of picky" in outcome.out
 
 
 def test_a_report_that_is_written_again_leaves_nothing_of_the_last(cli):

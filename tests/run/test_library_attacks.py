@@ -33,8 +33,9 @@ def test_they_run_beside_ours_in_one_table(cli):
     results = results_json("run")
     assert "over-budget" not in {finding["code"] for finding in results["findings"]}
     assert results["versions"]["foolbox"] == version("foolbox")
-    bare = "pgd, art:AutoProjectedGradientDescent, foolbox:LinfDeepFoolAttack)"
-    assert f"knows the weights and gradients ({bare}" in Path("run/report.md").read_text()
+    attackers = Path("run/report.md").read_text().splitlines()
+    white_box = [row for row in attackers if "the weights and gradients (white-box)" in row]
+    assert [row.split("|")[1].strip() for row in white_box] == names
     assert cli("verify run").status == 0
 
 

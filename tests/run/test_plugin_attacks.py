@@ -1,5 +1,6 @@
 """A user's attack can do what the built-in ones do, and those for release 0.2.0 still run."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_the_example_with_its_own_loss_gives_the_known_counts_and_is_in_the_repo
     command = f"{KNOWN_RUN} --plugin {plugin} --attacks margin-ascent --eps {KNOWN_EPS} --out run"
     assert cli(command).status == 0
     assert json_counts("run", "margin-ascent") == KNOWN_COUNTS
-    assert "knows the weights and gradients (margin-ascent)" in Path("run/report.md").read_text()
+    assert re.search("margin-ascent.*the weights and gradients", Path("run/report.md").read_text())
 
 
 def test_the_module_is_frozen_and_differentiable_in_any_number_of_images():

@@ -1,3 +1,5 @@
+import json
+import re
 import tomllib
 from fractions import Fraction
 from pathlib import Path
@@ -142,9 +144,12 @@ def test_a_runs_config_repeats_it_from_elsewhere_and_the_command_line_wins(cli, 
     cli(f"{KNOWN_RUN} --eps 8/255 0.1 --out first")
     monkeypatch.chdir("first")
     assert cli("evaluate --config config.toml --out ../again").status == 0
-    assert results_json("../again") == results_json(".") | {
-        "command": results_json("../again")["command"]
-    }
+    # The commands differ, also where a finding quotes one.
+    again, first = (
+        re.sub('python -m harness [^"]*', "", json.dumps(results_json(run)))
+        for run in ("../again", ".")
+    )
+    assert json.loads(again) == json.loads(first)
     cli("evaluate --config config.toml --eps 0.2 --out ../other")
     assert json_counts("../other") == [2]
 
