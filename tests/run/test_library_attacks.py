@@ -35,7 +35,7 @@ def test_they_run_beside_ours_in_one_table(cli):
     assert results["versions"]["foolbox"] == version("foolbox")
     attackers = Path("run/report.md").read_text().splitlines()
     white_box = [row for row in attackers if "the weights and gradients (white-box)" in row]
-    assert [row.split("|")[1].strip() for row in white_box] == names
+    assert [row.split("|")[1].strip().replace("\\", "") for row in white_box] == names
     assert cli("verify run").status == 0
 
 
