@@ -1,7 +1,10 @@
 """Text and tables that pdfLaTeX compiles as they are, with `booktabs` alone."""
 
 import re
+import textwrap
 import unicodedata
+from collections.abc import Callable
+from typing import Literal
 
 from harness.reports.document import Best, Table
 
@@ -41,6 +44,7 @@ _ACCENTS = dict(
     )
 )
 _MOST_WIDE_COLUMNS = 4
+_NARROW_HEADING = 11
 _WITH_UNCERTAINTY = re.compile(r"([\d.]+%?) (\(.+\)|± .+)")
 
 
@@ -68,20 +72,33 @@ def _character(character: str) -> str:
 
 
 def latex_table(table: Table) -> str:
-    """In a wide table, each interval goes under its figure."""
+    """With many columns, each interval goes under its figure, and long headings take lines."""
     numbers = len(table.header) - table.labels
+    is_crowded = numbers > _MOST_WIDE_COLUMNS
+
+    def heading(text: str, is_number: bool) -> str:
+        if not (is_number and is_crowded):
+            return escaped(text)
+        lines = textwrap.wrap(text, _NARROW_HEADING, break_long_words=False)
+        return _stacked([*map(escaped, lines)], "b")
 
     def cell(text: str, is_number: bool) -> str:
         parts = _WITH_UNCERTAINTY.fullmatch(text) if is_number else None
         figure = escaped(parts[1] if parts else text)
         figure = rf"\textbf{{{figure}}}" if isinstance(text, Best) else figure
-        if parts and numbers > _MOST_WIDE_COLUMNS:
-            return rf"\shortstack{{{figure} \\ \scriptsize {escaped(parts[2])}}}"
+        if parts and is_crowded:
+            return _stacked([figure, rf"\scriptsize {escaped(parts[2])}"], "t")
         return f"{figure} {escaped(parts[2])}" if parts else figure
 
-    def line(cells: list[str]) -> str:
-        return " & ".join(cell(text, at >= table.labels) for at, text in enumerate(cells)) + r" \\"
+    def line(cells: list[str], write: Callable[[str, bool], str] = cell) -> str:
+        return " & ".join(write(text, at >= table.labels) for at, text in enumerate(cells)) + r" \\"
 
     lines = [rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * numbers}}}", r"\toprule"]
-    lines += [line(table.header), r"\midrule", *map(line, table.shown_rows)]
+    lines += [line(table.header, heading), r"\midrule", *map(line, table.shown_rows)]
     return "\n".join([f"% {escaped(table.caption)}", *lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _stacked(lines: list[str], level: Literal["t", "b"]) -> str:
+    """One cell, whose top or bottom line is level with the rest of its row."""
+    body = r" \\[-0.6ex] ".join(lines)
+    return rf"\begin{{tabular}}[{level}]{{@{{}}r@{{}}}}{body}\end{{tabular}}" if lines[1:] else body

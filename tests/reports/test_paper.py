@@ -31,6 +31,13 @@ def test_latex_is_booktabs_with_everything_escaped():
     assert escaped("ℓ∞ and ℓ2") == r"$\ell_\infty$ and $\ell_2$"
 
 
+def test_a_crowded_table_keeps_each_figure_level_with_its_model():
+    table = Table("t", "Caption", ["Model", *["ε = 0.3 pixel units"] * 5], [["a", *["9% ± 1"] * 5]])
+    header, row = (line.split(" & ") for line in latex_table(table).splitlines() if " & " in line)
+    assert re.fullmatch(r"\\begin\{tabular\}\[b\].* = 0.3 \\\\.* pixel units.*", header[1])
+    assert re.fullmatch(r"\\begin\{tabular\}\[t\].*9\\% \\\\.* 1\\end\{tabular\}", row[1])
+
+
 @pytest.mark.parametrize("name", ["wide", "joint"])
 def test_every_table_and_the_methods_compile_as_they_are(reports, name):
     if not shutil.which("pdflatex") and not os.environ.get("CI"):
