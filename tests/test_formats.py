@@ -106,6 +106,20 @@ def test_a_format_4_run_gives_every_value_that_it_gave(cli):
     assert cli("gate run --baseline run").status == 0
 
 
+def test_a_format_5_run_gives_every_value_that_it_gave(cli):
+    run = shutil.copytree(FORMATS / "run-5", Path("run"))
+    stored = results_json(run)
+    assert cli("report run").status == 0
+    fresh = results_json(run)
+    assert {row["method"] for row in fresh["certified"]} == {"linear", "solver", "smoothing"}
+    assert {row["seed"] for row in fresh["clean"] if row["model"] == "taught"} == {0, 1}
+    for table in ("clean", "robustness", "certified", "ranking", "detection", "classes", "cost"):
+        for old, new in zip(stored[table], fresh[table], strict=True):
+            assert old.pop("signals", {}) == pytest.approx(new.get("signals", {}))
+            assert old == pytest.approx({key: new[key] for key in old})
+    assert cli("gate run --baseline run").status == 0
+
+
 def test_a_later_format_is_refused(cli, run):
     manifest = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(json.dumps(manifest | {"format": 99}))
