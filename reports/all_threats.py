@@ -16,7 +16,7 @@ from harness.reports.accuracy_figures import model_keys
 from harness.reports.document import Chart, Figure, Panel, Series, Table, Text
 from harness.reports.formatting import percent
 from harness.reports.plotting import finish, legend, marker_of, panels, shorten
-from harness.reports.standings import clean_column, with_best
+from harness.reports.standings import bold_note, clean_column, with_best
 from harness.reports.tables import accuracy_cell, goal_cell, uncertainty
 from harness.reports.threat_model import allowed
 from harness.reports.trust import trust
@@ -67,11 +67,26 @@ def _outcome_of_all(view: View) -> Iterator[str]:
     elif ranked[0]["standing"]:
         yield from one_threat.leaders(view, ranked, f"On {view.name}, over all threats, ")
     else:
-        yield f"On {view.name}, no model withstands all threats on a single image."
+        who = "no model" if len(ranked) == len(ranking) else "no ranked model"
+        yield f"On {view.name}, {who} withstands all threats on a single image."
+        yield from _each_threat_alone(view)
     is_long = ranked and len(by_model) > _MOST_MODELS_IN_WORDS  # the table has them all
     for name in [ranked[0]["model"]] if is_long else by_model:
         yield from by_model.get(name, [])
     yield from one_threat.unranked(view, ranking)
+
+
+def _each_threat_alone(view: View) -> Iterator[str]:
+    """At its headline budget, where there is most likely something to tell."""
+    for model in (model for model in view.under_each_threat[0] if model.threat.adversarial):
+        part = View(view.results, model.dataset)
+        if not (ranked := [row for row in part.ranking(part.eps) if row["rank"]]):
+            continue
+        where = f"Under {part.units.label} alone, at ε = {part.units.short(part.eps)},"
+        if ranked[0]["standing"]:
+            yield f"{where} {one_threat.who_leads(ranked)}."
+        else:
+            yield f"{where} none keeps an image either, so try smaller budgets."
 
 
 def _in_words(parts: list[View]) -> str:
@@ -217,11 +232,11 @@ def by_threat(view: View) -> Iterator[Table]:
         " Under an attacker, the figure is how often the target was reached." * view.is_targeted
     )
     caption = (
-        f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}.{reached} The "
-        "best "
-        f"is in bold. {uncertainty(view)}"
+        f"Worst-case accuracy on {view.dataset.evaluated:,} images of {view.name}.{reached}"
+        f"{bold_note(view)} {uncertainty(view)}"
     )
-    yield Table(view.file("by-threat"), caption, ["Model", "Clean", *map(_title, lines)], rows)
+    titles = ("Reached under " * _aims(line) + _title(line) for line in lines)
+    yield Table(view.file("by-threat"), caption, ["Model", "Clean", *titles], rows)
 
 
 def _title(line: _Line) -> str:

@@ -80,7 +80,7 @@ def files(manifest: Manifest) -> dict[str, str]:
 
 
 def _marked(manifest: Manifest) -> str:
-    parts = (_subjects, _images, _threats, _attacks, _scoring, _certificates, _caveats)
+    parts = (_subjects, _inputs, _images, _threats, _attacks, _scoring, _certificates, _caveats)
     return " ".join(sentence for part in parts for sentence in part(manifest))
 
 
@@ -98,6 +98,8 @@ def _subjects(manifest: Manifest) -> Iterator[str]:
     firsts = {e.model: e for e in manifest.each_model if e.model in manifest.models}
     versions = dict(manifest.versions)
     harness = _cited(f"advharness {versions.pop('advharness')}", "advharness")
+    if not any(name.startswith("kcn") for name in firsts):
+        versions.pop("gpytorch", None)
     others = ", ".join(f"{name} {each}" for name, each in versions.items())
     yield (
         f"We evaluated {listing(map(model, firsts.values()), 99)} with {harness} ({others}; "
@@ -122,6 +124,22 @@ def _subjects(manifest: Manifest) -> Iterator[str]:
                 else f"once, with the seed {seeds[0]}"
             )
             yield f"On {data.name} we trained {listing(epochs, 99)}, {times}."
+
+
+def _inputs(manifest: Manifest) -> Iterator[str]:
+    """The user's own weights, and what is done to an image on its way to each model."""
+    for model in manifest.models:
+        for given in manifest.settings.get("weights", ()):
+            if given.startswith(f"{model}="):
+                yield f"{model} had the weights in {Path(given.removeprefix(f'{model}=')).name}."
+    sharing: dict[str, dict[str, None]] = {}
+    for entry in manifest.each_model:
+        if entry.model in manifest.models and entry.preprocessing and not entry.smoothing:
+            on = f" on {entry.dataset}" * (len(manifest.each_dataset) > 1)
+            steps = re.sub(r" \(--[^)]*\)", "", entry.preprocessing)  # the flags that chose them
+            sharing.setdefault(steps, {})[entry.model + on] = None
+    for steps, models in sharing.items():
+        yield f"The preprocessing for {listing(models, 99)} was: {steps}."
 
 
 def _images(manifest: Manifest) -> Iterator[str]:
@@ -214,9 +232,11 @@ def _attacks(manifest: Manifest) -> Iterator[str]:
         )
     if any(each.options.get("exhaustive") is False for each in ran_all):
         yield (
-            "Steps and queries are upper limits: a run ends early on an image that is far from "
-            "falling."
+            "Steps, targets and queries are upper limits: a run ends early on an image that is far "
+            "from falling."
         )
+    if any(None in each.options.values() for each in ran_all):
+        yield "Settings that are not named here have the defaults of that version."
     if is_staged:
         yield "Later attacks saw only the images that earlier ones had left."
     if most := manifest.settings.get("max_queries"):
@@ -255,8 +275,7 @@ def _certificates(manifest: Manifest) -> Iterator[str]:
     noises = (entry.smoothing for entry in manifest.entries if entry.smoothing)
     yield from dict.fromkeys(
         f"Smoothing with σ = {noise.sigma:g} used {noise.draws:,} draws and a failure probability "
-        "of "
-        f"{noise.alpha:g}, and certifies the smoothed classifier."
+        f"of {noise.alpha:g}, and certifies the smoothed classifier."
         for noise in noises
     )
 

@@ -32,6 +32,10 @@ def with_best(
     return [[name, *(cell(column, name) for column in columns)] for name in view.names]
 
 
+def bold_note(view: View) -> str:
+    return " The best is in bold." * (len(view.names) > 1)
+
+
 def clean_column(view: View) -> dict[str, Row]:
     return {name: view.clean(name) for name in view.names}
 
@@ -57,10 +61,15 @@ def ranking_table(view: View) -> Iterator[Table]:
             budgets.append(eps)
     measure = "Target reached" if view.is_targeted else "Under attack"
     header = ["Model", "Rank", measure, "Unattacked", *["Proved"] * has_proofs, "Most damage by"]
-    caption = (
-        f"The share of the images of {view.name} that each model gets right. Models share a rank "
-        f"unless the gap between them is more than chance. {uncertainty(view)}"
-    )
+    caption = f"The share of the images of {view.name} that each model gets right."
+    if view.is_targeted:
+        caption = (
+            f"How often the target was reached on the images of {view.name} that are of other "
+            "classes, where lower is better, and the accuracy with no attack."
+        )
+    if len(view.names) > 1:
+        caption += " A rank is 1 plus the number of models that lead by more than chance."
+    caption += f" {uncertainty(view)}"
     yield Table(view.file("ranking"), caption, header, rows, 1, budgets)
 
 
@@ -111,20 +120,16 @@ def by_attack(view: View) -> Iterator[Table]:
             m.is_cumulative(attack) for m in view.models if attack in m.attacks
         )
 
-    header = [
-        "Model",
-        "ε",
-        "Clean",
-        *map(title, view.attacks),
-        "Worst case",
-        *["Proved"] * bool(proofs),
-    ]
+    titles = [*map(title, view.attacks), "Worst case"]
+    if view.is_targeted:
+        titles = [f"Reached by {each}" for each in (*titles[:-1], "any")]
+    header = ["Model", "ε", "Clean", *titles, *["Proved"] * bool(proofs)]
     measure = (
         "Clean accuracy, and how often the target was reached," if view.is_targeted else "Accuracy"
     )
     note = view.cumulative_note.replace("A cumulative attack", "An attack marked †")
     caption = (
-        f"{measure} on {view.dataset.evaluated:,} images of {view.name}. The best is in bold. "
+        f"{measure} on {view.dataset.evaluated:,} images of {view.name}.{bold_note(view)} "
         f"{uncertainty(view)}{note}"
     )
     yield Table(view.file("by-attack"), caption, header, rows, 2, budgets)

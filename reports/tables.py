@@ -34,8 +34,7 @@ def clean_summary(view: View) -> Table:
     header = ["Model", "Accuracy", *(f"Mean {signal}" for signal in signals), "Calibration error"]
     caption = (
         f"Table 1. Clean images of {view.name}. Calibration error is the mean gap between "
-        "confidence and "
-        f"accuracy. {uncertainty(view)}"
+        f"confidence and accuracy. {uncertainty(view)}"
     )
     return Table(view.file("table1"), caption, header, rows)
 

@@ -19,8 +19,11 @@ def trust(view: View, eps: float | None = None) -> str:
         sentences.append("Part of the run failed, so the results are incomplete.")
     elif eps is not None and certificates.is_settled(view, eps):
         return "Every image is either proved safe or broken, so no better attack can change this."
+    elif eps is not None and _is_all_broken(view, eps):
+        return "The attacks broke every image, so a better one has nothing left to find."
     black_boxes = [m.entry.model for m in view.models if m.entry.diagnosis.is_black_box]
-    is_masking = findings["code"].isin(MASKING) & ~findings["model"].isin(black_boxes)
+    useless = findings["model"][findings["code"].isin(("near-chance", "one-answer"))]
+    is_masking = findings["code"].isin(MASKING) & ~findings["model"].isin([*black_boxes, *useless])
     if masked := list(findings["model"][is_masking].unique()):
         sentences.append(
             f"Gradients mislead on {short_list(masked, 3)}, so the true accuracy may be lower."
@@ -42,6 +45,11 @@ def trust(view: View, eps: float | None = None) -> str:
             "a better attack could still lower the figures."
         )
     return " ".join([*_access(view), *sentences])
+
+
+def _is_all_broken(view: View, eps: float) -> bool:
+    ranking = view.ranking(eps)
+    return bool(ranking) and all(row["rank"] and not row["standing"] for row in ranking)
 
 
 def _access(view: View) -> Iterator[str]:

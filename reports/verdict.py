@@ -73,14 +73,17 @@ def _outcome(view: View, eps: float, ranking: Sequence[Row]) -> tuple[list[str],
         return [kept if any(rows) else clean_only(view)], ""
     best = ranked[0]
     if not best["standing"]:
-        who = f"{best['model']} does not keep" if len(ranked) == 1 else "no model keeps"
+        none = "no model" if len(ranked) == len(ranking) else "no ranked model"
+        who = f"{best['model']} does not keep" if len(ranked) == 1 else f"{none} keeps"
         return _further_down(
             view, eps, f"On {view.name}, {who} a single image correct under attack."
         )
     clean = percent(view.clean(best["model"])["accuracy"])
     kept = f"{percent(best['standing'])} of images correct under attack ({clean} unattacked)"
     if len(ranked) == 1:
-        return [f"On {view.name}, {best['model']} keeps {kept}."], ""
+        seeds = view.seeds_of(best["model"])
+        mean = f", as a mean over {seeds} training seeds" * (seeds > 1)
+        return [f"On {view.name}, {best['model']} keeps {kept}{mean}."], ""
     if ranked[1]["rank"] > 1:
         return [
             f"On {view.name}, {best['model']} holds up best: it keeps {kept}.",
@@ -95,10 +98,13 @@ def leaders(view: View, ranked: Sequence[Row], where: str = "") -> Iterator[str]
     """Who is best among several, with no figure but the lead."""
     if len(ranked) < 2:
         return
-    first = [row["model"] for row in ranked if row["rank"] == 1]
-    who = f"{first[0]} holds up best" if len(first) == 1 else f"{listing(first)} tie"
-    yield f"{where}{who}."
+    yield f"{where}{who_leads(ranked)}."
     yield from _lead(view, ranked[0])
+
+
+def who_leads(ranked: Sequence[Row]) -> str:
+    first = [row["model"] for row in ranked if row["rank"] == 1]
+    return f"{first[0]} holds up best" if len(first) == 1 else f"{listing(first)} tie"
 
 
 def _lead(view: View, best: Row) -> Iterator[str]:

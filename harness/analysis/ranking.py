@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from harness.analysis.accuracy import Row
-from harness.analysis.across_threats import group_correct, groups_of, union_standing
+from harness.analysis.across_threats import group_correct, groups_of, in_union, union_standing
 from harness.analysis.comparison import Records, why_not_alike
 from harness.analysis.findings.model import answers_one_class, guessing
 from harness.analysis.statistics import SIGNIFICANCE, lead_over_seeds
@@ -35,10 +35,8 @@ def ranking_rows(models: Sequence[ModelRecords], manifest: Manifest) -> Iterator
                     for name, seeds in contenders.items()
                     if not reasons[name]
                 }
-                ranked, place = (
-                    _ranked(scores),
-                    {"dataset": data.name, "threat": threat, "eps": eps},
-                )
+                ranked = _ranked(scores)
+                place = {"dataset": data.name, "threat": threat, "eps": eps}
                 for name in contenders:
                     result = ranked.get(name, {"rank": None, "reason": reasons[name]})
                     yield {"model": name} | place | result
@@ -52,7 +50,10 @@ def _contests(manifest: Manifest, dataset: str) -> Iterator[tuple[list[str], lis
 
     def standing(threat: str, at: int, records: Records) -> Array:
         (model,) = (model for model in records if model.entry.threat == threat)
-        return np.asarray(model.standing(WORST_CASE)[at])
+        return np.asarray(model.standing(WORST_CASE)[at][model.aimed])
+
+    def standing_under_all(records: Records) -> Array:
+        return np.asarray(union_standing(records)[in_union(records)[0].aimed])
 
     def mean_of(group: str, records: Records) -> Array:
         return np.asarray(group_correct(groups_of(records)[group]).mean((0, 1)))
@@ -65,7 +66,7 @@ def _contests(manifest: Manifest, dataset: str) -> Iterator[tuple[list[str], lis
         members = [name for name, each in threats.items() if each.group == group]
         yield members, [(group, None, partial(mean_of, group))]
     if len(adversarial := [name for name, each in threats.items() if each.adversarial]) > 1:
-        yield adversarial, [(UNION, None, union_standing)]
+        yield adversarial, [(UNION, None, standing_under_all)]
 
 
 def _why_unranked(

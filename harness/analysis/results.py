@@ -197,7 +197,7 @@ class Results:
             under = f" under {row['threat']}" if names_threat else ""
             return f"{row['severity']}: {row['model']}{under}: {row['message']}"
 
-        notes = map(note, self.findings.to_dict("records"))
+        notes = dict.fromkeys(map(note, self.findings.to_dict("records")))  # seeds repeat them
         tables = (table.to_string(index=False) for table in self._summaries())
         return "\n".join([*tables, *notes, f"Report: {self.report}"])
 

@@ -136,7 +136,8 @@ class Rounds:
         for whole in (data for data in self.asked if data.evaluated > done):
             self.journal.note(
                 f"The time limit allowed a random {done:,} of the {whole.evaluated:,} images of "
-                f"{whole.name}, each attacked in full. The same command with this --out goes on."
+                f"{whole.name}, each attacked in full. The same command goes on, if its --out is "
+                "this run's folder."
             )
         if has_shrunk:
             self.journal.note(

@@ -35,5 +35,7 @@ function sortTable(table, column) {
     ? (a, b) => numberIn(a) - numberIn(b) || 0
     : (a, b) => a.textContent.localeCompare(b.textContent, "en", { numeric: true });
   const body = table.querySelector("tbody");
-  body.append(...[...body.rows].sort((a, b) => Math.sign(column) * order(a.cells[at], b.cells[at])));
+  const isAbsent = (row) => row.cells[at].textContent === "–"; // last in either order
+  const compare = (a, b) => isAbsent(a) - isAbsent(b) || Math.sign(column) * order(a.cells[at], b.cells[at]);
+  body.append(...[...body.rows].sort(compare));
 }

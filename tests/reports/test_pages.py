@@ -153,6 +153,11 @@ def test_a_sort_order_is_by_value_and_survives_the_choices(visit):
     page.click("#ranking-odd th:nth-child(3) button")
     assert values() == sorted(values(), reverse=True)
 
+    page.evaluate("document.querySelector('#headline-odd td:nth-child(2)').textContent = '–'")
+    for _ in range(2):
+        page.click("#headline-odd th:nth-child(2) button")
+        assert column(page, "headline-odd", 2)[-1] == "–"
+
     page = visit("joint", LINF)
     for _ in range(2):
         page.click("#ranking-two-linf th:nth-child(1) button")

@@ -89,6 +89,16 @@ def test_the_methods_state_this_run(reports):
     assert set(re.findall(r"@\w+\{(\w+)", (reports / "joint/methods.bib").read_text())) == cited
 
 
+def test_the_methods_name_own_weights_and_preprocessing(reports):
+    manifest = harness.load(reports / "joint").manifest
+    manifest.settings["weights"] = ["worn=some/folder/best.pt"]
+    for entry in manifest.entries:
+        entry.preprocessing = "resized to 16 (--image-size)" * (entry.model == "worn")
+    text = methods.paragraph(manifest)
+    assert "worn had the weights in best.pt." in text
+    assert "preprocessing for worn on one and worn on two was: resized to 16." in text
+
+
 def test_every_built_in_attack_has_its_work_in_the_bibliography():
     known = (Path(methods.__file__).parent / "templates/references.bib").read_text()
     lists = [keys for works in methods._WORKS.values() for keys in works.values()]

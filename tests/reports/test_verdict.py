@@ -172,6 +172,42 @@ def test_models_are_ranked_by_the_target_and_under_the_union():
     assert "over all threats, good holds up best" in words(joint)
 
 
+def test_under_one_target_the_lead_is_the_gap_between_the_shown_rates():
+    models = {"weak": weaker(), "good": linear_model()}
+    options = {"attacks": "pgd", "target": "3", "no_detection": True}
+    results = measure(models, DATA, threats=["linf:0.15,0.9", "l2:0.1"], **options)
+    for threat, eps in (("linf", 0.15), ("union", None)):
+        rates = select(results.robustness, attack="worst-case", threat=threat, eps=eps)
+        weak, good = rates["reached_rate"]
+        row = select(results.ranking, model="good", threat=threat, eps=eps)
+        assert row["standing"].item() == pytest.approx(1 - good)
+        assert abs(row["lead"].fillna(0).item()) == pytest.approx(weak - good)
+    assert results.headline_budgets[results.manifest.datasets[0].name, "linf"] == 0.15
+
+
+def test_where_the_union_leaves_nothing_each_threat_is_told_alone():
+    models = {"weak": weaker(), "good": linear_model()}
+    threats = ["linf:0.08,0.8", "l2:9"]
+    said = words(measure(models, DATA, attacks="fgsm", threats=threats, no_detection=True))
+    assert "Under ℓ∞ alone, at ε = 0.08 pixel units, good holds up best." in said
+    assert "Under ℓ2 alone, at ε = 9 pixel units, none keeps an image either" in said
+
+
+def test_with_no_image_left_no_stronger_attack_is_advised():
+    results = measure(linear_model(), DATA, attacks="fgsm", eps=0.8, no_detection=True)
+    assert "upper-bound" not in set(results.findings["code"])
+    assert "nothing left to find" in words(results)
+
+
+def test_a_useless_model_does_not_speak_for_the_ranked_ones():
+    flat = Wrapped(linear_model(), lambda net, x: 0 * net(x) + torch.eye(10)[1])
+    models = {"weak": weaker(), "good": linear_model(), "flat": flat}
+    results = measure(models, DATA, attacks="pgd", eps=[0.05, 0.8], no_detection=True)
+    assert "zero-gradient" in set(select(results.findings, model="flat")["code"])
+    assert "mislead on" not in words(results, 0.05)
+    assert "no ranked model keeps" in words(results, 0.8)
+
+
 MASKED = """
 import harness
 from tests.support import half_blind

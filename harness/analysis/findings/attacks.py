@@ -8,6 +8,7 @@ from harness.analysis.findings.case import Case, clearly_above
 from harness.core.traits import WHITE_BOX, Kind
 from harness.records.certificates import Certificates
 from harness.records.model_records import TELLING_SHARE, ModelRecords
+from harness.records.schema import WORST_CASE
 
 _LATE_SHARE = 0.02
 _AMPLE_QUERIES = 5000
@@ -121,7 +122,9 @@ def upper_bound(case: Case) -> Iterator[str]:
     model, is_black_box = case.model, case.model.entry.diagnosis.is_black_box
     searching = Kind.QUERY if is_black_box else Kind.ITERATIVE
     is_settled = model.entry.certificates and not Certificates(model).open.any()
-    if model.has_worst_case and not (model.of_kind(searching) or model.tried_all or is_settled):
+    if not model.has_worst_case or model.of_kind(searching) or model.tried_all or is_settled:
+        return
+    if model.standing(WORST_CASE)[np.array(model.budgets) > 0][:, model.aimed].any():
         missing = (
             "attack that searches by queries" if is_black_box else "iterative white-box attack"
         )

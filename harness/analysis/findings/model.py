@@ -14,6 +14,10 @@ from harness.records.schema import Array, signal_column
 
 _FEWEST_IMAGES_OF_A_MOVED_CLASS = 3
 _FEWEST_IMAGES_OF_OTHER_CLASSES = 2
+_SINGLE_SCORE = (
+    " A single score is read as a probability if it lies in [0, 1], and else as a logit, which "
+    "means the second class when it is above 0."
+)
 
 
 def nan_gradients(case: Case) -> Iterator[str]:
@@ -87,7 +91,7 @@ def one_answer(case: Case) -> Iterator[str]:
         yield (
             f"It answers '{name}' for all {len(clean):,} clean images, though {others:,} are of "
             "another class, so its robustness means little."
-        )
+        ) + _SINGLE_SCORE * (len(case.model.entry.class_names) == 2)
 
 
 def answers_one_class(model: ModelRecords) -> bool:

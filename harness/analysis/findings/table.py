@@ -168,8 +168,7 @@ _RULES = [
     Rule(
         "one-answer",
         "warning",
-        "Check its normalisation. A single score is read as a probability if it lies in [0, 1], "
-        "and else as a logit, which means the second class when it is above 0.",
+        "Check its normalisation.",
         of_run=model.one_answer,
         once=True,
         of_clean=True,
@@ -242,7 +241,7 @@ _RULES = [
     Rule(
         "few-images",
         "warning",
-        "Repeat the command to go on.",
+        "To go on, repeat the command with this run's folder as --out.",
         of_run=attacks.few_images,
         once=True,
         of_clean=True,
