@@ -112,7 +112,6 @@ def test_near_chance_names_the_likely_causes():
     message = results.findings.set_index("code")["message"]["near-chance"]
     assert "normalisation" in message
     assert "class order" in message
-    assert "upper-bound" in codes(results)
 
 
 def test_misleading_gradients_are_exposed_by_the_other_attacks():

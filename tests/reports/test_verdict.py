@@ -197,6 +197,8 @@ def test_with_no_image_left_no_stronger_attack_is_advised():
     results = measure(linear_model(), DATA, attacks="fgsm", eps=0.8, no_detection=True)
     assert "upper-bound" not in set(results.findings["code"])
     assert "nothing left to find" in words(results)
+    results = measure(linear_model(), DATA, attacks="fgsm", eps=[0.05, 0.8], no_detection=True)
+    assert "upper-bound" in set(results.findings["code"])
 
 
 def test_a_useless_model_does_not_speak_for_the_ranked_ones():
