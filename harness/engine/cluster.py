@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 import cloudpickle
+import dask
 import distributed
 import torch
 
@@ -174,6 +175,10 @@ class Cluster:
         # Dask need not retry the items of a dead worker, because `map` does.
         scheduler = {"host": _LOOPBACK, "port": 0, "dashboard": False, "allowed_failures": 0}
         scheduler["dashboard_address"] = f"{_LOOPBACK}:0"
+        # Dask would close a worker for good if it is restarting just 15 s after an earlier death.
+        self._resources.enter_context(
+            dask.config.set({"distributed.deploy.lost-worker-timeout": "3650d"})
+        )
         return distributed.SpecCluster(
             workers,
             {"cls": distributed.Scheduler, "options": scheduler},

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import dask
 import distributed
 import pandas as pd
 import pytest
@@ -63,7 +64,9 @@ def test_awkward_models_run_on_a_worker_and_fatal_ones_fail_alone():
     torch.export.save(torch.export.export(blank, (torch.rand(3, 1, 2, 2),)), "net.pt2")
     torch.save(known_model().state_dict(), "w.pt")
     models = ["awkward:ending=exit", "awkward", "awkward:ending=crash", "scripted", "net.pt2"]
-    results = run(models, weights="net=w.pt", workers=1)
+    # With this, Dask would give up on a worker that is only restarting.
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "10ms"}):
+        results = run(models, weights="net=w.pt", workers=1)
     for model in ("awkward", "scripted", "net"):
         assert counts(results, model=model) == KNOWN_COUNTS
     messages = failures(results)
