@@ -37,9 +37,13 @@ def sentences(view: View, eps: float, opening: str = "The") -> Iterator[str]:
         yield f"Each proof by smoothing has a confidence of {100 * (1 - max(chances)):g}%."
 
 
+def _at_most(row: Row) -> float:
+    return float(1 - row["broken"] / row["n"])
+
+
 def _span(view: View, model: ModelRecords, eps: float) -> str:
     row = last_row(view, model.entry.model, eps)
-    least, most = row["accuracy"], 1 - row["broken"] / row["n"]
+    least, most = row["accuracy"], _at_most(row)
     if not row["open"]:
         how = "about" if model.entry.smoothing else "exactly"
         return f"{how} {percent(least, 1 + (row['n'] > 1000))}"
@@ -75,7 +79,7 @@ def _curves(view: View) -> Iterator[tuple[str, list[float], list[float], list[fl
     for model in (model for model in view.models if model.entry.certificates):
         name, budgets = model.entry.model, [eps for eps in model.budgets if eps]
         rows, clean = [last_row(view, name, eps) for eps in budgets], view.clean(name)["accuracy"]
-        most = [1 - row["broken"] / row["n"] for row in rows]
+        most = [_at_most(row) for row in rows]
         yield name, [0, *budgets], [clean, *(row["accuracy"] for row in rows)], [clean, *most]
 
 
@@ -104,7 +108,7 @@ def _table(view: View) -> Table:
             view.units.short(row["eps"]),
             *(f"{row[key]:,.0f}" for key in ("certified", "open", "broken")),
             accuracy_cell(row),
-            percent(1 - row["broken"] / row["n"]),
+            percent(_at_most(row)),
         ]
         for row in records
     ]

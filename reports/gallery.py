@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from harness.analysis.examples import Examples, examples_of
+from harness.analysis.falls import most_telling
 from harness.records.model_records import ModelRecords
 from harness.records.schema import CLEAN, MAX_SOFTMAX, Array, signal_column
 from harness.reports.document import Figure, slug
 from harness.reports.plotting import Canvas, finish, shorten
-from harness.reports.view import View, most_telling, shown_signals
+from harness.reports.view import View, shown_signals
 
 _WRONG = "#b8341b"
 _TITLE_SIZE = 8.5

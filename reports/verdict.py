@@ -6,6 +6,7 @@ from typing import Any
 from harness.analysis.comparison import why_not_alike
 from harness.analysis.next_steps import at_budgets, changed_command
 from harness.analysis.ranking import NOT_ATTACKED, UNLIKE
+from harness.analysis.statistics import SIGNIFICANCE
 from harness.config.settings import RANDOM_TARGET
 from harness.core.errors import short_list
 from harness.core.traits import Kind
@@ -110,7 +111,7 @@ def who_leads(ranked: Sequence[Row]) -> str:
 def _lead(view: View, best: Row) -> Iterator[str]:
     if not best["lead"]:
         return
-    low, high, is_clear = 100 * best["lead_low"], 100 * best["lead_high"], best["p"] < 0.05
+    low, high, is_clear = 100 * best["lead_low"], 100 * best["lead_high"], best["p"] < SIGNIFICANCE
     # With few images the interval, which is approximate, can leave out 0 all the same.
     test = f", which an exact test does not confirm (p = {best['p']:.2f})" * (
         low > 0 and not is_clear

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from harness.analysis.falls import Falls, first_falls, most_telling_first
+from harness.analysis.falls import Falls, first_falls, most_telling
 from harness.analysis.results import Results, select
 from harness.analysis.units import Units
 from harness.core.traits import Kind
@@ -166,11 +166,6 @@ class View:
     @property
     def _names_its_threat(self) -> bool:
         return self.results.manifest.norm is None and not self.is_whole
-
-
-def most_telling(model: ModelRecords) -> list[str]:
-    """The attacks that saw all images."""
-    return [name for name in most_telling_first(model) if not model.is_cumulative(name)]
 
 
 def detection_pair(model: ModelRecords) -> tuple[str | None, str | None]:

@@ -45,16 +45,18 @@ def most_telling_first(model: ModelRecords) -> list[str]:
     return [name for kind in Kind for name in model.of_kind(kind)]
 
 
+def most_telling(model: ModelRecords) -> list[str]:
+    """The attacks that saw all images."""
+    return [name for name in most_telling_first(model) if not model.is_cumulative(name)]
+
+
 def image_table(model: ModelRecords, files: "pd.Series[str] | None") -> pd.DataFrame:
     falls, clean, names = first_falls(model), model.clean, model.entry.class_names
     table = pd.DataFrame(model.names | {"threat": model.entry.threat, "index": clean["index"]})
     table["file"] = None if files is None else files.reindex(clean["index"]).to_numpy()
     table["label"], table["class"] = clean["label"], np.array(names, object)[clean["label"]]
-    table["prediction"], table["eps"], table["attack"] = (
-        clean["prediction"],
-        falls.eps,
-        falls.attack,
-    )
+    table["prediction"] = clean["prediction"]
+    table["eps"], table["attack"] = falls.eps, falls.attack
     table["attacked_prediction"] = pd.Series(falls.prediction, dtype="Int64").where(
         table["attack"].notna()
     )

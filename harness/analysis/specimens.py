@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.analysis.examples import examples_of, stored_examples
-from harness.analysis.falls import most_telling_first
+from harness.analysis.falls import most_telling, most_telling_first
 from harness.records.model_records import ModelRecords
 from harness.records.schema import CLEAN, MAX_SOFTMAX, SPECIMEN, Array, signal_column
 
@@ -52,9 +52,7 @@ def fallen_specimens(model: ModelRecords) -> Iterator[Specimen]:
 
 def random_specimens(model: ModelRecords) -> Iterator[Specimen]:
     """The same few images at up to five budgets, under the most telling attack that saw all."""
-    attack = next(
-        (name for name in most_telling_first(model) if not model.is_cumulative(name)), None
-    )
+    attack = next(iter(most_telling(model)), None)
     clean = examples_of(model, CLEAN).get(0.0)
     if attack is None or clean is None:
         return

@@ -1,6 +1,6 @@
 """A classifier as a list of steps, and the way back through them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -62,7 +62,7 @@ class Network:
     def carry_back(self, start: Step, rows: Rows, cross: Crossing) -> tuple[Rows, Tensor]:
         """From rows of the step `start` to rows of the image, and the constant beside each."""
         waiting, constant = {start: rows}, rows.values.new_zeros(len(rows.values))
-        for step in self._backwards():
+        for step in reversed(self.steps[1:]):
             if step not in waiting:
                 continue
             rows = waiting.pop(step)
@@ -76,6 +76,3 @@ class Network:
             for source, part in zip(step.sources, parts, strict=False):
                 waiting[source] = waiting[source] + part if source in waiting else part
         return waiting[self.steps[0]], constant
-
-    def _backwards(self) -> Iterator[Step]:
-        return reversed(self.steps[1:])

@@ -18,6 +18,7 @@ from harness.planning.attacks import NamedAttack
 from harness.planning.certifiers import NamedCertifier
 from harness.planning.model_plan import ModelPlan, Step
 from harness.records.certificates import Certificates
+from harness.records.model_records import is_correct
 from harness.records.schema import CERTIFY, COUNTEREXAMPLE, Array
 
 _SUMMARY = "The counterexamples of an exact search"
@@ -72,7 +73,7 @@ def proof_items(
     shortfalls = (
         known.records(known.methods[-1])["shortfall"] if known.methods else np.zeros(is_open.shape)
     )
-    was_right = (model.clean["prediction"] == model.clean["label"]).to_numpy()
+    was_right = is_correct(model.clean)
     size = min(certifier.images_in_a_slice, slice_size(plan.subject))
     for start, indices in slices(size, protocol.indices, protocol.cuts):
         rows = model.clean["index"].searchsorted(indices)

@@ -84,10 +84,8 @@ def one_answer(case: Case) -> Iterator[str]:
     """Where one class is the commonest by far, such a model is not near chance."""
     clean = case.model.clean
     if answers_one_class(case.model):
-        name, others = (
-            case.model.entry.class_names[clean["prediction"].iloc[0]],
-            (~is_correct(clean)).sum(),
-        )
+        name = case.model.entry.class_names[clean["prediction"].iloc[0]]
+        others = (~is_correct(clean)).sum()
         yield (
             f"It answers '{name}' for all {len(clean):,} clean images, though {others:,} are of "
             "another class, so its robustness means little."
