@@ -37,6 +37,8 @@ class _Scoped:
     scope: Scope = Scope()
     budgets: Sequence[float] | None = None
     """The page shows the block only while one of these budgets is chosen."""
+    is_page_only: bool = False
+    """True if Markdown leaves the block out, because another block says the same."""
 
     @property
     def is_at_headline(self) -> bool:

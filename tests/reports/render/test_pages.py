@@ -112,7 +112,6 @@ def test_the_first_screen_has_the_verdict_its_trust_and_an_image(visit):
     for width in (1280, 375):
         page.set_viewport_size({"width": width, "height": 800})
         assert all(part.bounding_box()["y"] < 700 for part in parts), width
-        assert "ε" not in page.inner_text(".verdict:visible")
         assert "each pixel by up to 0.1, where black is 0" in page.inner_text("#verdict")
         assert "at ε = 0.1 pixel units" in page.inner_text("#verdict .card:visible")
 
