@@ -8,7 +8,8 @@ https://arxiv.org/abs/2103.01208. `L1APGDRun` is its Algorithm 1, in the multi-�
 
 `APGD.search` decides which runs are made. `Best.pursue`, in the toolkit, is the loop over the
 iterations: it calls a run's `advance` for k = 0, …, N_iter. "The reference" below is the authors'
-code, as pyautoattack packages it. tests/attacks/test_references.py compares the iterates.
+code, as pyautoattack packages it. Under ℓ∞ and ℓ2, tests/attacks/test_references.py compares the
+iterates of the two. Under ℓ1 they differ, as the lists below say.
 
 `task.past_boundary` asks an attack to go on raising the loss of an image that it has broken. It is
 set if a detector's signals are scored, if the model is random, or by `--full-budget`.
@@ -16,12 +17,12 @@ set if a detector's signals are scored, if the model is random, or by `--full-bu
 Departures from both the papers and the reference:
 
 - Cross-entropy is replaced by the log-odds log((1 − p_y) / p_y), whose gradient cannot round to
-  zero on a confident image. That loss ranks iterates alike and has the same gradient direction, so
-  a deterministic model gets the same iterates. A random model may not, because the two losses
-  weight its draws differently.
-- There is no untargeted DLR loss. A random model gets the same runs as any other, with losses and
-  gradients averaged over its draws. AutoAttack's `rand` version runs cross-entropy and untargeted
-  DLR instead.
+  zero on a confident image. The log-odds rank iterates as cross-entropy does, and have the same
+  gradient direction, so a deterministic model gets the same iterates. A random model may not,
+  because the two losses weight its draws differently.
+- There is no untargeted DLR loss, which AutoAttack uses only for random models, in place of the
+  costlier targeted runs. Here a random model gets the same runs as any other, with losses and
+  gradients averaged over its draws.
 - An image leaves its runs once it is misclassified, which saves passes. The reference finishes the
   run. Under `task.past_boundary`, the first run takes every image and all runs are finished.
 - The result is the iterate with the highest margin in any run, not x_max, because the audit reads
@@ -33,7 +34,7 @@ Departures from both the papers and the reference:
 - Under ℓ1, `L1.project` approximates the exact projection by bisection, which is faster than the
   paper's sort.
 
-Departures from the papers, which follow the reference so that the iterates match:
+Departures from the papers that follow the reference, because published figures come from it:
 
 - Condition 1 has ≤ where the 2020 paper has <.
 - Condition 2 is not applied at the first checkpoint.
@@ -48,16 +49,19 @@ Departures from the reference:
 - The targeted runs of an image share a batch, where the reference makes them in turn, so that a
   few remaining images still fill a batch.
 - Random starts are seeded by image, so that no result depends on the batch.
-- The ℓ∞ start is uniform in the ball. The reference also scales it until one pixel reaches ε.
+- The ℓ∞ start is uniform in the ball, as for every attack here. The reference also scales it until
+  one pixel reaches ε, which changes little, because among so many pixels one is always close to ε.
 - Under ℓ∞ and ℓ2, the checkpoints follow the paper's formula. The reference rounds 0.22 N_iter,
   0.03 N_iter and 0.06 N_iter down separately, and builds its intervals from those. The two agree
   for N_iter = 100, but not for every other length.
 - Condition 1 compares f(x^(1)) with f(x^(0)), as in the paper. The reference compares it with 0.
-- Under ℓ1, the checkpoints are 4% of the whole run apart, which is 4 steps of 100. The reference
-  takes 4% of the current phase, which is every step. Step size and sparsity therefore adapt more
-  slowly here.
-- Under ℓ1, evaluating the start of a phase counts as a step, so the first two phases each make one
-  update fewer than the reference's. Their lengths are rounded down, where the reference rounds up.
+- Under ℓ1, the checkpoints are 4% of the whole run apart, which is 4 steps of 100, because we take
+  N_iter to be the whole run. The reference takes 4% of the current phase, which is every step, so
+  its step size and sparsity adapt faster. We have not measured this difference alone, but
+  docs/performance.md compares our worst case under ℓ1 with AutoAttack's.
+- Under ℓ1, evaluating the start of a phase counts as a step, so that a run makes as many passes
+  as under the other norms. The first two phases therefore each make one update fewer than the
+  reference's. Their lengths are rounded down, where the reference rounds up.
 """
 
 import math
@@ -80,18 +84,20 @@ from harness.toolkit import (
     pick,
     require_counts,
     side_by_side,
+    targeted_dlr,
 )
 
 # These two values come from section 3.1 of the 2020 paper.
 _ALPHA = 0.75  # α weighs the gradient step against the momentum.
 _RHO = 0.75  # ρ is the share of steps that must raise the loss between two checkpoints.
 
-# These values come from the 2021 paper and the reference.
+# These values are all those of the reference, which implements the 2021 paper.
 _L1_RESTARTS = 5  # ℓ1-AutoAttack makes this many runs on cross-entropy.
-_L1_PHASES = ((3, 0.3), (2, 0.3), (1, 0.4))  # A phase has a radius in ε, and a share of the steps.
+# Each phase has a radius, as a multiple of ε, and a share of the steps.
+_L1_PHASES = ((3, 0.3), (2, 0.3), (1, 0.4))
 _L1_CHECKPOINT_SHARE = 0.04  # The checkpoints are this share of the steps apart.
 _L1_SPARSITY_DIVISOR = 1.5  # A step moves ‖x_max − x‖₀ / 1.5 values.
-_L1_SPARSITY_RATIO = 0.95  # The step size is reset if the sparsity k falls below this ratio.
+_L1_SPARSITY_RATIO = 0.95  # The step size is reset if k falls below this share of its last value.
 _L1_STEP_DIVISOR = 1.5  # Otherwise the step size is divided by this number.
 _L1_MIN_STEP = 0.1  # η_min is this share of the radius.
 
@@ -143,18 +149,6 @@ class APGD(SearchAttack):
         for group in side_by_side(task, best.standing(), len(targets)):
             starts = [random_start(rows, stream) for stream, rows in enumerate(group, restarts)]
             run(group.flatten(), torch.cat(starts), loss, targets[:, group[0]].flatten())
-
-
-def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
-    """Return the targeted DLR loss, from section 4 of the 2020 paper.
-
-    The loss is −(z_y − z_t) / (z_π1 − (z_π3 + z_π4) / 2), where π sorts the logits z downwards.
-    """
-    margin = aimed_lead(logits, labels, targets)  # This is z_t − z_y.
-    if logits.shape[1] < 4:
-        return margin
-    top = logits.topk(4).values
-    return margin / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
 
 
 @cache

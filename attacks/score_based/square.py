@@ -5,45 +5,45 @@ adversarial attack via random search": https://arxiv.org/abs/1912.00049. Its Alg
 `RandomSearch.advance` in random_search.py, Algorithm 2 is `_LinfSquares.sample`, and Algorithm 3 is
 `_L2Squares._move_mass`. "The reference" below is AutoAttack's version, as pyautoattack packages it.
 
-Departures under every norm:
+Departures from both the paper and the reference:
 
-- All images share the random draws of a step, so that no result depends on the batch. The
-  reference also shares the squares, but draws the start and the ℓ2 signs for each image.
 - A targeted attack maximises the target's margin over all other classes, so that one value both
   ranks candidates and shows success. The paper and the reference minimise its cross-entropy.
+- Under ℓ∞, if an update would leave an image as it is, its signs are flipped, which saves a query.
+  The authors' original code draws the signs again, and the reference spends the query.
+- Under ℓ2, only odd steps follow Algorithm 3. Even steps add η to one square and empty no other.
+  This is our own step, for the time when most squares hold a perturbation that is worth keeping.
+- Under ℓ2, both halves of η have the same sign in half of the steps, so that a step can also
+  brighten or darken a whole square.
+- Under ℓ2, the norms in Algorithm 3 are taken over all channels together, so that mass can move
+  between channels. The paper treats each channel separately.
+- Under ℓ2, less of the budget is lost to clipping. An update leaves out the values that are already
+  at 0 or 1 and that it would push further, and the perturbation is clipped both before and after
+  it is scaled to norm ε. The reference clips only afterwards.
 
-Departures under ℓ∞ and ℓ2:
+Departures from the paper that follow the reference:
 
-- The first p is always 0.8, as in AutoAttack. The paper chooses it for each data set.
-- A square may touch the bottom and right edges, as in the paper. The reference omits those draws.
+- The first p is always 0.8, so that no model needs tuning. The paper chooses it for each data set.
 - An image may be oblong. The paper's w² is then its area, and h is at most its shorter side.
+- Under ℓ2, the schedule of p is not rescaled to the number of queries, because small squares move
+  too little mass for a short run.
+- Under ℓ2, the side h is odd and at least 3, so that η has a centre.
 
-Departures under ℓ∞:
+Departures from the reference:
 
-- If an update would leave an image as it is, its signs are flipped, which saves a query. The
-  authors' original code draws the signs again, and the reference spends the query.
-- The schedule of p is rescaled to the number of queries, as in the paper, so that a short run
-  still reaches the small squares. AutoAttack does not rescale it.
-
-Departures under ℓ2:
-
-- The schedule of p is not rescaled, as in AutoAttack, because small squares move too little mass
-  for a short run. The paper rescales it.
-- The side h is odd and at least 3, as in the reference, so that η has a centre.
-- Only odd steps follow Algorithm 3. Even steps add η to one square and empty no other, which works
-  better once most squares hold a useful perturbation.
-- In half of the draws, both halves of η have the same sign, so that a step can also brighten or
-  darken a whole square.
-- η is scaled only as a whole. The reference first scales each of its two halves to norm 1.
-- The norms in Algorithm 3 are taken over all channels together, so that mass can move between
-  channels. The paper treats each channel separately.
-- Less of the budget is lost to clipping. An update leaves out the values that are already at 0 or
-  1 and that it would push further, and the perturbation is clipped both before and after it is
-  scaled to norm ε. The reference clips only afterwards.
+- All images share the random numbers of a step, so that no result depends on the batch. The
+  reference also shares the squares, but draws the start and the ℓ2 signs for each image.
+- A square may touch the bottom and right edges, as in the paper. The reference omits those places.
+- The steps are counted from 1, as in the paper, so under ℓ2 p halves one query earlier.
+- Under ℓ∞, the schedule of p is rescaled to the number of queries, as in the paper, so that a
+  short run still reaches the small squares.
+- Under ℓ2, η is scaled only as a whole, as Algorithm 3 writes it. The reference first scales each
+  of its two halves to norm 1.
 
 Under ℓ1, `_L1Squares` is our own sampling distribution. It builds on the ℓ1 Square Attack of Croce
 and Hein (2021), https://arxiv.org/abs/2103.01208, which adapts Algorithm 3 and projects exactly
-onto the intersection of the ball with [0, 1]. We keep that projection, and change the rest:
+onto the intersection of the ball with [0, 1]. We project onto the same set, by bisection, and
+change the rest:
 
 - The squares are flat and their size follows ε, because a good ℓ1 perturbation changes few pixels
   by a large amount. For the same reason the start is projected noise, and not a grid of patterns.
@@ -64,19 +64,24 @@ from harness.attacks.score_based.random_search import RandomSearch, RandomSearch
 from harness.threats.l1 import L1
 from harness.toolkit import movable, per_image, pick
 
-# p is the share of the pixels that a square covers. Its first value is AutoAttack's. The paper
+# p is the share of the pixels that a square covers. The reference starts from this value, and
 # halves p after each of these iterations, in a run of 10,000.
 _P_INIT = 0.8
 _P_HALVED_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _SCHEDULE_LENGTH = 10_000
+_L2_TILES_PER_SIDE = 5  # The ℓ2 start has as many tiles as in the reference.
 
 # The remaining values are our choices.
 _L2_ADDED_NORM = 0.7  # A pattern added to an h × h square has this multiple of ε h / w as its norm.
-_L1_FIRST_AREA = 0.6  # The largest square covers this multiple of ε pixels.
+_L1_START_NOISE = 3  # The start is the projection of uniform noise of this amplitude.
+_L1_FIRST_AREA = 0.6  # The largest square has 0.6 ε pixels at first, and its side shrinks linearly.
 _L1_NEARBY_CHANCE = 0.5  # With this chance, the new square lies beside a changed pixel.
 _L1_NEARBY_PIXELS = 2  # Its centre is then at most this many rows and columns away.
 _L1_EMPTYING_CHANCE = 0.7  # With this chance, a second square is emptied.
-_L1_PUSH_RANGE = (0.6, 3.0)  # A push beyond 1 still saturates a pixel after the projection.
+_L1_CHANNEL_CHANCE = 0.5  # With this chance, the new square changes a given channel.
+# The amount that is added to a square comes from this range. The projection takes some of it away,
+# so amounts above 1 are needed to drive a pixel to 0 or 1.
+_L1_PUSH_RANGE = (0.6, 3.0)
 # A step scales the perturbation up by this factor. The projection then subtracts one amount from
 # every change, which zeroes the smallest changes and frees their budget.
 _L1_GROWTH = 1.2
@@ -87,7 +92,8 @@ class Square(RandomSearchAttack):
 
     Args:
         queries: The number of candidates that are tried for each image and budget, after the
-            start. The default is AutoAttack's. A random model divides it among its draws.
+            start. The default is AutoAttack's. A random model is asked several times about each
+            candidate, and each time counts as a query.
     """
 
     traits = Traits({"scores"}, ("linf", "l2", L1), iterative=True, stops_at_boundary=True)
@@ -145,9 +151,9 @@ class _LinfSquares(_Squares):
 
 class _L2Squares(_Squares):
     def initialise(self) -> Tensor:
-        """Tile the image with a centred grid of random patterns ρη, each a fifth of its side."""
+        """Tile the image with a centred grid of random patterns ρη."""
         height, width = self.clean.shape[2:]
-        side = max(min(height, width) // 5, 1)
+        side = max(min(height, width) // _L2_TILES_PER_SIDE, 1)
         nu = torch.zeros_like(self.clean[:1])
         for top in range(height % side // 2, height - side + 1, side):
             for left in range(width % side // 2, width - side + 1, side):
@@ -230,8 +236,8 @@ class _L1Squares(RandomSearch):
     task: AttackTask
 
     def initialise(self) -> Tensor:
-        noise = self.random.uniform(-3, 3, self.clean.shape[1:]).astype(np.float32)
-        return self.project(self.clean + self.as_tensor(noise))
+        noise = self.random.uniform(-_L1_START_NOISE, _L1_START_NOISE, self.clean.shape[1:])
+        return self.project(self.clean + self.as_tensor(noise.astype(np.float32)))
 
     def sample(self, step: int) -> Tensor:
         random, delta = self.random, self.current - self.clean
@@ -269,7 +275,7 @@ class _L1Squares(RandomSearch):
     def _random_push(self, square: Tensor) -> Tensor:
         """Draw a change for some channels. The direction with more room in [0, 1] is likelier."""
         random, channels = self.random, self.clean.shape[1]
-        is_pushed = random.random((channels, 1, 1)) < 0.5
+        is_pushed = random.random((channels, 1, 1)) < _L1_CHANNEL_CHANCE
         is_pushed[random.integers(channels)] = True
         sizes = self.as_tensor((is_pushed * random.uniform(*_L1_PUSH_RANGE)).astype(np.float32))
         brightness = (self.clean * square).sum((2, 3), True) / square.sum((2, 3), True)

@@ -1,7 +1,6 @@
 """Per-image measures of how wrong a prediction is.
 
-The targeted losses are in toolkit/targeted_losses.py. The DLR loss is `targeted_dlr` in
-attacks/gradient/apgd.py, the only attack that uses it.
+The targeted losses, including DLR, are in toolkit/targeted_losses.py.
 """
 
 import torch

@@ -39,7 +39,7 @@ class L1(Ball):
         return torch.zeros_like(flat).scatter_(1, indices, kept).view_as(gradient)
 
     def project(self, images: Tensor, clean: Tensor, eps: Tensor | float) -> Tensor:
-        """Return the nearest point in the intersection of the ball with [0, 1], found by bisection.
+        """Project onto the intersection of the ball with [0, 1], approximately, by bisection.
 
         Clipping after a projection onto the whole ball would leave some of the budget unspent
         (Croce and Hein, 2021, https://arxiv.org/abs/2103.01208).

@@ -19,7 +19,7 @@ from harness.toolkit.search import (
     require_counts,
     side_by_side,
 )
-from harness.toolkit.targeted_losses import aimed_lead, aimed_odds, lead_gradient
+from harness.toolkit.targeted_losses import aimed_lead, aimed_odds, lead_gradient, targeted_dlr
 from harness.toolkit.threat_kinds import Enumerable, PixelSet
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "rivals",
     "side_by_side",
     "suggest",
+    "targeted_dlr",
     "typed_option",
     "unit_length",
     "with_inner_scores",

@@ -2,8 +2,6 @@
 
 The argument `aims` holds the targets. An image whose target is its own label is attacked without a
 target, so that targeted and untargeted runs can share a batch.
-
-The targeted DLR loss is `targeted_dlr` in attacks/gradient/apgd.py.
 """
 
 from functools import partial
@@ -36,6 +34,19 @@ def aimed_lead(logits: Tensor, labels: Tensor, aims: Tensor, must_win: bool = Fa
         return over_all_others
     over_label = of_class(logits, aims) - of_class(logits, labels)
     return torch.where(aims == labels, -over_all_others, over_label)
+
+
+def targeted_dlr(logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+    """Return the targeted DLR loss, from section 4 of Croce and Hein (2020).
+
+    The loss is −(z_y − z_t) / (z_π1 − (z_π3 + z_π4) / 2), where π sorts the logits z downwards.
+    The authors' code adds the same 1e-12. Fewer than four classes leave only the numerator.
+    """
+    numerator = aimed_lead(logits, labels, targets)  # This is z_t − z_y.
+    if logits.shape[1] < 4:
+        return numerator
+    top = logits.topk(4).values
+    return numerator / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
 
 
 def lead_gradient(

@@ -9,12 +9,12 @@ import torch
 from pyautoattack import AutoAttack
 from torch import nn
 
-from harness.attacks.gradient.apgd import APGD, APGDRun, checkpoints, targeted_dlr
+from harness.attacks.gradient.apgd import APGD, APGDRun, checkpoints
 from harness.attacks.gradient.fab import FAB
 from harness.attacks.gradient.min_norm import MinNorm
 from harness.attacks.gradient.pgd import PGD
 from harness.attacks.score_based.square import Square
-from harness.toolkit import aimed_odds
+from harness.toolkit import aimed_odds, targeted_dlr
 from tests.support import digits, first, task_for
 
 EPS = {"linf": 0.06, "l2": 0.75}

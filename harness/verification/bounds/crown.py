@@ -3,6 +3,9 @@
 Zhang, Weng, Chen, Hsieh and Daniel, "Efficient Neural Network Robustness Certification with General
 Activation Functions", NeurIPS 2018. https://arxiv.org/abs/1811.00866
 
+Here a margin is f_label − f_other, which has the opposite sign to an attack's margin. An image is
+verified if the lower bounds on all its margins are above 0.
+
 To bound C·f(x) from below, start at the output with the coefficients A = C and the constant d = 0.
 Then replace each layer by its input, from the last to the first, keeping C·f(x) ≥ A·(layer) + d:
 
@@ -31,7 +34,8 @@ Departures from the paper:
   tighter than subtracting two bounds.
 - The budget is given, so there is no binary search for the largest certified radius. The region's
   radius is ε plus the judge's tolerance, so that it holds every image that the judge accepts.
-- Only ℓ∞ and ℓ2 regions are implemented, where the paper covers every ℓp ball.
+- Only ℓ∞ and ℓ2 regions are implemented, where the paper covers every ℓp ball. Each norm needs
+  its own minimum over the part of its ball that lies within [0, 1].
 - The network may be any acyclic graph, such as a ResNet. Where a layer feeds several others, their
   coefficients are added, as in auto_LiRPA (Xu et al., 2020, https://arxiv.org/abs/2002.12920).
 - Each layer is first bounded by interval bound propagation (IBP), from the final bounds of the
@@ -39,10 +43,12 @@ Departures from the paper:
   both methods give a bound, the tighter one is kept.
 - The input region is the ball's part within [0, 1], since no image lies outside it.
 - The bounds hold for the model as it runs in float32, and not only in exact arithmetic. A layer's
-  output may be off by its rounding error e, so |A|·e is subtracted for each layer.
+  output may be off by its rounding error e, so |A|·e is subtracted for each layer. `rounding.py`
+  says what e assumes.
 - A deadline limits the backward passes. Once the pace in a layer would miss the deadline, that
   layer's remaining neurons and all later hidden layers keep their looser IBP bounds. The margins
-  still get backward passes, as far as the same rule allows.
+  still get backward passes, as far as the same rule allows. The first batch of each pass always
+  runs, because it measures the pace.
 - ReLU breaks one tie differently, and tanh has parallel lines: see `relaxations.py`. The paper's
   relaxation of arctan and its quadratic bounds are not implemented.
 """
@@ -55,7 +61,7 @@ import torch
 from torch import Tensor
 
 from harness.verification.bounds.coefficients import Coefficients, row_dot
-from harness.verification.bounds.regions import Box, L2Region
+from harness.verification.bounds.regions import L2Region, Region
 from harness.verification.bounds.relaxations import Activation, Relaxation
 from harness.verification.graph.layers import Interval, Layer, LinearLayer
 from harness.verification.graph.network import Network
@@ -78,7 +84,7 @@ class Crown:
         deadline: The `time.time()` by which the backward passes should end.
     """
 
-    def __init__(self, network: Network, region: Box, deadline: float) -> None:
+    def __init__(self, network: Network, region: Region, deadline: float) -> None:
         self.network, self.region, self.deadline = network, region, deadline
         self.intermediate_bounds: dict[Activation, Interval] = {}
         """The bounds l and u on the input of each activation."""
@@ -199,9 +205,9 @@ class Crown:
 
         Each neuron's bound that is nearer to 0 goes first, and often shows that the neuron is
         stable. A stable neuron's relaxation does not depend on the farther bound, but the rounding
-        errors of later layers do, and IBP alone would let those errors grow with each layer. The
-        farther bound of a stable neuron is therefore refined too, but only where its magnitude
-        exceeds `largest_clean_value`, the largest magnitude in the layer at the clean image.
+        errors of later layers do, and IBP alone would let those errors grow with each layer. So a
+        neuron that its first bound has just shown to be stable gets the second one too, if its
+        magnitude exceeds `largest_clean_value`, the largest in the layer at the clean image.
         """
 
         def bound(indices: Tensor) -> Tensor:

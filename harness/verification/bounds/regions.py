@@ -25,8 +25,11 @@ _MAX_T_SQUARED = 1e30
 
 
 @dataclass(frozen=True)
-class Box:
-    """The part of an ℓ∞ ball around `image` that lies within [0, 1]. The tensors are 1×C×H×W."""
+class Region:
+    """The images between `lower` and `upper`, which for ℓ∞ are the ball's part within [0, 1].
+
+    `image` is the clean image. The tensors are 1×C×H×W.
+    """
 
     image: Tensor
     lower: Tensor
@@ -39,7 +42,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class L2Region(Box):
+class L2Region(Region):
     """The part of an ℓ2 ball that lies within [0, 1]. `lower` and `upper` are its bounding box."""
 
     radius: float
@@ -53,9 +56,9 @@ class L2Region(Box):
         roomᵢ before it leaves the box. Then A·x = A·x₀ − Σ aᵢmᵢ. With the multiplier 1/2t on the
         constraint ‖m‖² ≤ ε², every t > 0 gives
 
-            max Σ aᵢmᵢ  ≤  Σ aᵢmᵢ + (ε² − ‖m‖²) / 2t    at    mᵢ = min(t·aᵢ, roomᵢ).
+            max Σ aᵢmᵢ  ≤  Σ aᵢm*ᵢ + (ε² − ‖m*‖²) / 2t,    where    m*ᵢ = min(t·aᵢ, roomᵢ).
 
-        The two sides are equal at the t for which ‖m‖ = ε.
+        The two sides are equal at the t for which ‖m*‖ = ε. The code calls m* `m`.
         """
         room_below = (self.lower - self.image).abs() / self.scale
         room_above = (self.upper - self.image).abs() / self.scale
@@ -82,7 +85,7 @@ class L2Region(Box):
         return t_squared.sqrt()
 
 
-def input_region(threat: Ball, image: Tensor, eps: float) -> Box:
+def input_region(threat: Ball, image: Tensor, eps: float) -> Region:
     """Return the ℓ∞ or ℓ2 region around a C×H×W image.
 
     The radius is ε plus the judge's tolerance, so the region holds every image that it accepts.
@@ -94,4 +97,4 @@ def input_region(threat: Ball, image: Tensor, eps: float) -> Box:
     upper = (image + radius * scale).clamp(0, 1)
     if type(threat) is L2:
         return L2Region(image, lower, upper, radius, scale)
-    return Box(image, lower, upper)
+    return Region(image, lower, upper)

@@ -1,7 +1,8 @@
 """A bound on how far float32 arithmetic can take a result from its exact value.
 
-A sum of n products, added in any order, is off by at most γ·Σ|products|, where γ = nu / (1 − nu)
+A sum of n products, added in any order, is off by at most γ·Σ|products|, where γ = n·u / (1 − n·u)
 and u is the unit roundoff (Higham, Accuracy and Stability of Numerical Algorithms, section 3.1).
+That assumes plain sums, and not the Winograd or FFT convolutions that a GPU may choose.
 """
 
 import torch
@@ -23,6 +24,6 @@ def rounding_error(magnitude: Tensor, terms: Tensor | int) -> Tensor:
     The bound is infinite above `MAX_LOGIT`, because two larger logits are clamped to a tie.
     """
     n = terms + _EXTRA_ROUNDINGS
-    nu = n * _UNIT_ROUNDOFF
-    gamma = nu / (magnitude.new_ones(()) - nu).clamp(min=0)
+    n_times_u = n * _UNIT_ROUNDOFF
+    gamma = n_times_u / (magnitude.new_ones(()) - n_times_u).clamp(min=0)
     return (gamma * magnitude + n * _UNDERFLOW).masked_fill(magnitude > MAX_LOGIT, torch.inf)
