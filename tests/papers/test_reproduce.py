@@ -20,11 +20,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def digits_as(monkeypatch):
-    def write(name, training_images):
+    def write(name, training_images, test_images=20):
         monkeypatch.setenv("HARNESS_DATA", str(Path.cwd()))
         (x_train, y_train), (x_test, y_test) = (
             first(digits(28)["train"], training_images),
-            first(digits(28)["test"], 20),
+            first(digits(28)["test"], test_images),
         )
         np.savez(f"{name}.npz", x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
 
@@ -72,6 +72,7 @@ def test_kcn(cli, digits_as):
     cli("reproduce kcn --as-published --dataset mnist --out run").refused("tuned protocol")
 
 
+@pytest.mark.usefixtures("few_queries", "few_steps")
 def test_kcn_as_published(cli, digits_as, without_rendering):
     digits_as("mnist", 1297)
     outcome = cli("reproduce kcn --as-published --dataset mnist --epochs 12 --samples 4 --out run")
@@ -144,7 +145,7 @@ def test_a_reading_of_the_papers_loss_needs_its_recipe(cli):
 
 
 def test_fashion(cli, digits_as):
-    digits_as("fashion-mnist", 450)
+    digits_as("fashion-mnist", 450, test_images=10)  # The probe is slow on full-size networks.
     outcome = cli("reproduce fashion --epochs 3 --out run")
     assert outcome.status == 0, outcome.err
     for cell, published in zip(results_json("run")["table1"], (0.897, 0.927, 0.876), strict=True):
