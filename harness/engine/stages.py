@@ -112,7 +112,7 @@ class StageRunner:
         return new_plans
 
     def _is_due(self, model: ModelState, stage: PlannedStage) -> bool:
-        """Return whether the stage should run, and note the reason if it is a conditional one."""
+        """Return whether the stage should run, and print the reason if it is a conditional one."""
         loaded = model.plan.loaded
         if not (stage.steps and self._has_clean_records(model)) or self._turned_out_random(loaded):
             return False
@@ -126,7 +126,8 @@ class StageRunner:
         reason = stage.when.reason.format(model=model.entry.model)
         added = " and ".join(planned.attack.name for planned in stage.steps)
         under = self._under(model.entry.threat)
-        self.journal.note(f"On {model.entry.dataset}{under}, {reason}, so the run added {added}.")
+        message = f"On {model.entry.dataset}{under}, {reason}, so the run adds {added}."
+        self.journal.messenger.say(message)
         return True
 
     def _items(self, model: ModelState, planned: PlannedAttack) -> Iterator[Item]:

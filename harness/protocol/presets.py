@@ -47,7 +47,7 @@ class Condition:
 
     holds: Callable[[ModelRecords], bool]
     reason: str
-    """The report's reason for running the stage, in which {model} stands for the model's name."""
+    """The reason to print when the stage runs, in which {model} stands for the model's name."""
     settled_by_probe: Callable[[Diagnosis], bool | None] = lambda _: None
     """This function gives the answer from the probe alone, or None if the attacks must decide."""
 

@@ -11,6 +11,7 @@ from harness.analysis.units import Units, format_eps
 from harness.config.settings import stored_surrogates
 from harness.core.code_hash import BUILT_IN
 from harness.core.registry import without_options
+from harness.core.traits import Kind
 from harness.records.completeness import gaps
 from harness.records.manifest import AUDIT_SIZE, AttackEntry, DatasetEntry, Manifest, ModelEntry
 from harness.records.schema import CALIBRATION, RESERVED_ATTACKS
@@ -64,14 +65,14 @@ CITATIONS = {
 _UNPUBLISHED = {
     "short-search": "a targeted gradient attack on the other classes, in runs of ten steps"
 }
-_VARIANTS = (
-    *("multi-target", "fab-fmn", "square", "min-norm", "rays", "hop-skip-jump"),
-    *("sigma-zero", "sparse-rs", "patch-rs"),
-)
-"""These attacks depart from their papers, in the ways that their own files list."""
-_VARIANTS_BY_THREAT = {"l1": ("apgd",)}
-"""APGD matches its authors' iterates under ℓ∞ and ℓ2, but has other checkpoints under ℓ1."""
-_VARIANTS_UP_TO_FORMAT_5 = ("apgd", "fab", *_VARIANTS)
+_VARIANTS: dict[str, tuple[str, ...] | None] = {
+    **dict.fromkeys(("multi-target", "fab-fmn", "square", "min-norm", "rays", "hop-skip-jump")),
+    **dict.fromkeys(("sigma-zero", "sparse-rs", "patch-rs")),
+    "apgd": ("l1",),
+    "fab": (),
+}
+"""The threats under which each attack departs from its paper, or None for all threats. The attack's
+own file lists the departures. Up to format 5, each of these departed under all threats."""
 _CERTIFIERS = {
     "linear": ("linear bounds with optimised slopes", "zhang2018efficient,xu2021fast"),
     "solver": ("mixed-integer programming", "tjeng2019evaluating"),
@@ -260,16 +261,9 @@ def _attacks(manifest: Manifest) -> Iterator[str]:
             )
     ours = [name for name, attack in _attacks_that_ran(manifest.entries) if attack.is_built_in]
     yield from (f"{name} is {what}." for name, what in _UNPUBLISHED.items() if name in ours)
+    yield from _added_attacks(manifest)
     is_old = any(entry.draws is None for entry in manifest.entries)
-    variants = _VARIANTS_UP_TO_FORMAT_5 if is_old else _VARIANTS
-    varied = [name for name in dict.fromkeys(map(without_options, ours)) if name in variants]
-    for threat_name, threat_variants in _VARIANTS_BY_THREAT.items():
-        entries = [entry for entry in manifest.entries if entry.threat == threat_name]
-        attacks = _attacks_that_ran(entries)
-        built_in = {without_options(name) for name, attack in attacks if attack.is_built_in}
-        further = sorted(built_in.intersection(threat_variants).difference(varied))
-        varied += [f"{name} (under {manifest.threats[threat_name].label})" for name in further]
-    if varied:
+    if varied := dict.fromkeys(_variants(manifest, is_old=is_old)):
         yield f"The implementation differs from the cited work for {listing(varied, None)}."
     ran_all = [attack for entry in manifest.entries for attack in entry.attacks.values()]
     if any(attack.traits.uses("surrogate") for attack in ran_all):
@@ -288,6 +282,34 @@ def _attacks(manifest: Manifest) -> Iterator[str]:
         yield "Later attacks ran only on the images that earlier ones had not broken."
     if most := manifest.settings.get("max_queries"):
         yield f"A black box got at most {most:,} queries."
+
+
+def _added_attacks(manifest: Manifest) -> Iterator[str]:
+    """Say which models got attacks on scores because their gradients were missing."""
+
+    def got_more(entry: ModelEntry) -> bool:
+        images, attacks = manifest.dataset(entry.dataset, entry.threat).evaluated, entry.attacks
+        observed = any(attack.observed.lacks_gradients(images) for attack in attacks.values())
+        has_queries = any(attack.traits.kind is Kind.QUERY for attack in attacks.values())
+        lacked = observed or entry.diagnosis.lacks_gradients
+        return lacked and has_queries and not entry.diagnosis.is_black_box
+
+    if names := dict.fromkeys(entry.model for entry in manifest.entries if got_more(entry)):
+        yield (
+            f"Gradients of {listing(names, None)} were missing or unusable, so the attacks "
+            "included gradient-free ones."
+        )
+
+
+def _variants(manifest: Manifest, *, is_old: bool) -> Iterator[str]:
+    for entry in manifest.entries:
+        ran = _attacks_that_ran([entry])
+        built_in = (without_options(name) for name, attack in ran if attack.is_built_in)
+        for name in (name for name in built_in if name in _VARIANTS):
+            if is_old or (threats := _VARIANTS[name]) is None:
+                yield name
+            elif entry.threat in threats:
+                yield f"{name} (under {manifest.threats[entry.threat].label})"
 
 
 def _audit(manifest: Manifest) -> Iterator[str]:

@@ -43,8 +43,9 @@ def describe_attack(view: View, attack: str) -> str:
     """Return the attack's name, with its summary in brackets if it has one."""
     entries = (model.entry.attacks[attack] for model in view.models if attack in model.attacks)
     summary = next((entry.summary for entry in entries), "").partition(" (")[0]
-    # A summary that opens with a name, such as PGD or Auto-PGD, keeps its capital.
-    if (summary[1:2].islower() or summary.startswith("A ")) and not summary.startswith("Auto-"):
+    # An ordinary first word loses its capital, and a name such as PGD or DeepFool keeps it.
+    first_word = summary.partition(" ")[0].rstrip(",")
+    if first_word.isalpha() and first_word.istitle():
         summary = summary[0].lower() + summary[1:]
     return f"{attack} ({summary})" if summary else attack
 
