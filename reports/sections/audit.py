@@ -1,11 +1,13 @@
-"""The report on the audit: one sentence in the verdict, and a table."""
+"""The report on the audit: a few sentences in the verdict, and a table."""
 
 import math
 from collections.abc import Iterator
 
 from harness.reports.document import Table
-from harness.reports.render.formatting import plural
+from harness.reports.render.formatting import listing, plural
 from harness.reports.view import View
+
+_SUMMED_OVER = {"model": "models", "threat": "threats", "eps": "budgets"}
 
 
 def sentence(view: View, eps: float | None) -> Iterator[str]:
@@ -15,27 +17,27 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
         return
     columns = ("survivors", "audited", "full", "broke")
     survivors, audited, full, broke = (round(rows[name].sum()) for name in columns)
-    counted = "" if len(rows) == 1 else ", summed over the rows of the audit's table"
-    left = f"the {plural(survivors, 'image')} that survived the first attacks{counted}"
+    summed = [words for column, words in _SUMMED_OVER.items() if len({*rows[column]}) > 1]
+    left = f"The first attacks left {plural(survivors, 'image')} unbroken"
+    left += f", summed over the {listing(summed)}" if summed else ""
     models = [model for records in view.under_each_threat for model in records]
     if any(model.entry.is_one_draw for model in models):
         left += " (for a random model, by the mean of several draws)"
+    yield f"{left}."
+    outcome = f"broke {broke:,}" if broke else "broke none"
     if not audited:
-        yield f"The time limit left no time to audit {left}, so the full attack may break more."
-        return
-    if audited == survivors:
-        yield f"The audit gave the full attack to all of {left}, and it broke {broke:,}."
-        return
-    opening = f"The audit gave the full attack to a random {audited:,} of {left}"
-    more = f", and to {full - audited:,} more that were close to breaking" if full > audited else ""
-    if full == survivors:
-        remainder = "no image was left out"
-    elif any(model.entry.audit_was_cut_short for model in models):
-        remainder = "so small a sample shows little about the others"
+        yield "The time limit left no time to audit them, so the full attack may break more."
+    elif full == survivors:
+        yield f"The slower, full attack then ran on every one, and {outcome}."
     else:
+        more = full - audited
+        near = f", and on {more:,} more that were close to breaking" if more else ""
+        yield f"An audit ran the slower, full attack on a random {audited:,} of them{near}."
         bound = math.ceil(rows["missed_bound"].sum())
-        remainder = f"on average it would break at most {bound:,} of the others"
-    yield f"{opening}{more}; it broke {broke:,}, and {remainder}."
+        remainder = f"and on average it would break at most {bound:,} of the others"
+        if any(model.entry.audit_was_cut_short for model in models):
+            remainder = "but so small a sample shows little about the others"
+        yield f"It {outcome}, {remainder}."
 
 
 def table(view: View) -> Iterator[Table]:

@@ -3,18 +3,14 @@
 from collections.abc import Iterator
 
 from harness.analysis.comparison import why_not_alike
-from harness.analysis.findings.detection import EVADED_SHARE
 from harness.analysis.next_steps import change_command, threat_options
-from harness.analysis.statistics import SIGNIFICANCE
 from harness.analysis.tables.ranking import DIFFERENT_SIZES, NOT_ATTACKED
 from harness.core.errors import short_list
 from harness.core.registry import without_options
-from harness.core.traits import Kind
-from harness.records.model_records import ModelRecords
-from harness.records.schema import BASELINES, WORST_CASE
 from harness.reports.document import Text
 from harness.reports.render.formatting import listing, percent
 from harness.reports.sections import certificates
+from harness.reports.sections.best_detector import best_detector
 from harness.reports.sections.threat_model import describe_attack, describe_budget, describe_target
 from harness.reports.sections.trust import trust
 from harness.reports.view import Row, View, ranked
@@ -32,7 +28,7 @@ def verdict(view: View, eps: float) -> list[Text]:
     parts = {
         "How far to trust it.": [*bounds, trust(view, eps)],
         "The attack.": [describe_budget(view, eps), *_strongest_attack(view, eps)],
-        "Detection.": [*_detection(view, eps)],
+        "Detection.": [*best_detector(view, eps)],
     }
     return texts + [Text(" ".join(part), lead=lead) for lead, part in parts.items() if any(part)]
 
@@ -47,12 +43,15 @@ def winner(view: View, rows: list[Row], opening: str = "") -> Iterator[str]:
     """Say which of several ranked models is the most robust, and by how much."""
     if len(rows) > 1:
         yield f"{opening}{most_robust(rows)}."
-        yield from _difference(view, rows[0])
+        if rows[1]["rank"] > 1:
+            yield from _difference(view, rows[0])
 
 
 def most_robust(rows: list[Row]) -> str:
     best = [row["model"] for row in rows if row["rank"] == 1]
-    return f"{best[0]} is the most robust" if len(best) == 1 else f"{listing(best)} tie"
+    if len(best) == 1:
+        return f"{best[0]} is the most robust"
+    return f"{listing(best)} tie{' for first place' if len(best) < len(rows) else ''}"
 
 
 def unranked(view: View, ranking: list[Row]) -> Iterator[str]:
@@ -67,7 +66,8 @@ def unranked(view: View, ranking: list[Row]) -> Iterator[str]:
         yield next(filter(None, (why_not_alike(*pair) for pair in pairs)))
     for reason, names in by_reason.items():
         subject = names[0] if len(names) == 1 else f"Each of {short_list(names)}"
-        yield f"{subject} is not ranked, as {reason}."
+        state = "is not ranked" if len(ranking) > 1 else "has no robust accuracy to rely on"
+        yield f"{subject} {state}, as {reason}."
 
 
 def _by_model(rows: list[Row], column: str, most: int = 12) -> str:
@@ -77,52 +77,59 @@ def _by_model(rows: list[Row], column: str, most: int = 12) -> str:
 def _outcome(view: View, eps: float) -> Iterator[str]:
     rows = ranked(view.ranking(eps))
     worst_cases = [row for name in view.names if (row := view.worst_case(name, eps))]
+    where = f"On {view.dataset.name}, under {view.units.label} at ε = {view.units.short(eps)},"
     if view.is_targeted and worst_cases:
         yield (
-            f"On {view.name}, with {describe_target(view)} as the target, the attack success rate "
-            f"is {_by_model(worst_cases, 'reached_rate')}."
+            f"{where} with {describe_target(view)} as the target, the attack success rate is "
+            f"{_by_model(worst_cases, 'reached_rate')}."
         )
         yield from winner(view, rows)
     elif not worst_cases:
         yield clean_only(view)
     elif not rows:
-        yield f"On {view.name}, the robust accuracy is {_by_model(worst_cases, 'accuracy')}."
+        yield f"{where} the robust accuracy is {_by_model(worst_cases, 'accuracy')}."
+    elif len(rows) == 1:
+        seeds = view.seed_count(rows[0]["model"])
+        mean = f", as a mean over {seeds} training seeds" if seeds > 1 else ""
+        yield f"{where} {rows[0]['model']} has {_accuracies(view, rows[0])}{mean}."
     elif not rows[0]["standing"]:
         every = "every model" if len(rows) == len(view.ranking(eps)) else "every ranked model"
-        subject = rows[0]["model"] if len(rows) == 1 else every
-        yield f"On {view.name}, {subject} has a robust accuracy of 0%."
-        yield from _at_smaller_budgets(view, eps)
-    else:
-        yield _best_model(view, rows)
+        yield f"{where} {every} has a robust accuracy of 0%."
+    elif rows[1]["rank"] > 1:
+        yield f"{where} {most_robust(rows)}, with {_accuracies(view, rows[0])}."
         yield from _difference(view, rows[0])
+    else:
+        yield f"{where} {most_robust(rows)}."
+        yield from _tie(view, [row for row in rows if row["rank"] == 1])
+    if rows and not (rows[0]["standing"] or view.is_targeted):
+        yield from _at_smaller_budgets(view, eps)
 
 
-def _best_model(view: View, rows: list[Row]) -> str:
-    name = rows[0]["model"]
-    clean = percent(view.clean(name)["accuracy"])
-    accuracy = f"a robust accuracy of {percent(rows[0]['standing'])} (clean accuracy {clean})"
-    if len(rows) == 1:
-        seeds = view.seed_count(name)
-        mean = f", as a mean over {seeds} training seeds" if seeds > 1 else ""
-        return f"On {view.name}, {name} has {accuracy}{mean}."
-    if rows[1]["rank"] > 1:
-        return f"On {view.name}, {name} is the most robust, with {accuracy}."
-    return f"On {view.name}, no model is clearly best: {most_robust(rows)}. {name} has {accuracy}."
+def _accuracies(view: View, row: Row) -> str:
+    clean = percent(view.clean(row["model"])["accuracy"])
+    return f"a robust accuracy of {percent(row['standing'])} (clean accuracy {clean})"
+
+
+def _tie(view: View, tied: list[Row]) -> Iterator[str]:
+    seeds = view.seed_count(tied[0]["model"])
+    accuracy = "mean robust accuracy" if seeds > 1 else "robust accuracy"
+    best, worst = percent(tied[0]["standing"]), percent(tied[-1]["standing"])
+    if best == worst:
+        yield f"Each has a {accuracy} of {best}."
+        return
+    if len(tied) == 2:
+        yield f"The {accuracy} is {_by_model(tied, 'standing')}."
+    else:
+        yield f"The {accuracy} runs from {worst} to {best}."
+    with_seeds = f" and {seeds} training seeds" if seeds > 1 else ""
+    yield f"With {view.dataset.evaluated:,} images{with_seeds}, that gap could be chance."
 
 
 def _difference(view: View, best: Row) -> Iterator[str]:
-    """Say how far the best model is ahead of the next, and what the interval covers."""
-    if best["next"] not in view.names or not best["lead"]:
-        return
-    is_significant = best["p"] < SIGNIFICANCE
-    low, high = 100 * best["lead_low"], 100 * best["lead_high"]
-    caveat = ""
-    # The interval is approximate, so with few images it can exclude 0 where the exact test fails.
-    if low > 0 and not is_significant:
-        caveat = f", which an exact test does not confirm (p = {best['p']:.2f})"
+    """Say how far the winner is ahead of the next model, and what the interval covers."""
     yield (
-        f"{best['model']} is {'' if is_significant else 'only '}{100 * best['lead']:.1f} points "
-        f"ahead of {best['next']} (95% interval {low:.1f} to {high:.1f}){caveat}."
+        f"{best['model']} is {100 * best['lead']:.1f} points ahead of {best['next']} (95% interval "
+        f"{100 * best['lead_low']:.1f} to {100 * best['lead_high']:.1f})."
     )
     trained_once = [name for name in (best["model"], best["next"]) if view.seed_count(name) == 1]
     if trained_once:
@@ -169,46 +176,3 @@ def _strongest_attack(view: View, eps: float) -> Iterator[str]:
     if attacks := [describe_attack(view, attack) for attack in by_method.values()]:
         subject = "attack was" if len(attacks) == 1 else "attacks were"
         yield f"The strongest {subject} {listing(attacks, 3)}."
-
-
-def _detection(view: View, eps: float) -> Iterator[str]:
-    names = [row["model"] for row in ranked(view.ranking(eps))]
-    rows = view.lookup("detection", attack=WORST_CASE, eps=eps)
-    rows = [
-        r for r in rows if r["signal"] not in BASELINES and r["model"] in names and r["n_scored"]
-    ]
-    if not rows:
-        return
-    rows.sort(key=lambda row: row["wrong_and_unflagged"])
-    best, evaded = rows[0], rows[0]["wrong_and_unflagged"]
-    model = view.models[view.names.index(best["model"])]
-    attacker = "an adaptive" if model.attacks_of_kind(Kind.ADAPTIVE) else "a non-adaptive"
-    wins = f"{attacker} attacker gets {evaded:.1%} of images wrong and unflagged"
-    # The signals whose intervals overlap the best one's are tied with it.
-    tied = [
-        f"the {row['signal']} signal of {row['model']}"
-        for row in rows
-        if row["wrong_and_unflagged_low"] <= best["wrong_and_unflagged_high"]
-    ]
-    yield "A detector flags the images that look attacked."
-    if evaded > EVADED_SHARE:
-        against = "even against" if len(tied) < len(rows) else "against"
-        yield f"Here every detector is evaded: {against} {tied[0]}, {wins}."
-    elif len(tied) > 1:
-        yield f"It is a tie between {listing(tied)}. Against the first, {wins}."
-    else:
-        yield f"{'The best one is' if len(rows) > 1 else 'Here it is'} {tied[0]}: {wins}."
-    yield _image_counts(best, model)
-
-
-def _image_counts(row: Row, model: ModelRecords) -> str:
-    """Say how many images the evasion rate is of, since the accuracy is often of more."""
-    scored, evaluated = round(row["n_scored"]), len(model.clean)
-    if scored == evaluated:
-        return f"That share is of all {evaluated:,} images."
-    causes = {"set the threshold": model.scored, "are of the target's class": model.attackable}
-    cause = " or ".join(text for text, counted in causes.items() if not counted.all())
-    return (
-        f"That share is of {scored:,} images, and the accuracy is of all {evaluated:,}. The other "
-        f"{evaluated - scored:,} {cause}."
-    )

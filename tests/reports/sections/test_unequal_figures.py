@@ -99,7 +99,8 @@ def test_a_threshold_is_not_set_on_images_that_the_model_may_have_been_fitted_on
 def test_each_figure_of_a_verdict_with_detection_has_its_own_count(detected):
     (view,) = dataset_views(detected)
     text = " ".join(paragraph.text for paragraph in summary(view)[0])
-    assert "That share is of 100 images, and the accuracy is of all 200." in text
+    assert "% of 100 images, with" in text
+    assert "The accuracy is of all 200 images, of which 100 set the threshold." in text
     records = detected.model_records[0]
     broken = np.sum(records.clean.eval("label == prediction") & ~records.correct("fgsm")[0])
     cells = {row[1]: row[-1] for row in next(tables.at_threshold(view)).rows}

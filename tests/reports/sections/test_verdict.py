@@ -27,6 +27,13 @@ def weaker():
     return model
 
 
+def nudged():
+    """This model differs from `linear_model` on too few images for a test to tell them apart."""
+    model = linear_model()
+    model[1].bias.data[3] += 0.5
+    return model
+
+
 def constant():
     return Wrapped(linear_model(), lambda net, x: 1e-3 * net(x) + torch.eye(10)[1])
 
@@ -82,11 +89,16 @@ def test_a_significant_difference_has_its_interval_its_caveat_and_its_attack():
     models = {"weak": weaker(), "good": linear_model(), "twin": linear_model()}
     results = measure(models, DATA, attacks=["noise", "fgsm"], eps=0.08, no_detection=True)
     assert ranks(results) == {"good": 1, "twin": 1, "weak": 3}
-    assert "no model is clearly best: good and twin tie" in verdict_text(results)
+    assert "good and twin tie for first place. Each has a robust accuracy of" in verdict_text(
+        results
+    )
     del models["twin"]
     results = measure(models, DATA, attacks=["noise", "fgsm"], eps=0.08, no_detection=True)
     weak, good = select(results.robustness, attack="worst-case")["accuracy"]
-    assert f"good is the most robust, with a robust accuracy of {good:.1%}" in verdict_text(results)
+    assert verdict_text(results).startswith(
+        "On arrays, under ℓ∞ at ε = 0.08 pixel units, good is the most robust, with a robust "
+        f"accuracy of {good:.1%}"
+    )
     assert f"{100 * (good - weak):.1f} points ahead of weak (95% interval" in verdict_text(results)
     assert "leaves out the training seed" in verdict_text(results)
     assert "strongest attack was fgsm (one step" in verdict_text(results)
@@ -138,8 +150,8 @@ def blind(images):
 @pytest.mark.parametrize(
     ("signals", "expected"),
     [
-        ((corners, blind), "The best one is the s signal of m0"),
-        ((corners, corners), "a tie between the s signal of m0 and the s signal of m1"),
+        ((corners, blind), "The best is the s signal of m0."),
+        ((corners, corners), "It ties with the s signal of m1"),
         ((blind, blind), "every detector is evaded"),
     ],
 )
@@ -147,7 +159,36 @@ def test_detectors_that_tie_or_are_all_evaded(signals, expected):
     models = {f"m{i}": WithSignal(signal) for i, signal in enumerate(signals)}
     text = verdict_text(measure(models, DATA, attacks="fgsm", eps=0.25))
     assert expected in text
-    assert ("best one" in text) is ("best one" in expected)
+    assert ("The best is" in text) is ("evaded" not in expected)
+
+
+def test_the_best_detector_may_be_a_free_one_and_has_its_false_alarms():
+    results = measure(WithSignal(blind), DATA, attacks=["fgsm", "adaptive:steps=2"], eps=0.05)
+    rows = select(results.detection, attack="worst-case").set_index("signal")
+    free, own = rows.loc["max-softmax"], rows.loc["s"]
+    assert free["wrong_and_unflagged"] < own["wrong_and_unflagged"]
+    text = verdict_text(results)
+    assert "The best is the free max-softmax signal" in text
+    assert "No attack aimed at max-softmax" in text
+    for row in (free, own):
+        figures = row["wrong_and_unflagged"], row["n_scored"], row["false_alarm_rate"]
+        assert "win on {:.1%} of {:.0f} images, with {:.1%} false alarms".format(*figures) in text
+
+
+def test_a_model_with_no_detector_gets_no_word_on_detection_or_ranks():
+    for model in (linear_model(), constant()):
+        text = verdict_text(measure(model, DATA, attacks="fgsm", eps=0.05))
+        assert not any(word in text for word in ("detector", "signal", "rank"))
+
+
+def test_the_verdict_of_a_tie_is_three_short_sentences():
+    results = measure({"a": linear_model(), "b": nudged()}, DATA, attacks="fgsm", eps=0.08)
+    (view,) = dataset_views(results)
+    best, other = (f"{row['standing']:.1%} for {row['model']}" for row in view.ranking(0.08))
+    assert verdict(view, 0.08)[0].text.endswith(
+        f" tie. The robust accuracy is {best} and {other}. With 200 images, that gap could be "
+        "chance."
+    )
 
 
 def test_with_no_robust_image_the_verdict_points_to_smaller_budgets():
