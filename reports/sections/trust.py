@@ -1,12 +1,15 @@
 """Says how far to trust a verdict, and words the notices and findings behind that."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
 
 from harness.analysis.findings.rules import MASKING
 from harness.analysis.results import Results, select
 from harness.core.errors import short_list
 from harness.records.completeness import gaps
-from harness.reports.document import Text
+from harness.reports.document import Block, Text
 from harness.reports.render.formatting import listing
 from harness.reports.sections import audit, certificates
 from harness.reports.view import View
@@ -87,14 +90,19 @@ def _on_access(view: View) -> Iterator[str]:
 def notices(results: Results) -> Iterator[Text]:
     """Yield what a reader must know before reading any figure."""
     if results.manifest.settings.get("quick"):
-        warning = "Training was cut short and few images were used, so do not quote these figures."
+        was_trained = any(entry.history for entry in results.manifest.entries)
+        shortcuts = "cut training short and used few images" if was_trained else "used few images"
+        warning = f"It {shortcuts}, so do not quote these figures."
         yield Text(warning, "notice", "This is a quick run.")
     if results.manifest.target is not None:
         warning = "They ignore other wrong predictions, so these accuracies overstate robustness."
         yield Text(warning, "notice", "The attacks are targeted.")
     for entry in {e.model: e for e in results.manifest.distinct_models if e.trial}.values():
-        text = f"{entry.trial} Its input: {entry.preprocessing}."
-        yield Text(text, "notice", f"Nothing states the preprocessing of {entry.model}.")
+        text = (
+            f"The run used: {entry.preprocessing}. {entry.trial} If you know how it was trained, "
+            "state that with options such as --image-size, --mean and --std."
+        )
+        yield Text(text, "notice", f"The preprocessing of {entry.model} had to be guessed.")
 
 
 def notes(results: Results) -> Iterator[Text]:
@@ -108,10 +116,26 @@ def notes(results: Results) -> Iterator[Text]:
         )
 
 
-def findings(results: Results) -> list[Text]:
-    """Return one paragraph for each message, which names all the models that it applies to."""
-    texts = []
-    for (severity, message), rows in results.findings.groupby(["severity", "message"], sort=False):
+def findings_by_choice(results: Results, datasets: list[View], threats: list[View]) -> list[Block]:
+    """Return the findings for each choice on the page, given the data sets' and threats' views."""
+    # A data set on which every model failed is no choice on the page, so its errors always show.
+    is_offered = results.findings["dataset"].isin([view.dataset.name for view in datasets])
+    always = findings(results, results.findings[~is_offered])
+    blocks: list[Block] = [*always]
+    single_threats = threats if any(view.is_joint for view in datasets) else []
+    for view in (*datasets, *single_threats):
+        texts = findings(results, view.rows("findings"))
+        if not (texts or always):
+            texts = [Text(f"No check found a problem on {view.name}.")]
+        is_repeat = view in single_threats
+        blocks += (replace(text, scope=view.scope, is_page_only=is_repeat) for text in texts)
+    return blocks
+
+
+def findings(results: Results, chosen: pd.DataFrame | None = None) -> list[Text]:
+    """Word the chosen findings, or all of them. Models with the same message share a paragraph."""
+    texts, chosen = [], results.findings if chosen is None else chosen
+    for (severity, message), rows in chosen.groupby(["severity", "message"], sort=False):
         where = ""
         if len(results.manifest.distinct_datasets) > 1 and rows["dataset"].any():
             where += f" on {short_list(filter(None, rows['dataset'].unique()))}"

@@ -19,7 +19,7 @@ from harness.records.manifest import Diagnosis
 
 @dataclass(frozen=True)
 class Rule:
-    """One kind of finding. Its message is what a check observed, followed by the advice."""
+    """One kind of finding. Its message is what a check observed, followed by what to do."""
 
     code: str
     severity: Literal["error", "warning", "info"]
@@ -42,11 +42,11 @@ class Rule:
 
 _RULES = [
     # `records/completeness.py` detects failures, since a failed model may have no records.
-    Rule("failed", "error", "--debug shows any traceback."),
+    Rule("failed", "error", "Run it again with --debug to see any traceback."),
     Rule(
         "gradient-error",
         "warning",
-        "Attacks that need a gradient fail until that is fixed.",
+        "Fix that, since attacks that need a gradient fail until then.",
         probe_check=probe.gradient_error,
         masking=True,
     ),
@@ -87,7 +87,7 @@ _RULES = [
     Rule(
         "unbounded-survivors",
         "warning",
-        "Even the worst case may be too high.",
+        "Do not quote the worst case as final, since it may be too high.",
         probe_check=probe.unbounded_survivors,
         next_step=longer_searches(Kind.QUERY),
         masking=True,
@@ -144,7 +144,7 @@ _RULES = [
     Rule(
         "not-converged",
         "warning",
-        "The worst case may be too high.",
+        "Give it more steps or queries before you quote the worst case.",
         run_check=attacks.not_converged,
         next_step=longer_late_searches,
     ),
@@ -167,8 +167,8 @@ _RULES = [
     Rule(
         "near-chance",
         "warning",
-        "Likely causes: the model lacks its own normalisation (images arrive in [0, 1]), its "
-        "class order differs from the data's, or it has no weights.",
+        "Check that the model has its own normalisation (images arrive in [0, 1]), that its class "
+        "order is the data's, and that it has weights.",
         run_check=model.near_chance,
         once=True,
         clean_only=True,
@@ -224,7 +224,7 @@ _RULES = [
     Rule(
         "queries-break-more",
         "warning",
-        "The gradients mislead on some images.",
+        "The gradients mislead on some images, so rely on the worst case.",
         run_check=attacks.queries_break_more,
         next_step=longer_searches(Kind.QUERY),
         masking=True,
@@ -240,7 +240,7 @@ _RULES = [
     Rule(
         "black-box",
         "info",
-        "An attacker who has its weights may do better.",
+        "If an attacker could get its weights, evaluate the model with those too.",
         run_check=attacks.black_box,
         once=True,
         needs_attacker=True,
@@ -272,7 +272,7 @@ _RULES = [
     Rule(
         "not-certified",
         "warning",
-        "The attacks' results are not affected.",
+        "Rely on the attacks' results, which this does not affect.",
         run_check=certificates.not_certified,
         next_step=certify_by_smoothing,
         once=True,
@@ -281,7 +281,7 @@ _RULES = [
     Rule(
         "certificate-conflict",
         "warning",
-        "Both rest on random draws, so a few are expected. More votes (--draws 2000) make "
+        "Both rest on random draws, so a few are expected. Give more votes (--draws 2000) to make "
         "the attacks' verdicts more reliable.",
         run_check=certificates.conflict,
     ),
@@ -312,7 +312,7 @@ _RULES = [
     Rule(
         "detector-unchallenged",
         "info",
-        "An attacker who knows it may do far better.",
+        "Do not count it as a defence until an adaptive attack has tried it.",
         run_check=detection.detector_unchallenged,
         next_step=stronger_preset,
         needs_attacker=True,

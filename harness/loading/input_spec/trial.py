@@ -249,12 +249,12 @@ def _describe_choice(trial: _Trial, unstated: Sequence[TrialOption], found: Chan
     if not unstated:
         return ""
     topics = ", ".join(dict.fromkeys(option.topic for option in unstated))
-    opening = f"A trial on {trial.images_in_words} tried the usual values for its {topics}."
+    opening = f"The usual values for its {topics} were tried on {trial.images_in_words}"
     if not found:
-        return f"{opening} None fits clearly better than the most usual, which is kept."
+        return f"{opening}, and none did clearly better than the default."
     return (
-        f"{opening} It chose {_as_flags(found)}, which gets {trial.accuracy_in_words(found)} of "
-        f"them right, against {trial.accuracy_in_words({})} without."
+        f"{opening}. With {_as_flags(found)} it gets {trial.accuracy_in_words(found)} of them "
+        f"right, against {trial.accuracy_in_words({})} without."
     )
 
 

@@ -85,8 +85,8 @@ def test_a_file_is_normalised_verified_and_resumed_only_as_it_was(cli):
     assert json_counts("r") == before * 2
     assert stated("r")["plain"] == "no normalisation outside the file"
     said = " ".join((outcome.out + outcome.err).split())
-    assert "Nothing states the preprocessing of plain" in said
-    assert "states the preprocessing of net" not in said
+    assert "The preprocessing of plain had to be guessed" in said
+    assert "The preprocessing of net had to be guessed" not in said
 
 
 @pytest.mark.usefixtures("files")

@@ -200,7 +200,7 @@ def test_a_run_holds_an_input_trial_unless_told_and_verifies(cli):
     assert stated("a") == {"timm:test_resnet": words}
 
     given = "--image-size 48 --mean 0.1 0.2 0.3 --std 0.4 --attacks fgsm --save-adversarial"
-    assert "Nothing states" not in "".join(cli(f"{run} {given} --channel-order rgb --out b")[1:])
+    assert "be guessed" not in "".join(cli(f"{run} {given} --channel-order rgb --out b")[1:])
     scaled = nn.functional.interpolate(IMAGES, 48, mode="bilinear")
     logits = network(functional.normalize(scaled, [0.1, 0.2, 0.3], 0.4))
     assert_run_alike(SimpleNamespace(path="b"), logits)
