@@ -3,6 +3,7 @@
 KCN_CITATION = "Killian, Goodwin, Brown and Son, Kernelized Capsule Networks (2019)"
 KCN_DATASETS = ("mnist", "svhn", "cifar10")
 KCN_MODELS = ("kcn", "capsnet", "kcn-gp")
+KCN_THREAT = "linf"
 KCN_SIDES = {"fgsm": "white-box", "fgsm-transfer": "black-box"}
 
 # These are the KCN paper's Table 1, with each tuple in the order of KCN_DATASETS.

@@ -1,4 +1,4 @@
-"""Tables 1 and 2 of the KCN paper, in its layout, for a run on its models and data sets."""
+"""Sets a run of the KCN paper's models beside that paper: its ranking, and Tables 1 and 2."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +9,8 @@ from harness.core.traits import Kind
 from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords
 from harness.reports.document import ABSENT, Block, Table, Text
-from harness.reports.view import View, detection_attacks
+from harness.reports.render.formatting import percent
+from harness.reports.view import View, detection_attacks, ranked
 
 _MODELS = {"capsnet": "CapsNet", "kcn-gp": "KCN-GP", "kcn": "KCN"}
 _MODELS |= {f"{name}:recipe=paper": f"{label}, paper's recipe" for name, label in _MODELS.items()}
@@ -26,22 +27,62 @@ _DIFFERENCE = (
     "maximises cross-entropy. To run the paper's attack, give --attacks fgsm:loss=training "
     "fgsm-transfer. To follow its training too, run reproduce kcn --as-published."
 )
+_WHY_THE_RANKINGS_DIFFER = (
+    "The paper's attack raises each model's training loss, which includes the decoder's "
+    "reconstruction error. It so spends much of its budget on the reconstruction and not on the "
+    "label, and KCN looks more robust than it is. The paper's CapsNet is also weaker than ours, "
+    "even under the paper's recipe and attack. The command reproduce kcn --as-published measures "
+    "both."
+)
 
 
-def beside_the_paper(views: Sequence[View]) -> Iterator[Block]:
+def beside_the_paper(views: Sequence[View], ranked_views: Sequence[View] = ()) -> Iterator[Block]:
+    """Take the tables' figures from `views`, and the verdict's ranking from `ranked_views`."""
     by_name = {view.name: view for view in views if _has_the_papers_data(view)}
     shown = [by_name[name] for name in _DATASETS if name in by_name]
     if not any(_built_in_model(view, name) for view in shown for name in _MODELS):
         return
+    yield from _rankings(ranked_views)
     yield _clean_table(shown)
     if _has_the_papers_budgets(shown[0].results.manifest):
         yield from _auc_table(shown)
 
 
+def _rankings(views: Sequence[View]) -> Iterator[Text]:
+    """Say whether KCN ranks above CapsNet, as it does in the paper, and explain if it does not."""
+    agreements = []
+    for view in views:
+        rows = {row["model"]: row for row in ranked(view.ranking(view.eps))}
+        if not (_is_the_papers_setting(view) and rows.keys() >= {"kcn", "capsnet"}):
+            continue
+        kcn, capsnet = rows["kcn"], rows["capsnet"]
+        agreements.append(kcn["rank"] < capsnet["rank"])
+        lead = "Our ranking agrees with the authors'."
+        if kcn["rank"] > capsnet["rank"]:
+            lead = "Our ranking is the reverse of the authors'."
+        elif kcn["rank"] == capsnet["rank"]:
+            lead = "This run does not confirm the authors' ranking."
+        text = (
+            f"They report that KCN is more robust than CapsNet. Here, on "
+            f"{_DATASETS[view.dataset.name]} at ε = {view.units.short(view.eps)}, the robust "
+            f"accuracy is {percent(kcn['standing'])} for KCN and {percent(capsnet['standing'])} "
+            f"for CapsNet{', which is a tie' if kcn['rank'] == capsnet['rank'] else ''}."
+        )
+        yield Text(text, lead=lead)
+    if not all(agreements):
+        yield Text(_WHY_THE_RANKINGS_DIFFER, lead="Why.")
+
+
+def _is_the_papers_setting(view: View) -> bool:
+    has_models = all(_built_in_model(view, name) for name in ("kcn", "capsnet"))
+    has_threat = view.dataset.threat == published.KCN_THREAT and not view.is_targeted
+    return has_models and has_threat and _has_the_papers_data(view)
+
+
 def _has_the_papers_data(view: View) -> bool:
     """Tell a named data set from a user's own mnist.npz, which was given as a path."""
-    given = view.results.manifest.settings.get("dataset", ())
-    return canonical_name(view.name) in map(canonical_name, given)
+    name, given = view.dataset.name, view.results.manifest.settings.get("dataset", ())
+    return name in _DATASETS and canonical_name(name) in map(canonical_name, given)
 
 
 def _published_column(view: View) -> int:
