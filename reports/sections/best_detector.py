@@ -20,11 +20,11 @@ def best_detector(view: View, eps: float) -> Iterator[str]:
         return
     rows.sort(key=lambda row: (row["wrong_and_unflagged"], row["signal"] in BASELINES))
     best, model = rows[0], models[rows[0]["model"]]
-    yield "A detector flags suspect images, and the attacker wins with a wrong, unflagged one."
+    yield "The attacker wins on an image that is wrong and that the detector does not flag."
     if best["wrong_and_unflagged"] > EVADED_SHARE:
         yield f"Here every detector is evaded. Even the best, {_name(best)}, {_figures(best)}."
     else:
-        yield f"The best is {_name(best)}. It {_figures(best)}."
+        yield f"The best detector is {_name(best)}. It {_figures(best)}."
         limit = best["wrong_and_unflagged_high"]
         if tied := [row for row in rows[1:] if row["wrong_and_unflagged_low"] <= limit]:
             yield f"It ties with {listing(map(_name, tied), 3)}."

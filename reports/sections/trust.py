@@ -99,8 +99,8 @@ def notices(results: Results) -> Iterator[Text]:
         yield Text(warning, "notice", "The attacks are targeted.")
     for entry in {e.model: e for e in results.manifest.distinct_models if e.trial}.values():
         text = (
-            f"The run used: {entry.preprocessing}. {entry.trial} If you know how it was trained, "
-            "state that with options such as --image-size, --mean and --std."
+            f"{entry.trial} The run settled on this: {entry.preprocessing}. If you know the right "
+            "values, give them with options such as --image-size, --mean and --std."
         )
         yield Text(text, "notice", f"The preprocessing of {entry.model} had to be guessed.")
 

@@ -150,7 +150,7 @@ def blind(images):
 @pytest.mark.parametrize(
     ("signals", "expected"),
     [
-        ((corners, blind), "The best is the s signal of m0."),
+        ((corners, blind), "The best detector is the s signal of m0."),
         ((corners, corners), "It ties with the s signal of m1"),
         ((blind, blind), "every detector is evaded"),
     ],
@@ -159,7 +159,7 @@ def test_detectors_that_tie_or_are_all_evaded(signals, expected):
     models = {f"m{i}": WithSignal(signal) for i, signal in enumerate(signals)}
     text = verdict_text(measure(models, DATA, attacks="fgsm", eps=0.25))
     assert expected in text
-    assert ("The best is" in text) is ("evaded" not in expected)
+    assert ("The best detector is" in text) is ("evaded" not in expected)
 
 
 def test_the_best_detector_may_be_a_free_one_and_has_its_false_alarms():
@@ -168,7 +168,7 @@ def test_the_best_detector_may_be_a_free_one_and_has_its_false_alarms():
     free, own = rows.loc["max-softmax"], rows.loc["s"]
     assert free["wrong_and_unflagged"] < own["wrong_and_unflagged"]
     text = verdict_text(results)
-    assert "The best is the free max-softmax signal" in text
+    assert "The best detector is the free max-softmax signal" in text
     assert "No attack aimed at max-softmax" in text
     for row in (free, own):
         figures = row["wrong_and_unflagged"], row["n_scored"], row["false_alarm_rate"]
