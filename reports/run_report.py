@@ -82,10 +82,8 @@ def run_document(results: Results) -> Document:
                 *_by_choice(joint, lambda view: _joint_verdict(view, albums)),
                 *_by_choice(views, lambda view: _verdict(view, albums[view])),
             ],
-            "Findings": [
-                *(trust.findings(results) or [Text("No check found a problem.")]),
-                *trust.notes(results),
-            ],
+            "Findings": trust.findings_by_choice(results, datasets, views),
+            "About the run": [*trust.notes(results)],
             "All threats": _by_choice(joint, all_threats.figures),
             "Corruptions": _by_choice(joint, corruptions.blocks),
             "Accuracy": _by_choice(views, _accuracy) + _by_dataset(largest, tables.clean_summary),
@@ -99,7 +97,7 @@ def run_document(results: Results) -> Document:
             "Gallery": _by_choice(views, lambda view: albums[view].gallery()),
             "Threat model": _by_choice(views, threat_model.blocks),
             "FGSM on all images": _by_choice(fgsm_views, _fgsm_sweep),
-            "Beside the KCN paper": [*beside_the_paper(largest)],
+            "Beside the KCN paper": [*beside_the_paper(largest, views)],
             "For a paper": [
                 *_by_choice(joint, all_threats.by_threat),
                 *_by_choice(views, model_tables.by_attack),

@@ -20,7 +20,8 @@ from harness.reports.figures.plotting import (
 )
 from harness.reports.render.formatting import listing, percent
 from harness.reports.sections import certificates
-from harness.reports.sections.model_tables import bold_note, clean_column, rows_with_best
+from harness.reports.sections.bold import bold_note, rows_with_best
+from harness.reports.sections.model_tables import clean_column
 from harness.reports.sections.tables import goal_cell, uncertainty_note
 from harness.reports.sections.threat_model import describe_allowed, describe_target
 from harness.reports.sections.trust import trust
@@ -85,6 +86,9 @@ def table(view: View) -> Table:
     if any(setting.threat == UNION for setting in settings):
         counts = "any of them succeeds" if view.is_targeted else "it is robust to all of them"
         caption += f" The union joins the adversarial threats: an image counts if {counts}."
+    ungrouped = (model for model in view.under_each_threat[0] if not model.threat.group)
+    if any(sum(map(bool, model.budgets)) > _MOST_BUDGETS for model in ungrouped):
+        caption += " A threat with many budgets is shown only at its largest."
     caption += f" {uncertainty_note(view)}"
     return Table(view.file("threats"), caption, [*labels, *view.names], rows, len(labels))
 
@@ -99,7 +103,7 @@ def by_threat(view: View) -> Iterator[Table]:
         caption += " Under an attacker, the figure is the targeted success rate."
     caption += f"{bold_note(view)} {uncertainty_note(view)}"
     titles = (f"Reached under {s.title}" if s.is_targeted else s.title for s in settings)
-    rows = rows_with_best(view, columns, _joint_ranking(view))
+    rows = rows_with_best(view, columns)
     yield Table(view.file("by-threat"), caption, ["Model", "Clean", *titles], rows)
 
 

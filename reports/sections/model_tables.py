@@ -1,35 +1,17 @@
 """Tables with a row for each model and the best in bold, as papers print them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
 from harness.records.schema import WORST_CASE
 from harness.reports.document import ABSENT, BestCell, Table
 from harness.reports.render.formatting import percent
+from harness.reports.sections.bold import bold_note, rows_with_best, winners
 from harness.reports.sections.tables import accuracy_cell, goal_cell, uncertainty_note
 from harness.reports.sections.verdict import unranked
-from harness.reports.view import Row, View, has_target, ranked
+from harness.reports.view import Row, View
 
 _MOST_HEADLINE_BUDGETS = 3
 """The headline table shows at most this many budgets. We chose it to fit in a terminal."""
-
-
-def rows_with_best(
-    view: View, columns: Sequence[Mapping[str, Row]], ranking: list[Row]
-) -> list[list[str]]:
-    """Return a row for each model, with the best ranked model of each column in bold."""
-    contenders = [row["model"] for row in ranked(ranking)]
-    rows = {name: [name] for name in view.names}
-    for column in columns:
-        merits = {name: _merit(column[name]) for name in contenders if column.get(name)}
-        best = max(merits.values()) if len(set(merits.values())) > 1 else None
-        for name, cells in rows.items():
-            text = goal_cell(column.get(name, {}))
-            cells.append(BestCell(text) if name in merits and merits[name] == best else text)
-    return [*rows.values()]
-
-
-def bold_note(view: View) -> str:
-    return " The best is in bold." if len(view.names) > 1 else ""
 
 
 def clean_column(view: View) -> dict[str, Row]:
@@ -40,13 +22,15 @@ def ranking_table(view: View) -> Iterator[Table]:
     if not view.attacks:
         return
     rows, budgets, is_certified = [], [], bool(_certified_column(view, view.eps))
+    has_ranks = len(view.names) > 1
     for eps in view.budgets:
         ranking = view.ranking(eps)
-        is_decided = any(row["rank"] > 1 for row in ranked(ranking))
+        best = winners(ranking)
         for name, rank in ((row["model"], row["rank"]) for row in ranking):
             worst = view.worst_case(name, eps)
-            result = BestCell(goal_cell(worst)) if is_decided and rank == 1 else goal_cell(worst)
-            cells = [name, str(rank or ABSENT), result, accuracy_cell(view.clean(name))]
+            result = BestCell(goal_cell(worst)) if name in best else goal_cell(worst)
+            place = [str(rank or ABSENT)] if has_ranks else []
+            cells = [name, *place, result, accuracy_cell(view.clean(name))]
             if is_certified:
                 cells.append(percent(view.certified(name, eps).get("accuracy")))
             attack = worst.get("strongest")
@@ -54,14 +38,21 @@ def ranking_table(view: View) -> Iterator[Table]:
             budgets.append(eps)
     measure = "Target reached" if view.is_targeted else "Robust accuracy"
     certified = ["Certified accuracy"] if is_certified else []
-    header = ["Model", "Rank", measure, "Clean accuracy", *certified, "Strongest attack"]
+    header = [
+        "Model",
+        *["Rank"] * has_ranks,
+        measure,
+        "Clean accuracy",
+        *certified,
+        "Strongest attack",
+    ]
     caption = f"Accuracy on {view.name}. An image is robust if it is correct under every attack."
     if view.is_targeted:
         caption = (
             f"Targeted success rate on {view.name}, not counting images of the target class. Lower "
             "is better for the model."
         )
-    if len(view.names) > 1:
+    if has_ranks:
         caption += " A model's rank is 1 plus the number of models that are significantly better."
         caption += _unranked_note(view)
     caption += f" {uncertainty_note(view)}"
@@ -96,7 +87,12 @@ def headline(view: View) -> Table:
             f"Worst-case accuracy on {view.images}: an image counts only if no attack breaks it at "
             f"that budget{smaller_too}.{_unranked_note(view)}"
         )
-    rows = rows_with_best(view, columns, view.ranking(view.eps))
+    if 0 < len(budgets) < len(view.budgets):
+        caption += (
+            f" It shows {len(budgets)} of the run's {len(view.budgets)} budgets, and the report's "
+            "curves show all."
+        )
+    rows = rows_with_best(view, columns)
     return Table(view.file("headline"), f"{caption} {uncertainty_note(view)}", header, rows)
 
 
@@ -115,7 +111,7 @@ def by_attack(view: View) -> Iterator[Table]:
         ]
         if is_certified:
             columns.append(_certified_column(view, eps))
-        for name, *cells in rows_with_best(view, [clean_column(view), *columns], view.ranking(eps)):
+        for name, *cells in rows_with_best(view, [clean_column(view), *columns]):
             rows.append([name, view.units.short(eps), *cells])
             budgets.append(eps)
     attacks = [f"{name}†" if view.cumulative_mark(name) else name for name in view.attacks]
@@ -129,10 +125,6 @@ def by_attack(view: View) -> Iterator[Table]:
     caption = f"{measure} on {view.images}.{bold_note(view)} {uncertainty_note(view)}{note}"
     header = ["Model", "ε", "Clean", *titles]
     yield Table(view.file("by-attack"), caption, header, rows, 2, row_budgets=budgets)
-
-
-def _merit(row: Row) -> float:
-    return float(-row["reached_rate"] if has_target(row) else row["accuracy"])
 
 
 def _unranked_note(view: View) -> str:
