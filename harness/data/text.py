@@ -25,7 +25,7 @@ def read_text(path: Path, most_bytes: int) -> str:
             )
         content = path.read_bytes()
         detected = chardet.detect(content, max_bytes=most_bytes, include_encodings=_ENCODINGS)
-        text = path.read_text(detected["encoding"] or "utf-8")
+        text = re.sub(r"\r\n?", "\n", content.decode(detected["encoding"] or "utf-8"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:

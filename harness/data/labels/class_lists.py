@@ -99,6 +99,12 @@ def _from_literal(value: Any, path: Path) -> Sequence[str]:
 
 
 def _from_lines(lines: Sequence[str], path: Path) -> Sequence[str]:
+    for line in filter(_has_extra_column, lines):
+        raise InputError(
+            f"--classes {path} has more than two columns in the line '{line[:80]}', so the class "
+            "name is unclear. Keep only the number and the name, and put a name that has a comma "
+            "in double quotation marks."
+        )
     for pattern in _INDEXED:
         matches = [pattern.fullmatch(line) for line in lines]
         pairs = [(match["index"], match["name"]) for match in matches if match]
@@ -118,6 +124,15 @@ def _from_lines(lines: Sequence[str], path: Path) -> Sequence[str]:
     if lines and header_key(lines[0]) in _HEADERS:
         lines = lines[1:]
     return [re.sub(rf"^({imagenet.ID.pattern})\s+", r"\1, ", line) for line in lines]
+
+
+def _has_extra_column(line: str) -> bool:
+    """Tell whether a line has an index and two other fields. Synonyms may follow an ImageNet id."""
+    splits = (re.findall(rf'(?:"[^"]*"|[^{delimiter}])+', line) for delimiter in ",;|\t")
+    return not imagenet.ID.search(line) and any(
+        len(fields) > 2 and any(re.fullmatch(r'[ "]*\d+(\.0)?[ "]*', field) for field in fields)
+        for fields in splits
+    )
 
 
 def _order_by_index(pairs: Iterable[tuple[Any, Any]]) -> list[Any] | None:

@@ -39,6 +39,9 @@ def test_a_class_list_reads_the_same_however_it_was_saved(text):
         ('{"0": "1", "1": "2", "2": "0"}', "1|2|0"),
         ("[3, 1, 2]", "3|1|2"),
         ("3\n1\n2", "3|1|2"),
+        ('0,"tench, Tinca, fish"\n1,eel', "tench, Tinca, fish|eel"),
+        ("0: tench, Tinca, fish\n1: eel", "tench, Tinca, fish|eel"),
+        ("0,n01440764,tench\n1,n01443537,eel", "n01440764,tench|n01443537,eel"),
         ("1 euro\n2 euro", "1 euro|2 euro"),
         (
             "n01440764 tench, Tinca\nn01443537 goldfish",
@@ -70,6 +73,9 @@ def test_classes_as_typed(texts):
         ('{"1": "a", "2": "b"}', "0, 1, 2"),
         ('{"a": 0, "b": 0}', "0, 1, 2"),
         ("0,a\n2,b", "0, 1, 2"),
+        ("0,dog,checked\n1,cat,", "more than two columns in the line '0,dog,checked'"),
+        ("dog;1;new\ncat;0;old", "more than two columns"),
+        ("dog\tnew\t1\ncat\told\t0", "more than two columns"),
     ],
 )
 def test_a_bad_class_list_is_refused(text, cause):
