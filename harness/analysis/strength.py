@@ -53,9 +53,17 @@ def query_limit(model: ModelRecords, attacks: Sequence[str]) -> float:
 
 def strong_attacks(model: ModelRecords) -> list[str]:
     """Return the iterative white-box attacks that ran, or for a black box the query attacks."""
-    return model.attacks_of_kind(
-        Kind.QUERY if model.entry.diagnosis.is_black_box else Kind.ITERATIVE
-    )
+    kind = Kind.QUERY if model.entry.diagnosis.is_black_box else Kind.ITERATIVE
+    return [attack for attack in model.attacks_of_kind(kind) if not is_idle_plugin(model, attack)]
+
+
+def is_idle_plugin(model: ModelRecords, attack: str) -> bool:
+    """Return whether a plugin's attack changed no image that it saw, whatever its traits say."""
+    if model.entry.attacks[attack].is_built_in:
+        return False
+    # The other rows of a cumulative attack are copies, which hold earlier attacks' perturbations.
+    sizes = model.records(attack)["perturbation"][model.attacked(attack)]
+    return len(sizes) > 0 and not (sizes > 0).any()
 
 
 def is_exact(model: ModelRecords) -> bool:

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import harness
-from tests.support import digits, first, linear_model, measure
+from harness.analysis.strength import strong_attacks
+from tests.support import codes, digits, first, linear_model, measure
 
 WEAK = {
     "only fgsm ran": {"preset": "paper"},
@@ -16,7 +17,7 @@ WEAK = {
 
 
 def run(out, count=120, **options):
-    measure(linear_model(), first(digits()["test"], count), eps=0.02, out=out, **options)
+    return measure(linear_model(), first(digits()["test"], count), eps=0.02, out=out, **options)
 
 
 @pytest.mark.slow
@@ -72,5 +73,30 @@ def test_a_plugin_attack_that_changes_no_image_is_no_evidence(cli, share, status
             return task.images + share * eps * task.model.gradient(task.images, task.labels).sign()
 
     harness.register_attack("step", Step)
-    run("run", attacks="step")
-    assert cli("gate run --min-accuracy 0.1").status == status
+    assert ("upper-bound" in codes(run("run", attacks="step"))) == bool(status)
+    outcome = cli("gate run --min-accuracy 0.1")
+    assert (outcome.status, "step changed no image" in outcome.out) == (status, bool(status))
+
+
+@pytest.mark.slow
+def test_an_idle_plugin_gets_no_credit_for_the_images_that_earlier_attacks_broke():
+    class Idle(harness.Attack):
+        traits = harness.Traits(needs={"gradients"}, iterative=True)
+
+        def perturb(self, task, eps):
+            return task.images
+
+    harness.register_attack("short-bpda", Idle)
+    data = first(digits()["test"], 10)
+    # With detection, the attack would see all images, and not only the survivors.
+    results = measure(linear_model(), data, eps=0.1, preset="standard", no_detection=True)
+    (model,) = results.model_records
+    assert model.records("short-bpda")["perturbation"].any()
+    assert "short-bpda" not in strong_attacks(model)
+
+
+def test_a_gate_at_a_budget_that_the_run_lacks_lists_the_budgets_that_it_has(cli):
+    run("run", 5, attacks="fgsm")
+    for option in ("--min-accuracy", "--min-certified"):
+        outcome = cli(f"gate run {option} 8/255=0.1")
+        assert (outcome.status, "has only 0.02." in outcome.out) == (1, True)

@@ -21,7 +21,7 @@ from harness.analysis.results import Results, select
 from harness.analysis.statistics import SIGNIFICANCE
 from harness.analysis.tables.accuracy import Row
 from harness.analysis.units import describe_setting, format_eps
-from harness.core.errors import suggest
+from harness.core.errors import short_list, suggest
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
@@ -130,7 +130,7 @@ class Gate:
                     objection = self._objection(_under(row["threat"], models), manifest)
                     yield _at_least(f"{name} {setting}", row, minimum.accuracy, objection)
                 if not matches:
-                    known, detail = set(results.robustness["threat"]), _ABSENT
+                    known, detail = set(results.robustness["threat"]), _why_absent(minimum, models)
                     if minimum.threat and known and minimum.threat not in known:
                         detail += f". {suggest(minimum.threat, known)}"
                     yield attack + _describe_unmatched(minimum, manifest, key), False, detail
@@ -141,7 +141,8 @@ class Gate:
         # The last method's row replaces the earlier ones, whose certificates it includes.
         rows = select(results.certified, **key).to_dict("records")
         certified = {(row["threat"], row["eps"]): row for row in rows}
-        objection = why_too_few_images(_records(results, key))
+        models = _records(results, key)
+        objection = why_too_few_images(models)
         settings = [
             (dataset.threat, eps)
             for dataset in manifest.datasets
@@ -157,7 +158,8 @@ class Gate:
                 else:
                     yield name, False, "the run has no certificate there. See --certify"
             if not matches:
-                yield f"certified{_describe_unmatched(minimum, manifest, key)}", False, _ABSENT
+                name = f"certified{_describe_unmatched(minimum, manifest, key)}"
+                yield name, False, _why_absent(minimum, models)
 
     def _check_findings(self, results: Results, key: _Key) -> Iterator[_Outcome]:
         rows, models = select(results.findings, **key), _records(results, key)
@@ -276,6 +278,18 @@ def _records(results: Results, key: _Key) -> RecordsByThreat:
 def _under(threat: str, models: RecordsByThreat) -> RecordsByThreat:
     """Return the records under a threat, a group of threats, or the union."""
     return [m for m in models if threat in (m.entry.threat, m.threat.group, UNION)]
+
+
+def _why_absent(minimum: Minimum, models: RecordsByThreat) -> str:
+    """Return why a minimum matches no result, with the run's budgets if it names another one."""
+    chosen = [m for m in models if minimum.threat in (None, m.entry.threat, m.threat.group)]
+    budgets = [format_eps(eps) for eps in sorted({eps for m in chosen for eps in m.budgets})]
+    if minimum.eps is None or not budgets or format_eps(minimum.eps) in budgets:
+        return _ABSENT
+    return (
+        f"the run lacks this budget, and has only {short_list(budgets, 12)}. Give a budget that "
+        "it has, or evaluate again with this one"
+    )
 
 
 def _describe_unmatched(minimum: Minimum, manifest: Manifest, key: _Key) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.analysis.strength import ENOUGH_IMAGES, is_exact, strong_attacks
+from harness.analysis.strength import ENOUGH_IMAGES, is_exact, is_idle_plugin, strong_attacks
 from harness.core.errors import short_list
 from harness.records.manifest import AttackEntry, Manifest
 from harness.records.model_records import ModelRecords
@@ -42,9 +42,13 @@ def why_too_weak(models: Sequence[ModelRecords], manifest: Manifest) -> str:
                 f"--max-queries left an attack only {queries} queries for an image, and a gate "
                 f"needs {_FEWEST_QUERIES:,}. Raise it, or judge this run with --attack worst-case"
             )
-        long_attacks = [a for a in strong_attacks(model) if _is_long(model.entry.attacks[a])]
-        searched = not all(_is_idle_plugin(model, attack) for attack in long_attacks)
+        searched = any(_is_long(model.entry.attacks[attack]) for attack in strong_attacks(model))
         if not (manifest.preset == "standard" or searched or is_exact(model)):
+            if idle := [attack for attack in model.attacks if is_idle_plugin(model, attack)]:
+                return (
+                    f"{short_list(idle)} changed no image under {model.entry.threat}. Check what "
+                    "the plugin's attack returns, or run it again with --preset standard"
+                )
             return (
                 f"only {short_list(model.attacks)} ran under {model.entry.threat}, which can "
                 "overstate robustness by far. Run it again with --preset standard, or judge one "
@@ -57,10 +61,3 @@ def _is_long(attack: AttackEntry) -> bool:
     fewest = {"steps": _FEWEST_STEPS, "queries": _FEWEST_QUERIES}
     efforts = ((attack.options.get(name), least) for name, least in fewest.items())
     return all(effort >= least for effort, least in efforts if isinstance(effort, int))
-
-
-def _is_idle_plugin(model: ModelRecords, attack: str) -> bool:
-    """Return whether a plugin's attack changed no image, whatever its traits declare."""
-    if model.entry.attacks[attack].is_built_in:
-        return False
-    return not (model.records(attack)["perturbation"] > 0).any()
