@@ -16,7 +16,7 @@ from harness.analysis.tables.across_threats import (
     union_correct,
     union_members,
 )
-from harness.config.settings import RANDOM_TARGET, stored_surrogates
+from harness.config.settings import RANDOM_TARGET, flag, stored_surrogates
 from harness.core.errors import InputError, short_list
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
@@ -26,6 +26,8 @@ from harness.records.schema import CLEAN, UNION, WORST_CASE, Array
 
 RecordsByThreat = Sequence[ModelRecords]
 """The records of one model on one data set, with an item for each threat."""
+_READING_OPTIONS = "image_size channels white_level layout class_order label_column split_column"
+"""These options change the pixels or labels that are read from the same files."""
 
 
 def compare(folders: Sequence[RunFolder]) -> tuple[pd.DataFrame, list[str]]:
@@ -228,6 +230,23 @@ def _preset(manifest: Manifest) -> str | None:
     return None if manifest.settings.get("attacks") else manifest.preset
 
 
+def _reading_mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
+    """Yield each option that may have made different data of the same files, with its fix."""
+
+    def stated(manifest: Manifest, option: str) -> str:
+        value = manifest.settings.get(option, "none")
+        values = map(str, value if isinstance(value, list) else [value])
+        # A size in the form NAME=N belongs to that model, and leaves the data as it is.
+        return next((text for text in values if "=" not in text), "none")
+
+    for option in _READING_OPTIONS.split():
+        if (first := stated(one, option)) != (second := stated(other, option)):
+            fix = "give both the same"
+            if option == "image_size":
+                fix += ", or in both runs state it for the model alone, as --image-size NAME=N"
+            yield f"they differ in {flag(option)} ({first} against {second}), so {fix}"
+
+
 def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     def budgets(values: list[float]) -> str:
         return short_list(f"{eps:.4g}" for eps in values)
@@ -254,6 +273,7 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
             short_list(f"{d.name} #{d.hash[:6]}" for d in side.values()) for side in (ours, theirs)
         )
         facts.append(("the data", *named))
+        yield from _reading_mismatches(one, other)
     for key in ours.keys() & theirs.keys():
         facts.append(("the numbers of images", ours[key].evaluated, theirs[key].evaluated))
         for threat in (name for name in one.threats if name in other.threats):

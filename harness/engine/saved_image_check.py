@@ -70,8 +70,9 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[Check]:
         if given.plugin or not (plugins := manifest.settings.get("plugin")):
             raise
         raise InputError(
-            f"{error} The run was made with the code in {short_list(plugins)}, which verify does "
-            "not import unasked. If you trust it, pass it to --plugin."
+            f"{folder.path} was made with --plugin {short_list(plugins)}, which verify does not "
+            "import unasked. If you trust that code, give verify the same option. The error "
+            f"without it is: {error}"
         ) from error
 
 

@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from scipy.stats import binomtest
 
 import harness
+from harness.core.registry import MODELS
 from harness.core.storage import file_digest
 from harness.protocol.presets import Stage
 from tests.support import (
@@ -68,6 +70,18 @@ def test_runs_that_differ_are_refused_with_the_difference(cli, change, words):
         measure(linear_model(), digits()[options.pop("split", "test")], out=out, **options)
     cli("compare a b").refused(words)
     cli("gate b --baseline a").refused(words)
+
+
+def test_runs_that_read_the_files_at_other_sizes_are_told_so_and_the_fix_works(cli):
+    for name in ("black", "white"):
+        Path("photos", name).mkdir(parents=True)
+        Image.new("L", (8, 8), name).save(f"photos/{name}/1.png")
+    model = Wrapped(None, lambda _, images: 10 * (images.mean((1, 2, 3)) - 0.5))
+    for out, size in {"a": 4, "b": 6, "c": "m=4", "d": "m=6"}.items():
+        measure(model, "photos", attacks="none", image_size=size, resize="stretch", out=out)
+    for line in ("compare a b", "gate b --baseline a"):
+        cli(line).refused("--image-size (4 against 6)", "--image-size NAME=N")
+    assert cli("compare c d").status == 0
 
 
 @pytest.mark.slow
@@ -145,6 +159,9 @@ def test_verify_needs_the_model_but_not_the_data(cli, saved):
     torch.save({"offset": torch.tensor(0.5001)}, "other.pt")
     outcome = cli("verify sent --weights known=other.pt")
     assert (outcome.status, "weights are not" in outcome.out) == (1, True)
+    MODELS.forget(MODELS.choose("known").entry.module)
+    cli("verify sent").refused("error: sent was made with --plugin", "known.py")
+    assert cli("verify sent --plugin known.py").status == 0
 
 
 @pytest.mark.slow
