@@ -80,6 +80,9 @@ def _check_model(loaded: LoadedModel, protocol: Protocol) -> Iterator[CheckResul
         else:
             yield name, "FAIL" if faults else "ok", faults or passed
 
+    if (trial := loaded.built.source.trial) and trial.fits_better:
+        yield "preprocessing", "FAIL", make_finding("preprocessing", trial.fits_better).message
+
     if not trained:
         yield "clean accuracy", "skip", f"not trained yet; run `train --models {loaded.name}`"
         return
