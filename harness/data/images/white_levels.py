@@ -39,8 +39,9 @@ def find_white_level(
     default = 1 if within_one else integer_default
     if low < -_ROUNDING * default:
         raise InputError(
-            f"{values}, so the images look normalised. Give them in 0–1 or 0–255, and normalise "
-            "inside the model."
+            f"{values}, so the images look normalised, but attacks must change real pixels. Give "
+            "them in 0–1 or 0–255: take any Normalize step out of a Dataset's or DataLoader's "
+            "transform, and state its values with --mean and --std (in Python, mean= and std=)."
         )
     if 0 < high < _NEARLY_BLACK and stated != 1:
         raise InputError(

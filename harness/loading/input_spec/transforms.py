@@ -11,6 +11,7 @@ from torch import Tensor
 from harness.core.errors import InputError, describe
 from harness.core.info import Framing
 from harness.core.input_spec import FROM_TRANSFORM, InputSpec
+from harness.data.formats.pytorch import randomness
 from harness.models.hubs.preprocessing import matching_preprocessing
 
 _TEST_SIZES = ((300, 400), (500, 350))
@@ -23,6 +24,8 @@ def spec_from_transform(transform: Any) -> InputSpec:
     def process(picture: Image.Image) -> Tensor:
         return torch.as_tensor(transform(picture.convert("RGB")))
 
+    generators = randomness.generators_of(transform)
+    before = randomness.state_hash(generators)
     try:
         shapes = [process(Image.new("RGB", size[::-1])).shape for size in _TEST_SIZES]
         channels = shapes[0][0]
@@ -32,6 +35,12 @@ def spec_from_transform(transform: Any) -> InputSpec:
             f"transform= failed on a picture ({describe(error)[:200]}). Give one that turns a PIL "
             "image into a C×H×W tensor, as a torchvision Compose with ToTensor does."
         ) from error
+    # A step with a small probability seldom changes a picture, but it always draws a number.
+    if randomness.state_hash(generators) != before and not randomness.is_switched_off(transform):
+        raise InputError(
+            "transform= cannot be used, because it is random, as a training transform is. Give "
+            "the evaluation transform, without steps such as RandomHorizontalFlip."
+        )
     keeps_size = tuple(sizes) == _TEST_SIZES
     framings = [Framing(sizes[0], sizes[0], file_size=sizes[0])] if keeps_size else []
     try:
