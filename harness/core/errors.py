@@ -17,6 +17,10 @@ class ModelError(RuntimeError):
     """One model failed. The others finish, and the command exits with status 1."""
 
 
+class AttackError(ModelError):
+    """An attack or its threat model is at fault, and not the model that it ran on."""
+
+
 class NotCovered(ModelError):
     """A method cannot certify this model. The message is the cause, as in "it is quantised"."""
 

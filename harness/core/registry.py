@@ -10,9 +10,11 @@ import dataclasses
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from harness.core.errors import InputError, suggest
@@ -30,6 +32,13 @@ def canonical_name(name: str) -> str:
 def without_options(name: str) -> str:
     """Return `pgd` for `pgd:steps=5`, and `art:DeepFool` for `art:DeepFool,max_iter=5`."""
     return re.sub(r"[:,][^:,=]*=.*", "", name)
+
+
+def plugin_name(module: str) -> str:
+    """Return the name by which the user knows a plugin's module, which for a file is the file's."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    # A file is run without a loader, under a module name that holds a hash of its path.
+    return Path(spec.origin).name if spec and spec.origin and not spec.loader else module
 
 
 @dataclass(frozen=True)
@@ -269,8 +278,8 @@ class Registry:
 
     def _describe_clash(self, entry: Entry, module: str) -> str:
         return (
-            f"The {self.kind} name '{entry.name}' is registered twice, by {entry.module} and by "
-            f"{module}. Rename one."
+            f"The {self.kind} name '{entry.name}' is registered twice, by "
+            f"{plugin_name(entry.module)} and by {plugin_name(module)}. Rename one."
         )
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from harness.core.errors import InputError, ModelError
+from harness.core.errors import AttackError, InputError
 from harness.core.info import DatasetInfo
 from harness.core.tensors import pick
 
@@ -172,9 +172,9 @@ class Ball(Threat):
 
 
 def require_images(proposal: Tensor, clean: Tensor) -> Tensor:
-    """Return the proposal in the type of `clean`, or raise `ModelError` if its shape differs."""
+    """Return the proposal in the type of `clean`, or raise `AttackError` if its shape differs."""
     if proposal.shape != clean.shape:
-        raise ModelError(
+        raise AttackError(
             f"the attack must return a tensor of shape {tuple(clean.shape)}, as task.images "
             f"has, not {tuple(proposal.shape)}."
         )

@@ -89,7 +89,8 @@ def _require_attacks(
             raise InputError(_refusal(attacks[text], [threat]))
         if not attacks[text].is_built_in:  # A plugin has shadowed one of the preset's attacks.
             misfit = _describe_misfit(attacks[text], [threat])
-            journal.note(f"{misfit} The preset leaves it out. {_traits_advice(threat)}")
+            advice = _traits_advice(attacks[text], threat)
+            journal.note(f"{misfit} The preset leaves it out. {advice}")
     if texts and len(misfits) == len(texts):
         if not settings.runs_preset:
             example = f", such as {threat.attacks[0]}" if threat.attacks else ""
@@ -104,7 +105,7 @@ def _require_attacks(
 
 
 def _refusal(attack: NamedAttack, threats: Sequence[Threat]) -> str:
-    fix = "Choose another." if attack.is_built_in else _traits_advice(threats[0])
+    fix = "Choose another." if attack.is_built_in else _traits_advice(attack, threats[0])
     return f"{_describe_misfit(attack, threats)} {fix}"
 
 
@@ -129,5 +130,7 @@ def _threat_names(threat: str | type) -> list[str]:
     return names or [threat.__name__]
 
 
-def _traits_advice(threat: Threat) -> str:
-    return f"If it does, declare traits = harness.Traits(threats=['{threat.name}'])."
+def _traits_advice(attack: NamedAttack, threat: Threat) -> str:
+    kinds = (*attack.traits.threats, threat.name)
+    listed = ", ".join(repr(kind) if isinstance(kind, str) else kind.__name__ for kind in kinds)
+    return f"If it does, set threats=[{listed}] in its harness.Traits, and keep its other traits."

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from harness.core.errors import InputError, describe
+from harness.core.errors import AttackError, InputError, describe
 from harness.runtime.crashes import catch_crash
 from harness.runtime.progress import Messenger
 
@@ -32,9 +32,12 @@ class Journal:
     ) -> None:
         if self.debug:
             raise error
-        under = f" under {attack}" if attack else ""
-        under += f" ({threat})" if threat and self.names_threats else ""
-        message = f"{model} failed{under}: {describe(error)}"
+        in_threat = f" ({threat})" if threat and self.names_threats else ""
+        if attack and isinstance(error, AttackError):
+            message = f"The attack {attack}{in_threat} failed on {model}: {describe(error)}"
+        else:
+            under = f" under {attack}" if attack else ""
+            message = f"{model} failed{under}{in_threat}: {describe(error)}"
         where = {"model": model, "dataset": dataset, "attack": attack, "threat": threat}
         self.failures.append(where | {"message": message})
         self.messenger.say(message)

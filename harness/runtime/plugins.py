@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.core.code_hash import IMPORTED_WITH, is_user_module
 from harness.core.errors import InputError, describe
-from harness.core.registry import ATTACKS, MODELS, THREATS
+from harness.core.registry import ATTACKS, MODELS, THREATS, plugin_name
 from harness.core.storage import digest
 from harness.runtime.crashes import catch_crash
 
@@ -46,8 +46,8 @@ def shadowing_notes() -> Iterator[str]:
         for entry in registry.shadowing:
             scope = ", also where a preset runs it" if registry is ATTACKS else ""
             yield (
-                f"The {registry.kind} '{entry.name}' is the one from {entry.module} and not the "
-                f"built-in one{scope}. Rename the plugin's {registry.kind} to use both."
+                f"The {registry.kind} '{entry.name}' is the one from {plugin_name(entry.module)} "
+                f"and not the built-in one{scope}. Rename the plugin's {registry.kind} to use both."
             )
 
 

@@ -20,7 +20,7 @@ def test_list_shows_the_plugin_and_says_so_until_the_plugin_gives_the_name_up(cl
     Path("mine.py").write_text("import harness\nharness.register_model('CNN', lambda d: None)")
     outcome = cli("list models --plugin mine.py")
     assert "default surrogate" not in outcome.out
-    assert "The model 'CNN' is the one from mine" in outcome.err
+    assert "The model 'CNN' is the one from mine.py and" in outcome.err
 
     Path("mine.py").write_text("")
     outcome = cli("list models --plugin mine.py")

@@ -10,7 +10,7 @@ import harness
 from harness.analysis.results import select
 from harness.core.registry import THREATS
 from harness.protocol.threats import make_threat
-from harness.toolkit import per_image
+from harness.toolkit import Enumerable, per_image
 from tests.support import (
     KNOWN_COUNTS,
     KNOWN_DATA,
@@ -143,6 +143,18 @@ def test_a_threat_that_breaks_its_contract_gives_no_figure(realize, words):
     results = under(Broken)
     assert not counts(results)
     assert words in results.findings.query("code == 'failed'")["message"].item()
+
+
+def test_a_grid_whose_realize_returns_only_images_is_told_what_to_return():
+    class Bare(Enumerable):
+        def candidates(self, eps):
+            return torch.tensor([0, eps])
+
+        def realize(self, clean, proposal, eps):
+            return clean
+
+    (failure,) = under(Bare, attacks="grid").manifest.failures
+    assert "realize of the threat 'mine' must return harness.Legal" in failure["message"]
 
 
 def test_records_are_made_again_when_a_threat_changes_outside_its_source(monkeypatch):

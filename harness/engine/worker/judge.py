@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from harness.core.adapter import Prediction
-from harness.core.errors import ModelError
+from harness.core.errors import AttackError
 from harness.core.inference.frozen_model import FrozenModel
 from harness.core.losses import rivals
 from harness.core.threat import Ball, Legal, Threat
@@ -29,7 +29,7 @@ def make_legal(threat: Threat, clean: Tensor, proposal: object, eps: float) -> L
     if not isinstance(proposal, Tensor) or proposal.shape[:1] != clean.shape[:1]:
         shape = tuple(clean.shape) if isinstance(threat, Ball) else f"({len(clean)}, …)"
         got = tuple(proposal.shape) if isinstance(proposal, Tensor) else type(proposal).__name__
-        raise ModelError(
+        raise AttackError(
             f"the attack must return a tensor of shape {shape}, with a row for each of "
             f"task.images, not {got}."
         )
@@ -39,15 +39,15 @@ def make_legal(threat: Threat, clean: Tensor, proposal: object, eps: float) -> L
     legal = threat.realize(clean.clone(), proposal.detach().to(clean.device, copy=True), eps)
     shapes = [getattr(part, "shape", None) for part in legal] if isinstance(legal, tuple) else []
     if shapes != [clean.shape, clean.shape[:1], clean.shape[:1]]:
-        raise ModelError(
+        raise AttackError(
             f"realize of the threat '{threat.name}' must return harness.Legal(images, size, "
             "repaired): images shaped like the clean ones, and one size and one flag for each."
         )
     images, size, repaired = (part.detach().to(clean.device) for part in legal)
     if not ((images >= 0) & (images <= 1)).all():
-        raise ModelError(f"the threat '{threat.name}' gave pixels outside [0, 1]. Clamp them.")
+        raise AttackError(f"the threat '{threat.name}' gave pixels outside [0, 1]. Clamp them.")
     if not (size <= eps * (1 + _SIZE_ROUNDING) + _SIZE_ROUNDING).all():
-        raise ModelError(
+        raise AttackError(
             f"the threat '{threat.name}' gave an image of size {size.max():.4g} at ε = {eps:.4g}. "
             "Its realize must bring every proposal within the budget."
         )

@@ -1,12 +1,16 @@
 """Checks that a plugin's attack keeps its contract, and affects results only by proposing."""
 
+import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.errors import ModelError, describe
+from harness.core.errors import AttackError, InputError, ModelError, describe, is_full_disk
+from harness.core.inference.frozen_model import FrozenModel
+from harness.core.inference.torch_errors import out_of_memory
 from harness.core.threat import Threat
 
 # These allowances are our choice. They let a radius that is close to the budget go either way,
@@ -27,14 +31,14 @@ def guarded_sweep(
     try:
         for proposal in attack.sweep(task, budgets):
             if any(snapshot.model_has_changed() for snapshot in snapshots):
-                raise ModelError(
+                raise AttackError(
                     "the model's weights or its mode changed during the attack. Change a "
                     "copy.deepcopy of the model, and not the model itself."
                 )
             yield proposal
-    except (AttributeError, KeyError, RuntimeError) as error:
-        if hint := _hint(error, task):
-            raise ModelError(f"{describe(error).rstrip('.')}. {hint}") from error
+    except Exception as error:
+        if advice := f"{_place_of_bug(error, attack)} {_hint(error, task)}".strip():
+            raise AttackError(f"{describe(error).rstrip('.')}. {advice}") from error
         raise
     finally:
         for snapshot in snapshots:
@@ -49,7 +53,7 @@ def require_true_radii(radius: Tensor, eps: float, size: Tensor, is_broken: Tens
     too_large = (radius > eps * (1 + _RADIUS_ROUNDING)) & is_broken & (size > 0)
     count = int((too_small | too_large).sum())
     if count > 1 + _SHARE_OF_TIES * len(radius):
-        raise ModelError(
+        raise AttackError(
             f"Proposal.radius contradicts the verdict on {count} of {len(radius)} images at ε = "
             f"{eps:.4g}. Give it in the units of ε, and propose a misclassified image wherever it "
             "is within the budget."
@@ -77,6 +81,20 @@ class _Snapshot:
 def _equal(one: Tensor, other: Tensor) -> bool:
     is_alike = (one.dtype, one.shape, one.device) == (other.dtype, other.shape, other.device)
     return is_alike and torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+
+
+def _place_of_bug(error: Exception, attack: Attack) -> str:
+    """Return a sentence that names the attack's failing line, or "" if it may not be at fault."""
+    # The engine acts on these errors, as by trying again, so they must keep their types.
+    is_ours = any(isinstance(e, InputError | ModelError) for e in (error, error.__cause__))
+    if is_ours or out_of_memory(error) or is_full_disk(error):
+        return ""
+    innermost_lines = {
+        frame.f_globals.get("__name__"): f"line {line} of {Path(frame.f_code.co_filename).name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    }
+    place = innermost_lines.get(type(attack).__module__)
+    return f"See {place}." if place and FrozenModel.__module__ not in innermost_lines else ""
 
 
 def _hint(error: Exception, task: AttackTask[Threat]) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.core.attack import Attack, AttackTask, Proposal
-from harness.core.errors import ModelError
+from harness.core.errors import AttackError
 from harness.core.tensors import pick
 from harness.core.threat import Legal, Threat
 from harness.engine.executors.work import Work
@@ -19,6 +19,7 @@ from harness.engine.worker.judge import make_legal
 from harness.engine.worker.plugin_checks import guarded_sweep, is_plugin
 from harness.records.schema import Array
 from harness.runtime.environment import seed_everything
+from harness.toolkit import Enumerable
 
 Task = AttackTask[Threat]
 
@@ -48,6 +49,9 @@ def propose(
     budgets = [eps for eps in work.budgets if eps]
     if attack is None or not budgets:
         return
+    if isinstance(task.threat, Enumerable) and is_plugin(task.threat):
+        # A grid search calls `realize` itself, before the judge could check what that returns.
+        make_legal(task.threat, task.images[:1], task.threat.candidates(budgets[0])[:1], budgets[0])
     seed_everything(work.seed + int(work.indices[0]) + 1)
     # One sweep can serve several budgets only on the same images, and survivors differ by budget.
     is_one_sweep = unbroken is None or (work.minimises and task.threat.nested)
@@ -105,24 +109,24 @@ def _sweep(
         _require_valid(proposal, len(task.images))
         yield proposal
     if count != len(budgets):
-        raise ModelError(f"sweep must yield one Proposal for each of its {len(budgets)} budgets.")
+        raise AttackError(f"sweep must yield one Proposal for each of its {len(budgets)} budgets.")
 
 
 def _require_valid(proposal: object, count: int) -> None:
     if not isinstance(proposal, Proposal):
-        raise ModelError("sweep must yield a harness.Proposal(images) for each budget.")
+        raise AttackError("sweep must yield a harness.Proposal(images) for each budget.")
     images = proposal.images
     # The judge would replace an image of NaNs by the clean one, which would look like robustness.
     if isinstance(images, Tensor) and images.numel() and images.shape[:1] == (count,):
         all_nan = int(images.reshape(count, -1).isnan().all(1).sum())
         if all_nan > count / 2:
-            raise ModelError(
+            raise AttackError(
                 f"the attack returned only NaN for {all_nan} of {count} images. Look for a "
                 "division by zero in it."
             )
     for name, value in {"late": proposal.late, "radius": proposal.radius}.items():
         if value is not None and np.shape(value) != (count,):
-            raise ModelError(f"Proposal.{name} must be a tensor with one value for each image.")
+            raise AttackError(f"Proposal.{name} must be a tensor with one value for each image.")
 
 
 def _copy_task(task: Task, rows: Tensor | None) -> Task:

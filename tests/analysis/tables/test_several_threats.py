@@ -124,7 +124,7 @@ def test_a_failure_under_one_threat_takes_the_union_and_leaves_the_others(cli):
 
     outcome = cli(f"{BOTH} --attacks fussy --out run")
     assert outcome.status == 1
-    assert "known failed under fussy (l2)" in outcome.out
+    assert "The attack fussy (l2) failed on known" in outcome.out
     assert worst_cases("run") == [("linf", 0.05, 6), ("linf", 0.1, 4)]
     assert cli("gate run --min-accuracy union=0").status == 1
 

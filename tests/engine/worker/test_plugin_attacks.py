@@ -135,7 +135,7 @@ def test_an_attack_that_declares_nothing_runs_under_linf_and_l2_only():
 
     assert counts(run(Plain, eps=0.1)) == counts(run(Plain, eps=0.2, norm="l2")) == [4]
     harness.register_threat("other", harness.Ball)
-    with pytest.raises(harness.InputError, match="only under linf, l2"):
+    with pytest.raises(harness.InputError, match=r"only under linf, l2.*\['linf', 'l2', 'other'\]"):
         run(Plain, eps=None, threats="other:0.1")
 
 
@@ -227,3 +227,26 @@ def test_a_usual_first_mistake_is_told_its_fix(mistake, words):
             return mistake(task)
 
     assert words in run(Mistaken).manifest.failures[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "pattern"),
+    [
+        (
+            lambda task: 1 / 0,
+            r"The attack mine failed on m: Zero.* See line \d+ of test_plugin_attacks\.py\.",
+        ),
+        (lambda task: task.model.logits(task.images + 9), "m failed under mine: .*"),
+    ],
+)
+def test_an_error_is_blamed_on_the_attack_or_on_the_model_that_raised_it(mistake, pattern):
+    def fussy(network, images):
+        assert images.max() < 9
+        return network(images)
+
+    class Mistaken(harness.Attack):
+        def perturb(self, task, eps):
+            return mistake(task)
+
+    (failure,) = run(Mistaken, Wrapped(known_model(), fussy)).manifest.failures
+    assert re.fullmatch(pattern, failure["message"])
