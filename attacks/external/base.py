@@ -70,8 +70,8 @@ class LibraryAttack(Attack):
     def check_goal(self, is_targeted: bool) -> None:
         if is_targeted and self.method.targeting == "never":
             raise InputError(
-                f"The attack '{self.name}' cannot aim at a class, so it does not work with "
-                "--target. Choose one that can, or remove --target."
+                f"The attack '{self.name}' has no targeted version, so it does not work with "
+                "--target. Choose a targeted attack, or remove --target."
             )
 
     def sweep(self, task: Task, budgets: Sequence[float]) -> Iterator[Proposal]:

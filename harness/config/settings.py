@@ -65,7 +65,12 @@ class Settings:
         "run only these attacks, such as apgd pgd:steps=20; add standard to run the preset too",
     )
     eps: tuple[float, ...] = _option(
-        (), readers.budgets, "E...", "the budgets, such as 0.1 or 8/255"
+        (),
+        readers.budgets,
+        "E...",
+        "the budgets, such as 0.1 or 8/255 (default for your model under linf: 2/255 4/255 8/255, "
+        "or 0.1 0.3 for small grey images, and more if it needs them; with --preset paper or only "
+        "--attacks, 31 budgets from 0 to 1 standard deviation)",
     )
     eps_units: str | None = _option(
         None,

@@ -63,8 +63,8 @@ def test_library_attacks_run_beside_ours_in_one_table(cli):
         ("art:FastGradientMethod,summary_writer=logs", ["writes no files"]),
         ("foolbox:FGSM,name=x", ["no option 'name'"]),
         ("foolbox:LinfDeepFoolAttack,loss=hinge", ["cannot be 'hinge'"]),
-        ("foolbox:LinfDeepFoolAttack --target 1", ["cannot aim at a class"]),
-        ("autoattack --target 1", ["cannot aim at a class"]),
+        ("foolbox:LinfDeepFoolAttack --target 1", ["no targeted version"]),
+        ("autoattack --target 1", ["no targeted version"]),
         ("autoattack:version=custom", ["standard or plus or rand"]),
     ],
 )
