@@ -62,7 +62,7 @@ class FrozenModel:
     """The detectors whose signals are added to the adapter's own, by name."""
     tally: Tally = field(default_factory=Tally)
     query_cap: QueryCap | None = None
-    stand_in: AbstractContextManager[Any] | None = None
+    float_gradients: AbstractContextManager[Any] | None = None
     """For a quantised model, a context in which passes get the gradients of its float model."""
     service: Service | None = None
     """The retries and checks for a function whose calls may fail or give junk for a while."""
@@ -252,7 +252,8 @@ class FrozenModel:
             self.query_cap.spend(len(batch))
         # The batch is copied, because some models normalise their input in place.
         copied = batch.to(self.dtype, copy=True)
-        with self.stand_in if self.stand_in and copied.requires_grad else nullcontext():
+        context = self.float_gradients if copied.requires_grad else None
+        with context or nullcontext():
             output = method(copied, *arguments)
         if output is not None:
             self.tally.forward += len(batch)

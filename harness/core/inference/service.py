@@ -51,7 +51,7 @@ class Service:
     """The number of images that have been sent, including those in calls that failed."""
     is_random: bool = False
     """Whether the model is random, so that replacing an answer would bias its draws."""
-    late_outages: int = 0
+    misleading_outages: int = 0
     """The number of outages that may have answered some queries before they were noticed."""
     _classes_given: dict[int, tuple[int, ...]] | None = None
     """The classes that the running attack was given, by the hash of the image."""
@@ -219,7 +219,7 @@ class Service:
         if _is_junk(corrected).any() and not self._is_judging:
             self._abstention_queries += self.sent - sent_before
         if earlier and not _same(corrected, answer):
-            self.late_outages += 1
+            self.misleading_outages += 1
             if self._log:
                 self._log.clear()
         return corrected

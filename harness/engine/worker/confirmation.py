@@ -34,12 +34,10 @@ def confirmed_proposals(
     proposals: list[Proposal] = []
     for _ in range(_ATTEMPTS):
         attacked = rows[remaining]
-        # `late_outages` counts the outages that were noticed only after they may have given the
-        # attack wrong answers. It is unrelated to `Proposal.late`.
-        outages_before = service.late_outages
+        outages_before = service.misleading_outages
         with service.recording_classes() as answers_for:
             found = [_copy(proposal) for proposal in attack_rows(attacked)]
-        may_be_misled = service.late_outages > outages_before
+        may_be_misled = service.misleading_outages > outages_before
         needs_retry = torch.zeros_like(remaining, dtype=torch.bool)
         for eps, proposal in zip(budgets, found, strict=True):
             claimed, confirmed = _successes(task, attacked, proposal, eps, answers_for)

@@ -51,7 +51,7 @@ def _operations_in(part: nn.Module) -> list[str]:
 def attach_float_model(model: FrozenModel, images: Tensor, quantisation: Quantisation) -> None:
     """Give the model the gradients of a float model. If that fails, it offers only scores."""
     traits = model.adapter.model_traits
-    model.stand_in = FloatGradients()
+    model.float_gradients = FloatGradients()
     notes = []
     if quantisation.is_dynamic:
         notes.append("is quantised dynamically, so each image is judged alone.")
@@ -61,7 +61,7 @@ def attach_float_model(model: FrozenModel, images: Tensor, quantisation: Quantis
     except ModelError as error:
         obstacle = describe(error.__cause__ or error)[:200]
     if obstacle:
-        model.stand_in = None
+        model.float_gradients = None
         notes.append(f"is quantised and has no float model ({obstacle}), so it offers only scores.")
     model.adapter.model_traits = replace(
         traits,
