@@ -27,7 +27,8 @@ def best_detector(view: View, eps: float) -> Iterator[str]:
         yield f"The best detector is {_name(best)}. It {_figures(best)}."
         limit = best["wrong_and_unflagged_high"]
         if tied := [row for row in rows[1:] if row["wrong_and_unflagged_low"] <= limit]:
-            yield f"It ties with {listing(map(_name, tied), 3)}."
+            others = (f"{row['signal']} of {row['model']}" for row in tied)
+            yield f"It ties with {listing(others, 3)}."
         yield from _on_the_attacker(rows, models)
     yield from _image_counts(best, model)
 

@@ -36,7 +36,7 @@ _WHY_THE_RANKINGS_DIFFER = (
 )
 
 
-def beside_the_paper(views: Sequence[View], ranked_views: Sequence[View] = ()) -> Iterator[Block]:
+def beside_the_paper(views: Sequence[View], ranked_views: Sequence[View]) -> Iterator[Block]:
     """Take the tables' figures from `views`, and the verdict's ranking from `ranked_views`."""
     by_name = {view.name: view for view in views if _has_the_papers_data(view)}
     shown = [by_name[name] for name in _DATASETS if name in by_name]

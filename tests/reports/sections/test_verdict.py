@@ -151,7 +151,7 @@ def blind(images):
     ("signals", "expected"),
     [
         ((corners, blind), "The best detector is the s signal of m0."),
-        ((corners, corners), "It ties with the s signal of m1"),
+        ((corners, corners), "It ties with s of m1"),
         ((blind, blind), "every detector is evaded"),
     ],
 )
