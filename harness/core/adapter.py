@@ -47,7 +47,7 @@ class ModelAdapter(nn.Module):
     """How image files are resized and cropped for this model, before any attack."""
     model_traits: ModelTraits = ModelTraits()
     """Whether the model offers gradients, scores or labels, and what the report says of it."""
-    _logits_place: str | None = None
+    _logits_path: str | None = None
     """The path of the logits among several outputs, such as "heads.main". The harness sets it."""
     _is_wrapper = False
     """Whether this adapter only passes each call on to the adapter `_inner`."""
@@ -124,7 +124,7 @@ def fits_a_detector(adapter: ModelAdapter) -> bool:
 
 def scores_in(model: nn.Module, output: Any, count: int) -> Tensor:
     """Return the class scores in what this model has returned for `count` images."""
-    return raw_scores(output, count, getattr(model, "_logits_place", None), expected_classes(model))
+    return raw_scores(output, count, getattr(model, "_logits_path", None), expected_classes(model))
 
 
 def expected_classes(model: nn.Module) -> int | None:

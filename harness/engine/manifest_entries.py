@@ -131,7 +131,7 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         signals=list(loaded.signals),
         diagnosis=loaded.diagnosis,
         history=loaded.weights.history,
-        logits_place=loaded.built.adapter._logits_place,
+        logits_place=loaded.built.adapter._logits_path,
         shape=list(loaded.view(loaded.data.test).shape),
         preprocessing=loaded.traits.preprocessing,
         trial=trial.choice,

@@ -94,7 +94,7 @@ def _build_bare(
     module = _private_module(source, info)
     use_exact_kernels()  # A user's training code often selects fast kernels as it is imported.
     adapter = adapter_for(module, info)
-    adapter._logits_place = source.logits_place
+    adapter._logits_path = source.logits_place
     notes: tuple[str, ...] = ()
     if source.weights:
         notes = load_weights(adapter, source.weights, source.name, source.weights_key)

@@ -174,7 +174,7 @@ class TrainedWeights:
 def _rebuild_untrained(built: BuiltModel, seed: int) -> ModelAdapter:
     """Build a second, untrained adapter with the same precision and choice of logits."""
     adapter = build_adapter(built.source, built.adapter.dataset, seed)[0]
-    adapter._logits_place = built.adapter._logits_place
+    adapter._logits_path = built.adapter._logits_path
     was_widened = all(weight.dtype == torch.float32 for weight in built.adapter.parameters())
     return adapter.float() if was_widened else adapter
 

@@ -77,7 +77,7 @@ class Pretrained(ModelAdapter):
         adapter = Pretrained(
             self.dataset, self.network, changed, self.class_names, self.notes, self.patch_size
         )
-        adapter._logits_place = self._logits_place
+        adapter._logits_path = self._logits_path
         adapter._low_precision = self._low_precision
         for activation in head_activations(self.network):
             activation.kind = spec.head_activation or DEFAULT_ACTIVATION

@@ -190,7 +190,7 @@ def _choose_output(name: str, model: FrozenModel, images: Tensor) -> Iterator[st
     """Choose the logits among several outputs, and yield a note if the choice is in doubt."""
     adapter = model.adapter
     output, count = model.raw_output(images)
-    if adapter._logits_place is not None or isinstance(output, Tensor):
+    if adapter._logits_path is not None or isinstance(output, Tensor):
         return
     _require_classifier(name, output)
     found, classes = score_candidates(output, count), expected_classes(adapter)
@@ -198,7 +198,7 @@ def _choose_output(name: str, model: FrozenModel, images: Tensor) -> Iterator[st
     if isinstance(adapter.class_names, DeclaredNames) and adapter.dataset.classes in widths:
         # The declared class names may belong to a head that fine-tuning has replaced.
         classes = adapter.dataset.classes
-    chosen = adapter._logits_place = likeliest_logits_path(found, count, classes)
+    chosen = adapter._logits_path = likeliest_logits_path(found, count, classes)
     if (others := [other for other in found if other != chosen]) and chosen != "logits":
         yield (
             f"{name} returns several outputs, and '{chosen}' was taken for its logits. To take "

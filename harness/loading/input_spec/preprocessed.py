@@ -59,12 +59,12 @@ class Preprocessed(ModelAdapter):
         return self._inner.framing
 
     @property
-    def _logits_place(self) -> str | None:
-        return self._inner._logits_place
+    def _logits_path(self) -> str | None:
+        return self._inner._logits_path
 
-    @_logits_place.setter
-    def _logits_place(self, path: str | None) -> None:
-        self._inner._logits_place = path
+    @_logits_path.setter
+    def _logits_path(self, path: str | None) -> None:
+        self._inner._logits_path = path
 
     def forward(self, images: Tensor) -> Any:
         inputs = self.preprocess(images)

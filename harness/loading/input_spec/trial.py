@@ -220,7 +220,7 @@ class _Trial:
             stated = stated.without(["framing"])
         source = replace(built.source, input_spec=changed.over(stated))
         adapter, spec = apply_input_spec(self.bare, source, loaded.data.info)
-        adapter._logits_place = built.adapter._logits_place
+        adapter._logits_path = built.adapter._logits_path
         model = replace(loaded.model, adapter=adapter.to(loaded.device).eval())
         return model, choose_framing(adapter, spec, loaded.data.test.framing)
 
