@@ -16,7 +16,7 @@ from sklearn.metrics import confusion_matrix
 
 from harness.analysis import published
 from harness.analysis.results import select
-from harness.papers.study import Cell, Run, Study, cell_table, effort_table
+from harness.papers.study import Cell, Design, Run, Study, cell_table, effort_table
 from harness.reports.document import Document, Figure, Section
 from harness.reports.figures.gallery import Strip, image_grid
 from harness.reports.figures.plotting import add_legend, export_figure, figure_style, panels
@@ -33,10 +33,17 @@ _OFFSETS = np.linspace(-0.25, 0.25, 11)
 """These offsets are those of figure 4 of Sabour et al. (2017). Silva's range is 0 to 1."""
 
 
-def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
-    (dataset,), models = DATASETS, tuple(published.FASHION_ACCURACY)
+def designs(study: Study) -> list[Design]:
+    """Return the paper's one experiment, which measures clean accuracy."""
+    models = tuple(published.FASHION_ACCURACY)
     settings = {"dataset": DATASETS, "models": models, "attacks": ("none",), "no_detection": True}
-    first, seeds = study.run_seeds(dataset, "", settings)
+    return [Design(dataset, "", settings) for dataset in study.seeds]
+
+
+def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
+    (design,) = designs(study)
+    dataset = design.dataset
+    first, seeds = study.run_seeds(design)
     cells = []
     for model, figure in published.FASHION_ACCURACY.items():
         ours = tuple(select(seed.clean, model=model)["accuracy"].item() for seed in seeds)
@@ -44,8 +51,9 @@ def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
     epochs = {entry.model: str(len(entry.history)) for entry in first.results.manifest.entries}
     table = cell_table(
         "table1",
-        "Table I. Test accuracy in percent. capsnet-sabour has three routing iterations unless "
-        f"its name says otherwise. Published figures are from {published.FASHION_CITATION}.",
+        "The paper's Table I: test accuracy in percent. capsnet-sabour has three routing "
+        "iterations unless its name says otherwise. Published figures are from "
+        f"{published.FASHION_CITATION}.",
         ["Model", "Epochs"],
         (([cell.model, epochs[cell.model]], cell) for cell in cells),
     )
@@ -77,7 +85,7 @@ def _decoder_figures(run: Run) -> Iterator[Figure]:
         assert decoded is not None
         below = offsets if dimension == shoe.shape[2] - 1 else []
         strips.append((f"dimension {dimension}", decoded.cpu().numpy(), below))
-    caption = "Figure 2. Each dimension of an ankle boot's class capsule, perturbed and decoded."
+    caption = "The paper's Figure 2: an ankle boot's capsule, decoded with one dimension perturbed."
     yield export_figure(image_grid(strips, cell=0.42, gap=0.04), "dimensions", caption)
 
     decoded = network.reconstruct(images)

@@ -10,11 +10,21 @@ from typing import Any
 
 from harness.analysis import published
 from harness.papers import kcn_figures
-from harness.papers.kcn_ablation import ablation_summary, ablation_table, run_ablation
+from harness.papers.kcn_ablation import (
+    ablation_summary,
+    ablation_table,
+    retrained_designs,
+    run_ablation,
+)
 from harness.papers.kcn_claims import claim_table, claims
-from harness.papers.kcn_experiments import AS_PUBLISHED, TUNED, WHITE_BOX, Experiment
+from harness.papers.kcn_experiments import AS_PUBLISHED, TUNED, WHITE_BOX, Experiment, SetupDesign
 from harness.papers.kcn_readings import other_readings, readings_table
-from harness.papers.kcn_stronger_attacks import StrongerAttacks, comparison_tables, comparisons
+from harness.papers.kcn_stronger_attacks import (
+    StrongerAttacks,
+    comparison_tables,
+    comparisons,
+    stronger_designs,
+)
 from harness.papers.study import Cell, Study, cell_table, effort_table, mean_and_std
 from harness.reports.document import ABSENT, Block, Document, Section, Table, Text
 from harness.reports.figures import accuracy_figures, detection_figures
@@ -31,9 +41,22 @@ Rows = dict[str, list[Any]]
 """The rows of each table are dataclasses, listed under the table's key in results.json."""
 
 
+def designs(study: Study) -> list[SetupDesign]:
+    """Return the experiments that `reproduce` runs whatever the results."""
+    return [TUNED.design(dataset) for dataset in study.seeds]
+
+
+def designs_as_published(study: Study) -> Iterator[SetupDesign]:
+    """Yield the experiments that `reproduce_as_published` runs whatever the results."""
+    for dataset in study.seeds:
+        yield AS_PUBLISHED.design(dataset)
+        yield from stronger_designs(study, dataset)
+        yield from retrained_designs(dataset).values()
+
+
 def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
     """Run the paper's experiment with our training recipe, and with FGSM on cross-entropy."""
-    experiments = [Experiment.run(study, dataset, TUNED) for dataset in study.seeds]
+    experiments = [Experiment.run(study, design) for design in designs(study)]
     rows = _published_tables(study, experiments)
     rows["claims"] = [claim for experiment in experiments for claim in claims(experiment)]
     method = Text(
@@ -46,8 +69,8 @@ def reproduce(study: Study) -> tuple[Document, dict[str, Any]]:
 
 def reproduce_as_published(study: Study) -> tuple[Document, dict[str, Any]]:
     """Run the experiment with the paper's recipe and attack, an ablation and stronger attacks."""
-    experiments = [Experiment.run(study, dataset, AS_PUBLISHED) for dataset in study.seeds]
-    stronger = {e.dataset: StrongerAttacks.run(study, e) for e in experiments}
+    experiments = [Experiment.run(study, AS_PUBLISHED.design(dataset)) for dataset in study.seeds]
+    stronger = {dataset: StrongerAttacks.run(study, dataset) for dataset in study.seeds}
     ablations = [run_ablation(study, e, stronger[e.dataset].cross_entropy) for e in experiments]
     rows = _published_tables(study, experiments)
     rows["claims"] = [claim for e in experiments for claim in claims(e, stronger[e.dataset])]
@@ -111,7 +134,8 @@ def _auc_under_cross_entropy(cell: Cell, stronger: StrongerAttacks) -> str:
 def _table1(cells: Sequence[Cell]) -> Table:
     return cell_table(
         "table1",
-        f"Table 1. Accuracy in percent, mean entropy and mean l2, on clean test images. {_SOURCE}",
+        "The paper's Table 1: accuracy in percent, mean entropy and mean l2, on clean test images. "
+        f"{_SOURCE}",
         ["Data", "Model", "Measure"],
         (([c.dataset, c.model, c.measure], c) for c in cells),
     )
@@ -120,7 +144,8 @@ def _table1(cells: Sequence[Cell]) -> Table:
 def _table2(cells: Sequence[Cell]) -> Table:
     return cell_table(
         "table2",
-        f"Table 2. Detection AUC under FGSM, pooled over 30 budgets up to 1 σ. {_SOURCE}",
+        "The paper's Table 2: detection AUC under FGSM, pooled over 30 budgets up to 1 σ. "
+        f"{_SOURCE}",
         ["Data", "Model", "Signal", "Attack"],
         (([c.dataset, c.model, c.measure, published.KCN_SIDES[str(c.attack)]], c) for c in cells),
     )

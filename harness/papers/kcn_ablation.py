@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from harness.papers.kcn_experiments import WHITE_BOX, Experiment
+from harness.papers.kcn_experiments import AS_PUBLISHED, WHITE_BOX, Experiment, SetupDesign
 from harness.papers.study import Study, mean_and_std, percent
 from harness.reports.document import ABSENT, Table, Text
 
@@ -31,27 +31,34 @@ class Variant:
     l2_auc: tuple[float, ...]
 
 
+def retrained_designs(dataset: str) -> dict[tuple[str, str], SetupDesign]:
+    """Return the variants that train models of their own, by what they change and to what."""
+    if dataset != _RETRAINED_ON:
+        return {}
+
+    def design(label: str, models: dict[str, str]) -> SetupDesign:
+        setup = replace(AS_PUBLISHED, models=models)
+        settings = setup.settings(dataset, ("kcn", "capsnet"), (WHITE_BOX,))
+        return setup.design(dataset, label, **settings)
+
+    mean_error = {**AS_PUBLISHED.models, "kcn": "kcn:error=mean,recipe=paper"}
+    return {
+        ("The decoder's weight", "100 × mean error"): design("mean-error", mean_error),
+        ("The recipe", "our tuned one"): design("tuned-recipe", {}),
+    }
+
+
 def run_ablation(study: Study, published: Experiment, cross_entropy: Experiment) -> list[Variant]:
     """Return the variants for one data set, starting with the unchanged experiment."""
     dataset = published.dataset
-
-    def retrain(label: str, models: dict[str, str]) -> Experiment:
-        setup = replace(published.setup, models=models)
-        settings = setup.settings(dataset, ("kcn", "capsnet"), (WHITE_BOX,))
-        return Experiment.run(study, dataset, setup, label, **settings)
-
     changes = [
         ("Nothing", "KCN as published", published, "kcn"),
         ("The attack's loss", "cross-entropy", cross_entropy, "kcn"),
         ("The decoder", "none: KCN-GP", published, "kcn-gp"),
         ("The GP", "margin loss: CapsNet", published, "capsnet"),
     ]
-    if dataset == _RETRAINED_ON:
-        mean_error = {**published.setup.models, "kcn": "kcn:error=mean,recipe=paper"}
-        changes += [
-            ("The decoder's weight", "100 × mean error", retrain("mean-error", mean_error), "kcn"),
-            ("The recipe", "our tuned one", retrain("tuned-recipe", {}), "kcn"),
-        ]
+    for (changed, instead), design in retrained_designs(dataset).items():
+        changes.append((changed, instead, Experiment.run(study, design), "kcn"))
     variants = []
     for changed, instead, experiment, model in changes:
         accuracy = experiment.accuracy(model, WHITE_BOX)

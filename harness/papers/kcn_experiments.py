@@ -12,7 +12,7 @@ from harness.attacks.gradient.fgsm import FGSM
 from harness.core.attack import AttackTask
 from harness.core.threat import Ball
 from harness.loading.loaded_model import LoadedModel
-from harness.papers.study import Run, Study
+from harness.papers.study import Design, Run, Study
 from harness.records.model_records import ModelRecords
 
 WHITE_BOX, BLACK_BOX = published.KCN_SIDES
@@ -49,6 +49,17 @@ class Setup:
             "attacks": () if attacks == (WHITE_BOX, BLACK_BOX) else attacks,
         }
 
+    def design(self, dataset: str, label: str = "", /, **changes: Any) -> "SetupDesign":
+        """Return the paper's experiment under this setup, with any `changes` to its settings."""
+        return SetupDesign(dataset, label, self.settings(dataset) | changes, self)
+
+
+@dataclass(frozen=True)
+class SetupDesign(Design):
+    """This design also keeps its setup, by which the results are looked up."""
+
+    setup: Setup
+
 
 TUNED = Setup()
 AS_PUBLISHED = Setup(
@@ -71,11 +82,8 @@ class Experiment:
     seeds: Sequence[Results]
 
     @classmethod
-    def run(
-        cls, study: Study, dataset: str, setup: Setup, label: str = "", /, **changes: Any
-    ) -> "Experiment":
-        runs = study.run_seeds(dataset, label, setup.settings(dataset) | changes)
-        return cls(dataset, setup, *runs)
+    def run(cls, study: Study, design: SetupDesign) -> "Experiment":
+        return cls(design.dataset, design.setup, *study.run_seeds(design))
 
     def records(self, model: str) -> list[ModelRecords]:
         name = self.setup.model(model)

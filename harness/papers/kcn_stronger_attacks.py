@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from harness.analysis import published
-from harness.papers.kcn_experiments import WHITE_BOX, Experiment
+from harness.papers.kcn_experiments import AS_PUBLISHED, WHITE_BOX, Experiment, SetupDesign
 from harness.papers.study import Study, percent
 from harness.protocol.presets import PAPER_SWEEP
 from harness.records.schema import WORST_CASE
@@ -27,21 +27,26 @@ class StrongerAttacks:
     standard: Experiment
 
     @classmethod
-    def run(cls, study: Study, paper: Experiment) -> "StrongerAttacks":
-        plain_fgsm = replace(paper.setup, attacks={})
-        worst_case = replace(paper.setup, attacks={WHITE_BOX: WORST_CASE})
-        limit = _QUICK_SAMPLES if study.settings.quick else _SAMPLES
-        standard = {
-            "preset": "standard",
-            "attacks": (),
-            "eps": (_BUDGETS[paper.dataset],),
-            "eps_units": "normalized",
-            "samples": min(study.settings.samples or limit, limit),
-        }
-        return cls(
-            Experiment.run(study, paper.dataset, plain_fgsm, "cross-entropy", attacks=(WHITE_BOX,)),
-            Experiment.run(study, paper.dataset, worst_case, "standard", **standard),
-        )
+    def run(cls, study: Study, dataset: str) -> "StrongerAttacks":
+        return cls(*(Experiment.run(study, design) for design in stronger_designs(study, dataset)))
+
+
+def stronger_designs(study: Study, dataset: str) -> tuple[SetupDesign, SetupDesign]:
+    """Return the designs of cross-entropy FGSM and of the standard attacks."""
+    plain_fgsm = replace(AS_PUBLISHED, attacks={})
+    worst_case = replace(AS_PUBLISHED, attacks={WHITE_BOX: WORST_CASE})
+    limit = _QUICK_SAMPLES if study.settings.quick else _SAMPLES
+    standard = {
+        "preset": "standard",
+        "attacks": (),
+        "eps": (_BUDGETS[dataset],),
+        "eps_units": "normalized",
+        "samples": min(study.settings.samples or limit, limit),
+    }
+    return (
+        plain_fgsm.design(dataset, "cross-entropy", attacks=(WHITE_BOX,)),
+        worst_case.design(dataset, "standard", **standard),
+    )
 
 
 @dataclass(frozen=True)

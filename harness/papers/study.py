@@ -1,6 +1,6 @@
 """Both reproductions consist of ordinary runs, and of tables that compare them with a paper."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, stdev
@@ -57,6 +57,17 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Design:
+    """A design says what one experiment runs, for each seed of its data set."""
+
+    dataset: str
+    label: str
+    """The label tells the run folders of one data set and seed apart."""
+    changes: Mapping[str, Any]
+    """These are the experiment's changes to the study's settings."""
+
+
+@dataclass(frozen=True)
 class Run:
     """A finished run keeps its plan, so that figures can use the loaded models."""
 
@@ -83,11 +94,22 @@ class Study:
     debug: bool
     runs: dict[str, Results] = field(default_factory=dict)
 
-    def run(self, name: str, objects: UserObjects | None = None, **changes: Any) -> Run:
-        """Make an ordinary run with these `changes` to the settings, or resume it."""
+    def settings_of(self, name: str, changes: Mapping[str, Any]) -> Settings:
+        """Return the settings of the run with this name."""
         settings = replace(self.settings, out=str(self.folder / name), **changes)
         if not (settings.preset or settings.attacks):
             settings = replace(settings, preset="paper")
+        return settings
+
+    def each_seed(self, design: Design) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the name of each seed's run, and its changes to the settings."""
+        for seed in range(self.settings.seed, self.settings.seed + self.seeds[design.dataset]):
+            name = f"{design.dataset}-seed{seed}-{design.label}".rstrip("-")
+            yield name, {**design.changes, "seed": seed}
+
+    def run(self, name: str, objects: UserObjects | None = None, **changes: Any) -> Run:
+        """Make an ordinary run with these `changes` to the settings, or resume it."""
+        settings = self.settings_of(name, changes)
         folder, plan = collect_records(settings, Journal(Messenger(), self.debug), objects)
         results = self.runs[name] = analyse(folder)
         if missing := gaps(results.manifest):
@@ -95,15 +117,9 @@ class Study:
         write_json(results.path / "results.json", results.as_json())
         return Run(results, plan)
 
-    def run_seeds(
-        self, dataset: str, label: str, changes: Mapping[str, Any]
-    ) -> tuple[Run, list[Results]]:
+    def run_seeds(self, design: Design) -> tuple[Run, list[Results]]:
         """Return the first seed's run, and the results of all seeds. Other models are not kept."""
-        seeds = range(self.settings.seed, self.settings.seed + self.seeds[dataset])
-        runs = (
-            self.run(f"{dataset}-seed{seed}-{label}".rstrip("-"), seed=seed, **changes)
-            for seed in seeds
-        )
+        runs = (self.run(name, **changes) for name, changes in self.each_seed(design))
         first = next(runs)
         return first, [first.results, *(run.results for run in runs)]
 

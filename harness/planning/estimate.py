@@ -63,6 +63,7 @@ class Estimate:
     """True if the time comes from an attack's usual number of passes, and not from a pilot."""
     attack: str = ""
     """The name of the attack, if a pilot can time it."""
+    is_training: bool = False
 
 
 class PilotCost(NamedTuple):
@@ -190,7 +191,8 @@ def training_time(loaded: LoadedModel, protocol: Protocol) -> Iterator[Estimate]
     if job.recipe.adversarial_eps:
         update += 2 * PGD_STEPS * _seconds(loaded.device, lambda: loaded.model.logits(images).cpu())
     seconds = update / len(images) * job.epochs * len(job.train_indices)
-    yield Estimate(protocol.name, loaded.name, f"train {job.epochs} epochs", seconds)
+    work = f"train {job.epochs} epochs"
+    yield Estimate(protocol.name, loaded.name, work, seconds, is_training=True)
 
 
 def attack_times(plan: ModelPlan) -> Iterator[Estimate]:

@@ -1,6 +1,7 @@
 """Both reproductions in a tiny form, with digits in place of their data."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -75,9 +76,14 @@ def test_kcn(cli, digits_as):
 @pytest.mark.usefixtures("few_queries", "few_steps")
 def test_kcn_as_published(cli, digits_as, without_rendering):
     digits_as("mnist", 1297)
-    outcome = cli("reproduce kcn --as-published --dataset mnist --epochs 12 --samples 4 --out run")
+    command = "reproduce kcn --as-published --dataset mnist --epochs 12 --samples 4 --out run"
+    listed = cli(f"{command} --dry-run").out
+    assert not Path("run").exists()
+    assert listed.count("kcn-gp:recipe=paper") == 1  # Three runs share its weights.
+    outcome = cli(command)
     assert outcome.status == 0, outcome.err
     results = results_json("run")
+    assert set(re.findall(r"mnist-seed\S+", listed)) == {n for n in results["runs"] if "seed" in n}
     assert results["protocol"] == "as-published"
 
     def records(run, model, attack):
