@@ -68,6 +68,8 @@ class Table(_Scoped):
     """The number of columns, from the left, that hold words and not numbers."""
     row_budgets: list[float] | None = None
     """The budget of each row, if the table shows only the rows of the chosen budget."""
+    main: str = ""
+    """The heading of a column that stays on the screen while a wide table scrolls."""
 
     @property
     def shown_rows(self) -> list[list[str]]:
@@ -111,6 +113,8 @@ class Series:
     """`low` and `high` are the edges of a band, or the ends of a bar through each dot."""
     notes: Sequence[str] | None = None
     """Further words to show on hover, for each value."""
+    remark: str | None = None
+    """Words on the whole series, which the page shows under its panel."""
     line: Line = Line.SOLID
     eps: float | None = None
     """The page shows the series only while this budget is chosen."""
@@ -137,7 +141,9 @@ class Chart(_Scoped):
     panels: list[Panel]
     y_title: str
     lines: Sequence[str] = ()
-    """What the solid, the dashed and the dotted line stand for."""
+    """What the solid, the dashed and the dotted line stand for. A histogram fills them instead."""
+    is_share: bool = True
+    """True if y is shown as a percentage, and False if as a decimal."""
 
 
 @dataclass
@@ -173,6 +179,8 @@ Block = Text | Table | Figure | Chart | Cards
 class Section:
     title: str
     blocks: list[Block]
+    folded_behind: str = ""
+    """If this is set, the page shows only these words until the reader opens the section."""
 
 
 @dataclass

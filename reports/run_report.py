@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from harness.analysis.results import Results
+from harness.reports import signals
 from harness.reports.document import (
     ALL_THREATS,
     Block,
@@ -44,6 +45,10 @@ _ON_DETECTION = (
     "A signal is a score that a model gives each image, and a high score flags the image as "
     "attacked. A baseline is a signal that any classifier has. AUC is the chance that an attacked "
     "image scores higher than a clean one: 1 is perfect, and 0.5 is guessing."
+)
+_NO_DETECTOR = (
+    "No model has a detector of its own, so these figures are of the baselines that any classifier "
+    "has. --detectors adds one."
 )
 
 
@@ -88,10 +93,16 @@ def run_document(results: Results) -> Document:
             "Corruptions": _by_choice(joint, corruptions.blocks),
             "Accuracy": _by_choice(views, _accuracy) + _by_dataset(largest, tables.clean_summary),
             "Certificates": _by_choice(views, certificates.blocks),
-            "Fragile images": _by_choice(views, lambda view: albums[view].fragile()),
-            "Classes": _by_choice(views, classes.blocks),
+            "Fragile images": [
+                *_by_choice(joint, Album.fragile_under_all_threats),
+                *_by_choice(views, lambda view: albums[view].fragile()),
+            ],
+            "Classes": [
+                *_by_choice(joint, classes.under_all_threats),
+                *_by_choice(views, classes.blocks),
+            ],
             "Detection": [
-                *_by_choice(views, lambda view: _detection(view, with_aucs=not fgsm_views)),
+                *_by_choice(views, lambda view: _detection(view, fgsm_views)),
                 *_by_dataset(largest, tables.out_of_distribution),
             ],
             "Gallery": _by_choice(views, lambda view: albums[view].gallery()),
@@ -107,9 +118,13 @@ def run_document(results: Results) -> Document:
             "Cost": _by_dataset(datasets, tables.cost),
             "Settings": [*settings(manifest), *_by_dataset(datasets, classes.mapping)],
         }
+    shown = {title: Section(title, blocks) for title, blocks in sections.items() if blocks}
+    has_detector = any(model.entry.signals for model in results.model_records)
+    if "Detection" in shown and not (has_detector or len(results.ood)):
+        shown["Detection"] = replace(shown.pop("Detection"), folded_behind=_NO_DETECTOR)
     return Document(
         f"Robustness of {listing(manifest.models, 3)} on {listing(v.name for v in datasets)}",
-        [Section(title, blocks) for title, blocks in sections.items() if blocks],
+        [*shown.values()],
         choices=[_choice(view) for view in (*joint, *views)],
         colours=model_colours(manifest.models),
         files=methods.files(results),
@@ -181,18 +196,21 @@ def _fgsm_sweep(view: View) -> Iterator[Block]:
     yield from accuracy_figures.overview_chart(view)
     table = tables.by_attack(view)
     yield replace(table, name=f"fgsm-{table.name}")
-    yield from _aucs(view)
 
 
 def _aucs(view: View) -> Iterator[Block]:
-    yield from tables.pooled_auc(view)
+    yield from detection_figures.auc_chart(view)
     yield from detection_figures.histograms(view)
     yield from detection_figures.histogram_chart(view)
     yield from detection_figures.roc_curves(view)
     yield from detection_figures.roc_chart(view)
+    yield from tables.pooled_auc(view)
 
 
-def _detection(view: View, *, with_aucs: bool) -> list[Block]:
-    blocks = [*_aucs(view)] if with_aucs else []
-    blocks += tables.at_threshold(view)
-    return [Text(_ON_DETECTION), *blocks] if blocks else []
+def _detection(view: View, fgsm_views: list[View]) -> list[Block]:
+    """Take the AUCs from FGSM's run on all images, where the data set has such a run."""
+    largest = next((v for v in fgsm_views if v.dataset.name == view.dataset.name), view)
+    if not (blocks := [*_aucs(largest), *tables.at_threshold(view)]):
+        return []
+    pairs = ((model, name) for model in view.models for name in model.detectors.names)
+    return [Text(_ON_DETECTION), Text(signals.explain(view, pairs), lead="Signals."), *blocks]

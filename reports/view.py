@@ -62,6 +62,12 @@ class View:
         records = self.results.model_records
         return group_by_model(model for model in records if model.dataset.name == self.dataset.name)
 
+    @cached_property
+    def parts(self) -> list["View"]:
+        """A view of this data set under each of the run's threats."""
+        entries = (d for d in self.results.manifest.datasets if d.name == self.dataset.name)
+        return [part for entry in entries if (part := View(self.results, entry)).models]
+
     @property
     def is_targeted(self) -> bool:
         return self.results.manifest.target is not None

@@ -54,8 +54,8 @@ def overview_chart(view: View) -> Iterator[Chart]:
     if series:
         caption = (
             f"Robust accuracy on {view.name} against the budget. The worst case counts an image "
-            "only if no attack breaks it. Bands are 95% intervals, and the vertical line is the "
-            "chosen budget."
+            "only if no attack breaks it. The vertical line is the chosen budget. Bands are 95% "
+            "intervals, and appear while at most four models are shown."
         )
         yield Chart(caption, "budgets", [budget_panel(view, series)], "Accuracy", lines)
 
@@ -79,13 +79,16 @@ def radius_curves(view: View) -> Iterator[Figure | Chart]:
         "found for each image."
     )
     canvas, (axes,) = panels(1, (5.6, 3.4))
+    # All live curves share their budgets, so that the values on hover are exact for each model.
+    found = np.unique([0, *(r for radii in view.radii.values() for r in radii if r < np.inf)])
+    shared = found[np.unique(np.linspace(0, len(found) - 1, _RADIUS_CHART_POINTS).astype(int))]
     series = []
     for name, radii in view.radii.items():
         budgets = np.append(0, radii[np.isfinite(radii)])
         unbroken = 1 - np.arange(len(budgets)) / len(radii)
         axes.step(budgets, unbroken, where="post", color=view.colours[name])
-        kept = np.unique(np.linspace(0, len(budgets) - 1, _RADIUS_CHART_POINTS).astype(int))
-        series.append(Series(name, unbroken[kept].tolist(), budgets[kept].tolist()))
+        at_shared = 1 - radii.searchsorted(shared, "right") / len(radii)
+        series.append(Series(name, at_shared.tolist(), shared.tolist()))
     label_axes(view, axes, measure)
     add_legend(canvas, [(name, {"color": view.colours[name]}) for name in view.radii])
     yield export_figure(canvas, view.file("radii"), caption)

@@ -6,7 +6,6 @@ pylatexenc cannot do the escaping, because it writes commands that need further 
 import re
 import textwrap
 import unicodedata
-from collections.abc import Callable
 from typing import Literal
 
 from harness.reports.document import BestCell, Table
@@ -39,10 +38,21 @@ _SIGNS = {character: "\\" + character for character in "&%$#_{}"} | {
 # Each combining mark is paired with the accent command that the default fonts have for it.
 _MARKS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
 _ACCENTS = dict(zip(_MARKS, "`'^~=u.\"rHvc", strict=True))
-# These limits are our choice, so that a table with many columns still fits on a page.
-_MOST_WIDE_COLUMNS = 4
-_NARROW_HEADING = 11
+_PAGE_WIDTH = 328
+"""The text width of LaTeX's `article` in points, less the indent of a paragraph."""
+_SMALL = r"\footnotesize\setlength{\tabcolsep}{4pt}"
+_SMALL_SCALE, _SMALL_PADDING, _PADDING = 0.85, 8, 12
+"""How wide `_SMALL` sets text against the usual size, and a column's padding in points in each."""
+# These limits on the characters in a line are our choice, and are tried from the first to the last.
+_LINE_LENGTHS = (45, 32, 24, 18, 14, 10)
+_HEADING_LENGTH = 11
 _WITH_UNCERTAINTY = re.compile(r"([\d.]+%?) (\(.+\)|± .+)")
+_Cells = list[list[list[str]]]
+"""The lines of each cell of each row, with the headings as the first row."""
+
+
+class _Uncertainty(str):
+    """An interval or a spread, which is set in small type under its figure."""
 
 
 def escape_latex(text: str) -> str:
@@ -66,35 +76,92 @@ def _escape_character(character: str) -> str:
 
 
 def latex_table(table: Table) -> str:
-    """Return a `tabular`. With many columns, intervals go under the figures and headings wrap."""
-    numbers = len(table.header) - table.labels
-    is_crowded = numbers > _MOST_WIDE_COLUMNS
+    """Return a table that fits the width of a page.
 
-    def heading(text: str, is_number: bool) -> str:
-        if not (is_number and is_crowded):
-            return escape_latex(text)
-        lines = textwrap.wrap(text, _NARROW_HEADING, break_long_words=False)
-        return _stacked([*map(escape_latex, lines)], "b")
-
-    def cell(text: str, is_number: bool) -> str:
-        parts = _WITH_UNCERTAINTY.fullmatch(text) if is_number else None
-        figure = escape_latex(parts[1] if parts else text)
-        figure = rf"\textbf{{{figure}}}" if isinstance(text, BestCell) else figure
-        if parts and is_crowded:
-            return _stacked([figure, rf"\scriptsize {escape_latex(parts[2])}"], "t")
-        return f"{figure} {escape_latex(parts[2])}" if parts else figure
-
-    def line(cells: list[str], write: Callable[[str, bool], str] = cell) -> str:
-        return " & ".join(write(text, i >= table.labels) for i, text in enumerate(cells)) + r" \\"
-
-    lines = [rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * numbers}}}", r"\toprule"]
-    lines += [line(table.header, heading), r"\midrule", *map(line, table.shown_rows)]
-    return "\n".join(
-        [f"% {escape_latex(table.caption)}", *lines, r"\bottomrule", r"\end{tabular}", ""]
-    )
+    If a plain `tabular` is too wide, the type gets smaller, text wraps, and intervals go under
+    their figures. Columns that still do not fit go in a further part, under the first.
+    """
+    columns = range(len(table.header))
+    cells = [[[text] for text in row] for row in (table.header, *table.shown_rows)]
+    if sum(_width(cells, i) + _PADDING for i in columns) <= _PAGE_WIDTH:
+        return f"% {escape_latex(table.caption)}\n{_tabular(table, cells, [*columns])}\n"
+    layouts = (_wrapped(table, length) for length in _LINE_LENGTHS)
+    cells, parts = min(((c, _parts(table, c)) for c in layouts), key=lambda pair: len(pair[1]))
+    body = " \\\\ \\noalign{\\medskip}\n".join(_tabular(table, cells, part) for part in parts)
+    if len(parts) > 1:
+        body = f"\\begin{{tabular}}{{@{{}}l@{{}}}}\n{body}\n\\end{{tabular}}"
+    return f"% {escape_latex(table.caption)}\n{{{_SMALL}%\n{body}}}\n"
 
 
-def _stacked(lines: list[str], level: Literal["t", "b"]) -> str:
+def _wrapped(table: Table, length: int) -> _Cells:
+    def heading(text: str, i: int) -> list[str]:
+        longest_word = max(map(len, text.split()), default=0)
+        short = max(_HEADING_LENGTH, longest_word) if i >= table.labels else length
+        return textwrap.wrap(text, min(short, length)) or [""]
+
+    def lines(text: str, i: int) -> list[str]:
+        if i >= table.labels and (parts := _WITH_UNCERTAINTY.fullmatch(text)):
+            return [type(text)(parts[1]), _Uncertainty(parts[2])]
+        return [type(text)(line) for line in textwrap.wrap(text, length) or [""]]
+
+    rows = ([lines(text, i) for i, text in enumerate(row)] for row in table.shown_rows)
+    return [[heading(text, i) for i, text in enumerate(table.header)], *rows]
+
+
+def _parts(table: Table, cells: _Cells) -> list[list[int]]:
+    """Share out the columns among parts that fit. Each part repeats the first few labels."""
+    widths = [_SMALL_SCALE * _width(cells, i) + _SMALL_PADDING for i in range(len(table.header))]
+    room = min(_PAGE_WIDTH - max(widths[1:], default=0), _PAGE_WIDTH * 2 / 3)
+    labels = table.labels if table.labels < len(widths) - 1 else 2
+    repeated = [i for i in range(min(labels, len(widths))) if not i or sum(widths[: i + 1]) <= room]
+    parts = [[*repeated]]
+    for i in range(len(repeated), len(widths)):
+        if sum(widths[j] for j in (*parts[-1], i)) > _PAGE_WIDTH:
+            parts.append([*repeated])
+        parts[-1].append(i)
+    return parts
+
+
+def _width(cells: _Cells, column: int) -> float:
+    """Estimate a column's width in points, a little generously, in Computer Modern at 10 points."""
+
+    def of(character: str) -> float:
+        if character in " !'(),-./:;I[]fijlrt":
+            return 3.9
+        if _escape_character(character).startswith("(U+"):
+            return 50
+        return (
+            5.3 if character.isdigit() or (character.islower() and character not in "mw") else 8.4
+        )
+
+    lines = (line for row in cells for line in row[column])
+    return max(sum(map(of, line)) * (1.15 if isinstance(line, BestCell) else 1) for line in lines)
+
+
+def _tabular(table: Table, cells: _Cells, columns: list[int]) -> str:
+    sides = {i: "l" if i < table.labels else "r" for i in columns}
+
+    def row(lines: list[list[str]], level: Literal["t", "b"]) -> str:
+        stacks = (_stacked([*map(_line, lines[i])], level, side) for i, side in sides.items())
+        return " & ".join(stacks) + r" \\"
+
+    lines = [rf"\begin{{tabular}}{{{''.join(sides.values())}}}", r"\toprule", row(cells[0], "b")]
+    lines += [r"\midrule", *(row(each, "t") for each in cells[1:])]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def _line(text: str) -> str:
+    if isinstance(text, _Uncertainty):
+        return rf"\scriptsize {escape_latex(text)}"
+    if not isinstance(text, BestCell):
+        return escape_latex(text)
+    if parts := _WITH_UNCERTAINTY.fullmatch(text):
+        return rf"\textbf{{{escape_latex(parts[1])}}} {escape_latex(parts[2])}"
+    return rf"\textbf{{{escape_latex(text)}}}"
+
+
+def _stacked(lines: list[str], level: Literal["t", "b"], side: str) -> str:
     """Stack lines in one cell, whose top or bottom line is level with the rest of its row."""
-    body = r" \\[-0.6ex] ".join(lines)
-    return rf"\begin{{tabular}}[{level}]{{@{{}}r@{{}}}}{body}\end{{tabular}}" if lines[1:] else body
+    body = r" \\[-0.4ex] ".join(lines)
+    stack = rf"\begin{{tabular}}[{level}]{{@{{}}{side}@{{}}}}{body}\end{{tabular}}"
+    return stack if lines[1:] else body

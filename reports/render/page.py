@@ -16,6 +16,8 @@ from harness.reports.document import BestCell, Chart, Document, Table
 _EXPORTS = "window.vegaEmbed = vegaEmbed;"
 _DIGITS = 4
 """Our choice of significant digits in charts, which make up most of the page's data."""
+_LONG_CELL = 12
+"""A column gets more room if a cell has more characters than this, as an interval has."""
 
 
 def script_data(document: Document) -> dict[str, Any]:
@@ -31,6 +33,21 @@ def script_data(document: Document) -> dict[str, Any]:
         },
         "charts": {i: _compact(block) for i, block in blocks.items() if isinstance(block, Chart)},
     }
+
+
+def column_classes(table: Table) -> list[str]:
+    """Return the CSS classes of each column."""
+
+    def classes(i: int, title: str) -> str:
+        applies = {
+            "number": i >= table.labels,
+            "main": title == table.main,
+            "budget": title == "ε" and table.row_budgets is not None,
+            "long": any(len(row[i]) > _LONG_CELL for row in table.rows),
+        }
+        return " ".join(name for name, is_so in applies.items() if is_so)
+
+    return [classes(i, title) for i, title in enumerate(table.header)]
 
 
 def _by_budget(table: Table) -> list[tuple[float, list[list[Any]]]]:

@@ -12,7 +12,7 @@ from harness.core.storage import supersede, write_bytes, write_json, write_text
 from harness.reports.document import BestCell, Document, Figure, Table, slug
 from harness.reports.render import formatting
 from harness.reports.render.latex import latex_table
-from harness.reports.render.page import charting_library, script_data
+from harness.reports.render.page import charting_library, column_classes, script_data
 from harness.reports.run_report import run_document
 
 
@@ -67,6 +67,6 @@ def render(document: Document, template: str) -> str:
         "md_table": formatting.markdown_table,
     }
     environment.tests["best"] = lambda cell: isinstance(cell, BestCell)
-    environment.globals |= {"script_data": script_data, "charting_library": charting_library}
+    environment.globals |= {f.__name__: f for f in (script_data, charting_library, column_classes)}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template(f"{template}.jinja").render(document=document)

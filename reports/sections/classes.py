@@ -22,7 +22,13 @@ from harness.reports.view import Row, View
 # These limits are our choice, so that a model with a thousand classes still gets a short report.
 _MOST_CLASSES_IN_FIGURE = 25
 _MOST_CLASSES_ON_PAGE = 12
+_MOST_CLASSES_PER_THREAT = 3
 _MOST_MAPPED_CLASSES = 50
+_HEADER = ["Class", "Mistaken for", "Images", "Clean accuracy"]
+_ON_MISTAKES = (
+    "“Mistaken for” is the commonest prediction for the class's broken images, with their number "
+    "in brackets."
+)
 
 
 def blocks(view: View) -> Iterator[Block]:
@@ -42,6 +48,24 @@ def blocks(view: View) -> Iterator[Block]:
     yield Chart(f"{which}: {measure}.", "dots", [Panel(series)], "Accuracy")
     if view.attacks:
         yield _table(view, [row for rows in by_budget.values() for row in rows], which)
+
+
+def under_all_threats(view: View) -> Iterator[Table]:
+    """Yield each model's weakest classes under each threat, including those with no attacker."""
+    rows = []
+    for part in view.parts:
+        setting = f"{part.units.label}, {part.units.short(part.eps)}"
+        for model in (model for model in part.models if model.has_worst_case):
+            records = class_rows(model, part.first_breaks[model.entry.model], part.eps)
+            weakest = sorted(records, key=_accuracy)[:_MOST_CLASSES_PER_THREAT]
+            rows += ([row["model"], setting, *_cells(row)] for row in weakest)
+    if rows:
+        caption = (
+            f"The weakest classes of {view.name} under each threat. {_ON_MISTAKES} "
+            "tables/classes.csv has all classes."
+        )
+        header = ["Model", "Threat and ε", *_HEADER, "Accuracy"]
+        yield Table(view.file("weakest-classes"), caption, header, rows, 4, main=header[-1])
 
 
 def mapping(view: View) -> Iterator[Table]:
@@ -101,24 +125,20 @@ def _figure(view: View) -> Figure:
 
 
 def _table(view: View, records: list[Row], which: str) -> Table:
-    rows = [
-        [
-            row["model"],
-            row["class"],
-            f"{row['turns_into']} ({row['turned']:,})" if row["turned"] else ABSENT,
-            f"{row['n']:,}",
-            percent(row["clean_accuracy"]),
-            percent(row["worst_case_accuracy"]),
-        ]
-        for row in records
+    rows = [[row["model"], *_cells(row)] for row in records]
+    header, budgets = ["Model", *_HEADER, "Robust accuracy"], [row["eps"] for row in records]
+    caption, name = f"{which}. {_ON_MISTAKES}", view.file("by-class")
+    return Table(name, caption, header, rows, 3, row_budgets=budgets, main=header[-1])
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row["class"],
+        f"{row['turns_into']} ({row['turned']:,})" if row["turned"] else ABSENT,
+        f"{row['n']:,}",
+        percent(row["clean_accuracy"]),
+        percent(row["worst_case_accuracy"]),
     ]
-    caption = (
-        f"{which}. The third column gives the commonest prediction for the class's broken images, "
-        "with their number in brackets."
-    )
-    header = ["Model", "Class", "Mistaken for", "Images", "Clean accuracy", "Robust accuracy"]
-    budgets = [row["eps"] for row in records]
-    return Table(view.file("by-class"), caption, header, rows, 3, row_budgets=budgets)
 
 
 def _accuracy(row: Row) -> float:

@@ -58,7 +58,7 @@ def _table(view: View, accuracies: _Accuracies) -> Table:
                 rows.append([model, name, *map(percent, values)])
     caption = f"Accuracy on {view.dataset.evaluated:,} corrupted images of {view.name}."
     header = ["Model", "Corruption", *(f"ε = {format_eps(eps)}" for eps in budgets), "Mean"]
-    return Table(view.file("corruptions"), caption, header, rows, labels=2)
+    return Table(view.file("corruptions"), caption, header, rows, labels=2, main="Mean")
 
 
 def _figures(view: View, accuracies: _Accuracies) -> Iterator[Figure | Chart]:

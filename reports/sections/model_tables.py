@@ -56,7 +56,7 @@ def ranking_table(view: View) -> Iterator[Table]:
         caption += " A model's rank is 1 plus the number of models that are significantly better."
         caption += _unranked_note(view)
     caption += f" {uncertainty_note(view)}"
-    yield Table(view.file("ranking"), caption, header, rows, row_budgets=budgets)
+    yield Table(view.file("ranking"), caption, header, rows, row_budgets=budgets, main=measure)
 
 
 def headline(view: View) -> Table:
@@ -66,10 +66,11 @@ def headline(view: View) -> Table:
         others = (eps for eps in budgets if eps != view.eps)
         smaller = min(others, key=lambda eps: abs(eps - view.eps / 3))
         budgets = sorted({smaller, view.eps, budgets[-1]})
-    header, columns = ["Model", "Clean"], [clean_column(view)]
+    header, columns, main = ["Model", "Clean"], [clean_column(view)], ""
     for eps in budgets:
         header.append(f"{'Reached at ' if view.is_targeted else ''}ε = {view.units.long(eps)}")
         columns.append({name: view.worst_case(name, eps) for name in view.names})
+        main = header[-1] if eps == view.eps else main
     for eps in budgets or [view.eps]:
         if certified := _certified_column(view, eps):
             header.append(f"Certified at {view.units.short(eps)}")
@@ -93,7 +94,8 @@ def headline(view: View) -> Table:
             "curves show all."
         )
     rows = rows_with_best(view, columns)
-    return Table(view.file("headline"), f"{caption} {uncertainty_note(view)}", header, rows)
+    caption += f" {uncertainty_note(view)}"
+    return Table(view.file("headline"), caption, header, rows, main=main)
 
 
 def by_attack(view: View) -> Iterator[Table]:
@@ -123,8 +125,8 @@ def by_attack(view: View) -> Iterator[Table]:
         titles.append("Certified")
     note = view.cumulative_note("An attack marked †")
     caption = f"{measure} on {view.images}.{bold_note(view)} {uncertainty_note(view)}{note}"
-    header = ["Model", "ε", "Clean", *titles]
-    yield Table(view.file("by-attack"), caption, header, rows, 2, row_budgets=budgets)
+    header, main = ["Model", "ε", "Clean", *titles], titles[len(attacks)]
+    yield Table(view.file("by-attack"), caption, header, rows, 2, row_budgets=budgets, main=main)
 
 
 def _unranked_note(view: View) -> str:

@@ -3,7 +3,8 @@
 import base64
 import io
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby, zip_longest
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,10 +21,16 @@ from harness.reports.view import View
 # These limits are our choice. They trade the number and quality of pictures for the page's size.
 _BYTES_PER_SECTION = 600_000
 _MOST_CARDS = 6
+_MOST_CARDS_OF_ALL_THREATS = 24
 _LISTED_IMAGES = 10
+_LISTED_IMAGES_PER_THREAT = 3
 _LARGEST_SIDE = 128
 _LARGEST_PNG_SIDE = 64
 _JPEG_QUALITY = 80
+_FRAGILE_HEADER = [
+    *("Image", "True class", "Clean prediction", "Adversarial prediction", "Attack", "Broken at ε")
+]
+_Item = TypeVar("_Item")
 
 
 class Album:
@@ -54,13 +61,10 @@ class Album:
         if not view.attacks:
             return
         for model in view.models:
-            breaks, pictured = view.first_breaks[model.entry.model], self._pictured(model)
-            # Among the images of one budget, those that have a picture come first.
-            broken = np.flatnonzero(breaks.eps > 0)
-            order = broken[np.lexsort((~np.isin(broken, [*pictured]), breaks.eps[broken]))].tolist()
-            pictures.append([pictured[row] for row in order if row in pictured])
+            order, pairs = self._most_fragile(model)
+            pictures.append(pairs)
             for row in order[:_LISTED_IMAGES]:
-                for eps in self._budgets_from(breaks.eps[row]):
+                for eps in self._budgets_from(view.first_breaks[model.entry.model].eps[row]):
                     rows.append(self._fragile_cells(model, row))
                     budgets.append(eps)
         for eps in (eps for eps in view.budgets if eps not in budgets):
@@ -74,10 +78,41 @@ class Album:
                 f"The images of {view.name} that are broken at the smallest budgets, up to the "
                 "chosen one. tables/images.csv lists all images."
             )
-            predictions = ["True class", "Clean prediction", "Adversarial prediction"]
-            header = ["Model", "Image", *predictions, "Attack", "Broken at ε"]
-            name, shown_at = view.file("fragile"), sorted(set(budgets))
-            yield Table(name, caption, header, rows, 6, row_budgets=budgets, budgets=shown_at)
+            yield Table(
+                view.file("fragile"),
+                caption,
+                ["Model", *_FRAGILE_HEADER],
+                rows,
+                labels=6,
+                row_budgets=budgets,
+                main=_FRAGILE_HEADER[-1],
+                budgets=sorted(set(budgets)),
+            )
+
+    @classmethod
+    def fragile_under_all_threats(cls, view: View) -> Iterator[Block]:
+        """Yield a few of each model's most fragile images under each threat of a joint view."""
+        rows, pictures = [], []
+        for album in (cls(part, len(view.parts)) for part in view.parts if part.attacks):
+            firsts = []
+            for model in album.view.models:
+                order, pairs = album._most_fragile(model)
+                firsts += [(album, pair) for pair in pairs[:1]]
+                for row in order[:_LISTED_IMAGES_PER_THREAT]:
+                    name, *cells = album._fragile_cells(model, row)
+                    rows.append([name, album.view.units.label, *cells])
+            pictures.append(firsts)
+        if shown := _in_turn(pictures)[:_MOST_CARDS_OF_ALL_THREATS]:
+            cards = [album._card(pair, None) for album, pair in shown]
+            yield Cards("Each image is shown at the smallest budget that broke it.", cards)
+        if rows:
+            caption = (
+                f"The images of {view.name} that each threat breaks at the smallest budgets. "
+                "tables/images.csv lists all images."
+            )
+            header = ["Model", "Threat", *_FRAGILE_HEADER]
+            header[header.index("Adversarial prediction")] = "Changed prediction"
+            yield Table(view.file("fragile"), caption, header, rows, 7, main=header[-1])
 
     def gallery(self) -> Iterator[Block]:
         """Yield the random examples, as a figure for each model and as cards for the page."""
@@ -93,6 +128,14 @@ class Album:
                 shown_at |= dict.fromkeys(by_budget[eps], nearest_to)
         if cards := [self._card(pair, shown_at[pair]) for pair in self._within_byte_limit(groups)]:
             yield Cards("Random images, at the nearest budget for which the run keeps them.", cards)
+
+    def _most_fragile(self, model: ModelRecords) -> tuple[list[int], list[ExamplePair]]:
+        """Return the rows of the broken images by rising budget, and the pictures among them."""
+        breaks, pictured = self.view.first_breaks[model.entry.model], self._pictured(model)
+        # Among the images of one budget, those that have a picture come first.
+        broken = np.flatnonzero(breaks.eps > 0)
+        order = broken[np.lexsort((~np.isin(broken, [*pictured]), breaks.eps[broken]))].tolist()
+        return order, [pictured[row] for row in order if row in pictured]
 
     def _pictured(self, model: ModelRecords) -> dict[int, ExamplePair]:
         """Return, by row, the examples that show the perturbation that first broke an image."""
@@ -120,7 +163,7 @@ class Album:
             return []
         size = sum(len(picture.data_url) for picture in self._card(groups[-1][0], None).pictures)
         count = int(np.clip(self.byte_limit // (size * len(groups)), 1, _MOST_CARDS))
-        return [pair for group in groups for pair in group[:count]]
+        return _in_turn([group[:count] for group in groups])
 
     def _image_name(self, index: int) -> str:
         name = None if self.files is None else self.files.get(index)
@@ -138,19 +181,28 @@ class Album:
             return Picture(_data_url(image), caption, is_wrong=bool(prediction != label))
 
         amplified, gain = amplify(pair.perturbation)
+        changed = "Attacked" if model.threat.adversarial else "Corrupted"
         digits = 1 if gain < 10 else 0
         pictures = [
             classified("Clean", pair.clean, clean_prediction, clean_score),
             Picture(_data_url(amplified), f"Perturbation, amplified ×{gain:,.{digits}f}"),
-            classified("Attacked", pair.attacked, pair.prediction, pair.max_softmax_score),
+            classified(changed, pair.attacked, pair.prediction, pair.max_softmax_score),
         ]
         for image, kind in zip(pair.reconstructions, ("clean", "attacked"), strict=False):
             pictures.append(Picture(_data_url(image), f"Reconstruction, {kind}"))
+        cause = pair.attack if model.threat.adversarial else self.view.units.label
+        if model.threat.adversarial and self.view.results.manifest.norm is None:
+            cause += f" ({self.view.units.label})"
         title = (
             f"{self._image_name(pair.index)}, of the class {_class_name(model, label)}, under "
-            f"{pair.attack} at ε = {self.view.units.short(pair.eps)}"
+            f"{cause} at ε = {self.view.units.short(pair.eps)}"
         )
         return Card(model.entry.model, title, pictures, budgets)
+
+
+def _in_turn(groups: Sequence[Sequence[_Item]]) -> list[_Item]:
+    """Take an item from each group in turn, so that the page's first few cards are varied."""
+    return [item for item in chain(*zip_longest(*groups)) if item is not None]
 
 
 def _nearest(eps: float, budgets: Sequence[float]) -> float:

@@ -5,9 +5,15 @@ from collections.abc import Iterator
 
 from harness.core.traits import Kind
 from harness.records.saved_images import FILE_FORMATS, JPEG_QUALITY
-from harness.records.schema import BASELINES
+from harness.records.schema import BASELINES, WORST_CASE
 from harness.reports.document import ABSENT, Table
-from harness.reports.render.formatting import auc_interval, decimal, percent, percent_interval
+from harness.reports.render.formatting import (
+    auc_interval,
+    decimal,
+    listing,
+    percent,
+    percent_interval,
+)
 from harness.reports.view import Row, View, detection_attacks, has_target
 
 _DETECTION_COUNTS = ("n", "n_successful", "n_false_alarm", "n_scored")
@@ -54,11 +60,13 @@ def by_attack(view: View) -> Table:
                 budgets.append(eps)
     caption = (
         f"Each attack on {view.name}. Accuracy is over all images, and the success rate is over "
-        f"the images that are correct when clean.{view.cumulative_note()}"
+        f"the images that are correct when clean.{view.cumulative_note()} The worst case counts "
+        "an image only if it withstands all the attacks, so it can lie below each of them."
     )
     header = ["Model", "Attack", "ε", "Accuracy", "Attack success"]
     header += ["Target reached"] if view.is_targeted else []
-    return Table(view.file("attacks"), caption, header, rows, 3, row_budgets=budgets)
+    main = "Target reached" if view.is_targeted else "Accuracy"
+    return Table(view.file("attacks"), caption, header, rows, 3, row_budgets=budgets, main=main)
 
 
 def radii(view: View) -> Iterator[Table]:
@@ -144,11 +152,12 @@ def pooled_auc(view: View) -> Iterator[Table]:
         by_queries = any(name and model.kind(name) is Kind.QUERY for model, name in direct)
         side = "Direct" if by_queries else "White-box"
         header = ["Model", "Signal", f"{side} attack", side, "Black-box"]
-        yield Table(view.file("table2"), caption, header, rows, 3)
+        yield Table(view.file("table2"), caption, header, rows, 3, main=side)
 
 
 def at_threshold(view: View) -> Iterator[Table]:
     records = [row for row in view.lookup("detection") if row["eps"] in view.budgets]
+    records.sort(key=lambda row: row["attack"] != WORST_CASE)
     rows = [
         [
             row["model"],
@@ -168,16 +177,34 @@ def at_threshold(view: View) -> Iterator[Table]:
     ]
     if rows:
         caption = (
-            f"Detection on {view.name}. Each signal has one threshold, set for 5% false alarms on "
-            "other clean images. The attacker succeeds on an image that is wrong and unflagged. "
-            "Attacks that stop at the decision boundary are easy to detect, so they count only "
-            "towards the worst case. The last column gives the number of images behind each AUC, "
-            "behind the false alarms, and behind the last two rates."
+            f"Detection on {view.images}. Each signal has one threshold, set for 5% false alarms "
+            "on other clean images. The attacker wins on an image that is wrong and unflagged. "
+            f"{_worst_case_note(view, records)}The last column gives the number of images behind "
+            "each AUC, behind the false alarms, and behind the last two rates."
         )
         header = ["Model", "Attack", "Signal", "ε", "AUC", "AUC, successful only", "False alarms"]
-        header += ["Flagged", "Wrong and unflagged", "Images"]
-        budgets = [row["eps"] for row in records]
-        yield Table(view.file("thresholds"), caption, header, rows, 4, row_budgets=budgets)
+        main, budgets = "Wrong and unflagged", [row["eps"] for row in records]
+        header += ["Flagged", main, "Images"]
+        name = view.file("thresholds")
+        yield Table(name, caption, header, rows, 4, row_budgets=budgets, main=main)
+
+
+def _worst_case_note(view: View, records: list[Row]) -> str:
+    """Explain how the worst case can exceed the row of every attack in the table."""
+    listed = {row["attack"] for row in records}
+    if WORST_CASE not in listed:
+        return ""
+    smaller = " or a smaller one" if view.models[0].threat.nested else ""
+    note = (
+        "The worst case can be far above every attack's row, because it counts an image that is "
+        f"wrong and unflagged when clean, or under any attack at this budget{smaller}. "
+    )
+    if unlisted := [attack for attack in view.attacks if attack not in listed]:
+        note += (
+            "It also counts the attacks that have no row here, because they saw only some images "
+            f"or stopped at the decision boundary: {listing(unlisted, None)}. "
+        )
+    return note + "A smaller perturbation is often harder to flag. " * bool(smaller)
 
 
 def out_of_distribution(view: View) -> Iterator[Table]:

@@ -42,7 +42,7 @@ function showPicker() {
   offer(datasetPicker, [...datasets].map((name) => [name, name]), choice.dataset);
   offer(threatPicker, siblings.map((other) => [other.threat, other.threat_label]), choice.threat);
   offer(epsPicker, choice.budgets, eps);
-  picker.hidden = all("label", picker).every((label) => label.hidden);
+  picker.hidden = all(":scope > label", picker).every((label) => label.hidden);
 }
 
 function showBlocks() {
@@ -53,13 +53,15 @@ function showBlocks() {
   }
   for (const link of all("nav a")) {
     const section = document.querySelector(link.hash);
-    link.hidden = section.hidden = !section.querySelector(":scope > :not(h2, [hidden])");
+    link.hidden = section.hidden = !section.querySelector(":is(section, details) > :not(h2, details, summary, [hidden])");
   }
 }
 
-async function drawCharts() {
+// Fits the tables and the charts to the size that they have now.
+async function layOut() {
+  noteCutOffTables();
   const thisTurn = ++turn;
-  const figures = all(".chart:not([hidden])");
+  const figures = all(".chart:not([hidden], details:not([open]) *)");
   const distance = (figure) => Math.abs(figure.getBoundingClientRect().top);
   document.body.dataset.charts = "drawing";
   for (const figure of figures.sort((a, b) => distance(a) - distance(b))) {
@@ -77,27 +79,55 @@ function show() {
     fillTable(table, state.eps);
     sortTable(table, state.orders.get(kindOf(table)) ?? 0);
   }
-  for (const button of all(".legend button")) button.ariaPressed = !state.hidden.has(button.value);
-  drawCharts();
+  filterModels(state.eps, state.hidden);
+  valuesBox.hidden = true;
+  return layOut();
 }
 
+// A choice changes the height of the blocks above the reader, so the page scrolls to keep their place.
 function change(action) {
+  const topOf = (block) => block.getBoundingClientRect().top;
+  const focused = document.activeElement.closest(".table, .chart, .album");
+  const underPicker = (block) => block.getBoundingClientRect().bottom > (picker?.offsetHeight ?? 0);
+  const isInView = focused && underPicker(focused) && topOf(focused) < innerHeight;
+  const places = [isInView && focused, ...[":is(section, details) > :not(details)", "section"].map((kind) => all(kind).find(underPicker))];
+  const tops = new Map(places.filter(Boolean).map((block) => [block, topOf(block)]));
   action();
   show();
   writeAddress();
+  const kept = [...tops.keys()].find((block) => block.offsetParent);
+  if (kept && scrollY) scrollBy(0, topOf(kept) - tops.get(kept));
 }
 
-picker?.addEventListener("change", (event) => {
-  const eps = event.target === threatPicker ? undefined : parseFloat(epsPicker.value);
-  change(() => choose(datasetPicker.value, threatPicker.value, eps));
-});
+// An address such as #classes names a section. Charts above it grow as they are drawn, so it scrolls twice.
+async function followAddress() {
+  const section = all("section").find(({ id }) => `#${id}` === location.hash);
+  if (!section || !state.choice) readAddress();
+  const drawing = show();
+  section?.scrollIntoView();
+  await drawing;
+  section?.scrollIntoView();
+}
+
+const toggleModel = (model) => change(() => state.hidden.delete(model) || state.hidden.add(model));
+
+for (const select of all("#picker select")) {
+  select.addEventListener("change", () => {
+    const eps = select === threatPicker ? undefined : parseFloat(epsPicker.value);
+    change(() => choose(datasetPicker.value, threatPicker.value, eps));
+  });
+}
+modelBoxes.forEach((box, i) => box.addEventListener("change", () => toggleModel(data.models[i])));
+for (const button of all("#models button")) {
+  button.addEventListener("click", () => change(() => (state.hidden = new Set(button.value === "all" ? [] : data.models))));
+}
 for (const heading of all("th")) {
   const [kind, column] = [kindOf(heading.closest(".table")), heading.cellIndex + 1];
   heading.addEventListener("click", () => change(() => state.orders.set(kind, state.orders.get(kind) === column ? -column : column)));
 }
-for (const figure of all(".chart")) {
-  makeLegend(figure, (model) => change(() => state.hidden.delete(model) || state.hidden.add(model)));
-}
+for (const figure of all(".chart")) makeLegend(figure, toggleModel);
+for (const grid of all(".cards:not(#verdict *), .histograms .panels")) addShowAllButton(grid, change);
+for (const fold of all("details")) fold.addEventListener("toggle", layOut);
 for (const link of all("nav a")) {
   link.addEventListener("click", (event) => {
     event.preventDefault(); // Following the link would overwrite the choices in the address.
@@ -105,10 +135,6 @@ for (const link of all("nav a")) {
     document.querySelector(link.hash).scrollIntoView();
   });
 }
-addEventListener("hashchange", () => {
-  if (location.hash.includes("=") || !location.hash) readAddress();
-  show();
-});
-addEventListener("resize", drawCharts);
-readAddress();
-show();
+addEventListener("hashchange", followAddress);
+addEventListener("resize", layOut);
+followAddress();

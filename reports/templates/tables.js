@@ -20,8 +20,8 @@ function fillTable(table, eps) {
 }
 
 function numberIn(cell) {
-  const [, top, bottom] = cell.textContent.replaceAll(",", "").match(/^([-+]?[\d.]+(?:e[-+]?\d+)?)(?:\/(\d+))?/) ?? [];
-  return top === undefined ? -Infinity : top / (bottom ?? 1);
+  const [, top, bottom] = cell.textContent.replaceAll(",", "").match(/^([-+]?\d[\d.]*(?:e[-+]?\d+)?)(?:\/(\d+))?/) ?? [];
+  return top === undefined ? Infinity : top / (bottom ?? 1);
 }
 
 // `column` counts from 1, and is negative for descending order.
@@ -31,11 +31,22 @@ function sortTable(table, column) {
   for (const heading of headings) heading.removeAttribute("aria-sort");
   if (!headings[i]) return;
   headings[i].setAttribute("aria-sort", column > 0 ? "ascending" : "descending");
-  const order = headings[i].classList.contains("number")
-    ? (a, b) => numberIn(a) - numberIn(b) || 0
-    : (a, b) => a.textContent.localeCompare(b.textContent, "en", { numeric: true });
+  // Cells that start with a number go by its value, and come before those that hold words.
+  const order = (a, b) => numberIn(a) - numberIn(b) || a.textContent.localeCompare(b.textContent, "en", { numeric: true });
   const body = table.querySelector("tbody");
   const isAbsent = (row) => row.cells[i].textContent === "–"; // Empty cells come last in either order.
   const compare = (a, b) => isAbsent(a) - isAbsent(b) || Math.sign(column) * order(a.cells[i], b.cells[i]);
   body.append(...[...body.rows].sort(compare));
+}
+
+// Phones hide scroll bars, so a table that is cut off would look complete without this note.
+function noteCutOffTables() {
+  const cutOff = all(".table:not([hidden]) .scroll").map((box) => {
+    const more = [box.scrollHeight > box.clientHeight + 1 && "rows", box.scrollWidth > box.clientWidth + 1 && "columns"];
+    return [box.parentNode, more.filter(Boolean).join(" and ")];
+  });
+  for (const [table, more] of cutOff) {
+    if (more) table.dataset.more = more;
+    else delete table.dataset.more;
+  }
 }

@@ -1,12 +1,17 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 from torch import nn
 
 import harness
 from tests.reports.names import CLASSES, FILES, MODELS
 from tests.support import digits, first, linear_model
+
+SAVE = Figure.savefig
 
 
 def linear(seed, classes, inputs=16):
@@ -18,6 +23,33 @@ def worn(noise):
     model = linear_model()
     model[1].weight.data += noise * torch.randn(10, 144, generator=torch.Generator().manual_seed(0))
     return model
+
+
+class Named(harness.ModelAdapter):
+    class_names = CLASSES
+
+    def __init__(self, network):
+        super().__init__(None)
+        self.network = network
+
+    def forward(self, images):
+        return self.network(images)
+
+
+class Detecting(Named):
+    def predict(self, images):
+        return harness.Prediction(self(images), {"l2": images.diff().square().mean((1, 2, 3))})
+
+
+def drawn_only_once(canvas, file, *, format, **options):  # noqa: A002
+    """Draw a small PNG and no PDF, which is enough to show that the figure can be drawn."""
+    if format == "png":
+        SAVE(canvas, file, format=format, dpi=40)
+
+
+@pytest.fixture(scope="session")
+def results_of(reports):
+    return functools.cache(lambda name: harness.load(reports / name))
 
 
 @pytest.fixture(scope="session")
@@ -35,18 +67,12 @@ def reports(tmp_path_factory):
                 ",".join('"' + t.replace('"', '""') + '"' for t in (file, CLASSES[label])) + "\n"
             )
 
-    def named(model):
-        adapter = type("Named", (harness.ModelAdapter,), {"class_names": CLASSES})(None)
-        adapter.network = model
-        type(adapter).forward = lambda self, images: self.network(images)
-        return adapter
-
     noise = np.random.default_rng(0).random((1000, 4, 4))
     usual = {"eps": "2/255 0.1", "attacks": ["fgsm", "noise"]}
     joint = {"threats": ["linf:0.03,0.1", "l2:0.5", "rotation:20", "contrast:1,3"], "certify": True}
     runs = {
         "wide": (
-            {n: named(worn(i / 20)) for i, n in enumerate(MODELS)},
+            {n: (Named if i else Detecting)(worn(i / 20)) for i, n in enumerate(MODELS)},
             folder / "odd.csv",
             usual,
         ),
@@ -60,7 +86,8 @@ def reports(tmp_path_factory):
     }
     for name, (models, data, options) in runs.items():
         with pytest.MonkeyPatch.context() as patch:
-            if name == "joint":  # No test looks at its dozens of static figures, which are slow.
-                patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+            # Static figures are slow, and the joint run has dozens that no test looks at.
+            save = (lambda *_, **__: None) if name == "joint" else drawn_only_once
+            patch.setattr(Figure, "savefig", save)
             harness.evaluate(models, data, out=folder / name, quiet=True, **options)
     return folder

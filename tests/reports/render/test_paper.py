@@ -42,12 +42,25 @@ def test_a_crowded_table_keeps_each_figure_level_with_its_model():
     assert re.fullmatch(r"\\begin\{tabular\}\[t\].*9\\% \\\\.* 1\\end\{tabular\}", row[1])
 
 
+def test_a_table_in_parts_has_each_column_once_and_the_names_in_every_part():
+    header = ["Model", *(f"c{i}" for i in range(30))]
+    table = Table("t", "Caption", header, [["name", *(f"{i}.5" for i in range(30))]])
+    lines = [line[:-3].split(" & ") for line in latex_table(table).splitlines() if " & " in line]
+    assert len(lines) > 2
+    for whole, parts in ((header, lines[::2]), (table.rows[0], lines[1::2])):
+        assert {part[0] for part in parts} == {whole[0]}
+        assert [cell for part in parts for cell in part[1:]] == whole[1:]
+
+
 @pytest.mark.parametrize("name", ["wide", "joint"])
-def test_every_table_and_the_methods_compile_as_they_are(reports, name):
+def test_every_table_fits_the_page_and_the_methods_compile_as_they_are(reports, name):
     if not shutil.which("pdflatex") and not os.environ.get("CI"):
         pytest.skip("needs pdflatex on PATH")
     run = shutil.copytree(reports / name, Path("run"))
-    inputs = "\n\n".join(rf"\input{{{f.relative_to(run)}}}" for f in sorted(run.rglob("*.tex")))
+    tables = [f.relative_to(run) for f in sorted(run.glob("tables/*.tex"))]
+    measured = r"\sbox0{\input{FILE}}\ifdim\wd0>\linewidth\errmessage{FILE is \the\wd0}\fi\box0"
+    inputs = "\n\n".join([r"\input{methods}", *(measured.replace("FILE", str(t)) for t in tables)])
+    assert len(tables) > 10
     Path("run/paper.tex").write_text(
         r"\documentclass{article}\usepackage{booktabs}\begin{document}"
         + inputs
@@ -61,11 +74,11 @@ def test_every_table_and_the_methods_compile_as_they_are(reports, name):
     assert "Warning--" not in Path("run/paper.blg").read_text()
 
 
-def test_models_are_rows_and_the_best_of_each_column_is_bold(reports):
-    results = harness.load(reports / "joint")
+def test_models_are_rows_and_the_best_of_each_column_is_bold(reports, results_of):
+    results = results_of("joint")
     union = results.robustness.query("dataset == 'one' and threat == 'union'")
     lines = (reports / "joint/tables/by-threat-one.tex").read_text().splitlines()
-    header, *rows = ([*line.split(" & ")] for line in lines if " & " in line)
+    header, *rows = [line.removesuffix(r" \\").split(" & ") for line in lines if " & " in line][:3]
     assert [row[0] for row in rows] == ["good", "worn"]
     cells = [row[header.index("union")] for row in rows]
     assert union["accuracy"].nunique() == 2
