@@ -58,7 +58,7 @@ def test_the_verdict_is_of_the_strong_attacks_and_the_papers_tables_are_of_all_i
         )
         assert alone
         assert [{key: row[key] for key in alone[0]} for row in ours] == alone
-    for name in ("table1-digits.csv", "table2-digits.csv"):
+    for name in ("clean-images-digits.csv", "pooled-auc-digits.csv"):
         ours, alone = (
             pd.read_csv(Path(each, "tables", name)).query("Model == 'capsnet'")
             for each in ("main", run)
@@ -169,8 +169,13 @@ def test_tables_one_and_two_show_those_results(run):
     low, high = test.proportion_ci(method="wilson")
     cells = [f"{test.statistic:.2%} ({100 * low:.2f}–{100 * high:.2f})"]
     cells += [f"{clean[f'signal_{signal}'].mean():.3g}" for signal in ("entropy", "l2")]
-    assert pd.read_csv(run / "tables/table1-digits.csv", dtype=str).iloc[0, 1:4].tolist() == cells
-    row = pd.read_csv(run / "tables/table2-digits.csv").query("Model == 'kcn' and Signal == 'l2'")
+    assert (
+        pd.read_csv(run / "tables/clean-images-digits.csv", dtype=str).iloc[0, 1:4].tolist()
+        == cells
+    )
+    row = pd.read_csv(run / "tables/pooled-auc-digits.csv").query(
+        "Model == 'kcn' and Signal == 'l2'"
+    )
     for attack, side in (("fgsm", "White-box"), ("fgsm-transfer", "Black-box")):
         attacked = records[(records["attack"] == attack) & (records["eps"] > 0)]["signal_l2"]
         area = roc_auc_score([0] * 500 + [1] * len(attacked), [*clean["signal_l2"], *attacked])

@@ -41,10 +41,10 @@ def clean_summary(view: View) -> Iterator[Table]:
     ]
     header = ["Model", "Accuracy", *(f"Mean {signal}" for signal in signals), "Calibration error"]
     caption = (
-        f"Table 1. Clean images of {view.name}. Calibration error is the mean gap between "
+        f"Clean images of {view.name}. Calibration error is the mean gap between "
         f"confidence and accuracy. {uncertainty_note(view)}"
     )
-    yield Table(view.file("table1"), caption, header, rows)
+    yield Table(view.file("clean-images"), caption, header, rows)
 
 
 def by_attack(view: View) -> Table:
@@ -144,7 +144,7 @@ def pooled_auc(view: View) -> Iterator[Table]:
                 rows.append([name, signal_cell(signal), pair[0] or ABSENT, *cells])
     if rows:
         caption = (
-            f"Table 2. AUC of each signal on {pooled['n'].max():,.0f} images of {view.name}, clean "
+            f"AUC of each signal on {pooled['n'].max():,.0f} images of {view.name}, clean "
             "against attacked, pooled over all budgets above 0. 0.5 is chance. Black-box is the "
             f"transfer attack. {uncertainty_note(view)}"
         )
@@ -152,7 +152,7 @@ def pooled_auc(view: View) -> Iterator[Table]:
         by_queries = any(name and model.kind(name) is Kind.QUERY for model, name in direct)
         side = "Direct" if by_queries else "White-box"
         header = ["Model", "Signal", f"{side} attack", side, "Black-box"]
-        yield Table(view.file("table2"), caption, header, rows, 3, main=side)
+        yield Table(view.file("pooled-auc"), caption, header, rows, 3, main=side)
 
 
 def at_threshold(view: View) -> Iterator[Table]:

@@ -41,7 +41,7 @@ class Detecting(Named):
         return harness.Prediction(self(images), {"l2": images.diff().square().mean((1, 2, 3))})
 
 
-def drawn_only_once(canvas, file, *, format, **options):  # noqa: A002
+def drawn_only_once(canvas, file, *, format, **options):
     """Draw a small PNG and no PDF, which is enough to show that the figure can be drawn."""
     if format == "png":
         SAVE(canvas, file, format=format, dpi=40)

@@ -255,10 +255,10 @@ def test_budgets_sort_by_value_and_attacks_by_name(visit):
     page.click("#threats-one th:nth-child(2) button")
     budgets = [text.split()[0] for text in column(page, "threats-one", 2)[:6]]
     assert budgets == ["0.03", "0.1", "0.5", "1", "3", "20"]
-    page, orders = visit("joint", "#dataset=one&threat=linf&eps=0.03"), []
+    page, orders = visit("joint", LINF), []
     for _ in range(2):
-        page.click("#ranking-one-linf th:last-child button")
-        orders.append(page.locator("#ranking-one-linf td:last-child").all_inner_texts())
+        page.click("#ranking-two-linf th:last-child button")
+        orders.append(page.locator("#ranking-two-linf td:last-child").all_inner_texts())
     assert orders[0] == sorted(set(orders[0])) == orders[1][::-1]
 
 
