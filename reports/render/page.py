@@ -14,8 +14,9 @@ from harness.core.storage import write_text
 from harness.reports.document import BestCell, Chart, Document, Table
 
 _EXPORTS = "window.vegaEmbed = vegaEmbed;"
-_DIGITS = 4
-"""Our choice of significant digits in charts, which make up most of the page's data."""
+_DIGITS = 6
+"""Charts keep this many significant digits. With fewer, rounding twice would often give a value
+on hover that differs from the table's in its last digit."""
 _LONG_CELL = 12
 """A column gets more room if a cell has more characters than this, as an interval has."""
 

@@ -6,9 +6,11 @@ function kindOf(table) {
   return [table.id.match(/^(by-)?[a-z0-9]+/)[0], ...titles].join(" ");
 }
 
+const unsortedRows = new Map(all(".table").map((table) => [table, all("tbody tr", table)]));
+
 function fillTable(table, eps) {
   const byBudget = data.tables[table.dataset.block];
-  if (!byBudget) return;
+  if (!byBudget) return table.querySelector("tbody").append(...unsortedRows.get(table));
   const headings = all("th", table);
   const cellOf = (cell, i) => {
     const swatch = headings[i].textContent === "Model" ? [swatchOf(cell)] : [];

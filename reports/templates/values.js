@@ -2,7 +2,12 @@
 
 const drawings = new WeakMap();
 const valuesBox = document.getElementById("values");
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+// Python wrote the tables and rounds 12.25 to 12.2, where toFixed would give 12.3.
+function percent(share) {
+  const points = 100 * share;
+  return `${(points % 1 === 0.25 ? points - 0.05 : points).toFixed(1)}%`;
+}
 
 // The key to a series is a piece of its line, or for a histogram a patch of its fill.
 function keyOf(chart, line, model) {
