@@ -55,6 +55,8 @@ class Text(_Scoped):
     """The words in bold that open the paragraph."""
     command: str = ""
     """A command for the reader to copy, which follows the text."""
+    models: Sequence[str] = ()
+    """The page hides the text while the reader has filtered out all these models."""
 
 
 @dataclass

@@ -148,5 +148,7 @@ def findings(results: Results, chosen: pd.DataFrame | None = None) -> list[Text]
         lead = f"{kind}, {short_list(rows['model'].unique(), 12)}{where}:"
         command = next(iter(rows["command"].dropna()), "")
         words = str(message).removesuffix(command).rstrip()
-        texts.append(Text(words, str(severity), lead, command))
+        # The verdict covers the hidden models too, so the filter never hides a warning.
+        models = [*rows["model"].unique()] if severity == "info" else []
+        texts.append(Text(words, str(severity), lead, command, models))
     return texts

@@ -120,7 +120,7 @@ def _tie(view: View, tied: list[Row]) -> Iterator[str]:
     if len(tied) == 2:
         yield f"The {accuracy} is {_by_model(tied, 'standing')}."
     else:
-        yield f"The {accuracy} runs from {worst} to {best}."
+        yield f"Their {accuracy} runs from {worst} to {best}."
     with_seeds = f" and {seeds} training seeds" if seeds > 1 else ""
     yield f"With {view.dataset.evaluated:,} images{with_seeds}, that gap could be chance."
 

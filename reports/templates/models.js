@@ -34,6 +34,7 @@ function filterModels(eps, hidden) {
     const { panels } = data.charts[figure.dataset.block];
     filterGrid(figure.querySelector(".panels"), (_, i) => seriesOf(panels[i], eps, hidden).length);
   }
+  for (const note of all("[data-models]")) note.classList.toggle("filtered", JSON.parse(note.dataset.models).every((model) => hidden.has(model)));
   for (const button of all(".legend button")) button.ariaPressed = !hidden.has(button.value);
   modelBoxes.forEach((box, i) => (box.checked = !hidden.has(data.models[i])));
   const [label, count] = [document.getElementById("model-count"), modelBoxes.filter((box) => box.checked).length];

@@ -77,6 +77,7 @@ function show() {
   }
   for (const table of all(".table:not([hidden])")) {
     fillTable(table, state.eps);
+    keepIntervalsWhole(table);
     sortTable(table, state.orders.get(kindOf(table)) ?? 0);
   }
   filterModels(state.eps, state.hidden);

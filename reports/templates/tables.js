@@ -21,6 +21,14 @@ function fillTable(table, eps) {
   table.querySelector("tbody").replaceChildren(...rows.map((row) => element("tr", {}, ...row.map(cellOf))));
 }
 
+// On a phone a cell may wrap, and would otherwise do so at the dash inside its interval.
+function keepIntervalsWhole(table) {
+  for (const holder of all("td.number, td.number > b", table)) {
+    const [, figure, interval] = (!holder.children.length && holder.textContent.match(/^(.+ )(\([\d.]+–[\d.]+\))$/)) || [];
+    if (interval) holder.replaceChildren(figure, element("span", { className: "interval" }, interval));
+  }
+}
+
 function numberIn(cell) {
   const [, top, bottom] = cell.textContent.replaceAll(",", "").match(/^([-+]?\d[\d.]*(?:e[-+]?\d+)?)(?:\/(\d+))?/) ?? [];
   return top === undefined ? Infinity : top / (bottom ?? 1);

@@ -317,6 +317,9 @@ def test_the_model_filter_drives_tables_pictures_and_charts(visit):
     titles = page.locator(".histograms .panels p:visible").all_inner_texts()
     assert titles == [f"{name}: max-softmax" for name in kept]
     assert bands.count() > 0
+    # The notes on a detector are about the first model alone, and one on weak attacks is about all.
+    assert "signal l2" not in page.inner_text("#findings")
+    assert page.locator("#findings .info:visible").count() == 1
 
 
 def test_on_a_phone_headings_names_and_the_main_column_stay_while_a_table_scrolls(visit):
