@@ -145,7 +145,7 @@ def pooled_auc(view: View) -> Iterator[Table]:
     if rows:
         caption = (
             f"AUC of each signal on {pooled['n'].max():,.0f} images of {view.name}, clean "
-            "against attacked, pooled over all budgets above 0. 0.5 is chance. Black-box is the "
+            "against attacked, pooled over all budgets above 0. Chance is 0.5. Black-box is the "
             f"transfer attack. {uncertainty_note(view)}"
         )
         direct = [(model, detection_attacks(model)[0]) for model in view.models]
