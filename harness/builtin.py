@@ -48,7 +48,7 @@ ATTACKS.add_built_ins(
         "apgd": ("gradient.apgd:APGD", "Auto-PGD on cross-entropy, then on targeted DLR"),
         "multi-target": (
             "gradient.multi_target:MultiTarget",
-            "Targeted PGD, with successive halving of the targets",
+            "PGD towards each wrong class, keeping the most promising ones",
         ),
         "shrinking-pgd": (
             "gradient.shrinking_pgd:ShrinkingPGD",

@@ -72,6 +72,8 @@ class Table(_Scoped):
     """The budget of each row, if the table shows only the rows of the chosen budget."""
     main: str = ""
     """The heading of a column that stays on the screen while a wide table scrolls."""
+    footnote: str = ""
+    """Explains a mark in the table. LaTeX prints it, because the user writes the caption there."""
 
     @property
     def shown_rows(self) -> list[list[str]]:

@@ -47,8 +47,8 @@ _ON_DETECTION = (
     "image scores higher than a clean one: 1 is perfect, and 0.5 is guessing."
 )
 _NO_DETECTOR = (
-    "No model has a detector of its own, so these figures are of the baselines that any classifier "
-    "has. --detectors adds one."
+    "No model has a detector, so these figures use only signals that any classifier has, such as "
+    "its confidence. To add a detector, give --detectors."
 )
 
 

@@ -53,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
             ]
             for row in group.to_dict("records")
         ]
-        print_table(["Case", "A", "B", "B − A, points (95%)", "Only A / only B", "McNemar p"], rows)
+        header = ["Case", "A", "B", "B − A, points (95%)", "Right in only A / only B", "McNemar p"]
+        print_table(header, rows)
     for caveat in caveats:
         print(caveat)
     return 0

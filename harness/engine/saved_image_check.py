@@ -71,8 +71,8 @@ def verify(folder: RunFolder, given: Settings) -> Iterator[Check]:
             raise
         raise InputError(
             f"{folder.path} was made with --plugin {short_list(plugins)}, which verify does not "
-            "import unasked. If you trust that code, give verify the same option. The error "
-            f"without it is: {error}"
+            "import unasked. If you trust that code, give verify the same option. Without it, "
+            f"verify stopped at this: {error}"
         ) from error
 
 

@@ -12,6 +12,8 @@ from harness.planning.plan import Plan
 from harness.runtime.crashes import catch_crash
 from harness.runtime.progress import Messenger, duration
 
+_SUGGESTED_LIMIT_SECONDS = 600
+
 
 def announce_training(inputs: RunInputs, groups: Groups, messenger: Messenger) -> None:
     if not inputs.settings.runs_standard:
@@ -34,7 +36,8 @@ def announce_attacks(plan: Plan, messenger: Messenger) -> None:
     settings = plan.inputs.settings
     if not settings.runs_standard or settings.time_limit:
         return
-    shorter = "To shorten that, give --time-limit 10m, --samples N, or one budget with --eps."
+    limit = f"--time-limit {_SUGGESTED_LIMIT_SECONDS // 60}m"
+    shorter = f"To shorten that, give {limit}, --samples N, or one budget with --eps."
     if any(model.loaded.may_be_a_service for model in plan.models):
         # Timing a service would cost queries.
         if settings.max_queries:
@@ -50,7 +53,8 @@ def announce_attacks(plan: Plan, messenger: Messenger) -> None:
     time = duration(least)
     if most > 1.5 * least:  # A smaller difference would be lost in the error of the estimate.
         time += f", or up to {duration(most)} if every survivor needs the full attack"
-    messenger.say(f"The attacks will take about {time}, less any work that is stored. {shorter}")
+    advice = f" {shorter}" if most > _SUGGESTED_LIMIT_SECONDS else ""
+    messenger.say(f"The attacks will take about {time}, less any work that is stored.{advice}")
 
 
 def _try_estimates(loaded: LoadedModel, estimates: Iterator[Estimate]) -> list[Estimate]:

@@ -44,8 +44,10 @@ _SMALL = r"\footnotesize\setlength{\tabcolsep}{4pt}"
 _SMALL_SCALE, _SMALL_PADDING, _PADDING = 0.85, 8, 12
 """How wide `_SMALL` sets text against the usual size, and a column's padding in points in each."""
 # These limits on the characters in a line are our choice, and are tried from the first to the last.
-_LINE_LENGTHS = (45, 32, 24, 18, 14, 10)
+_LINE_LENGTHS = (45, 32, 24, 18, 14)
 _HEADING_LENGTH = 11
+_FOOTNOTE_WIDTH = 240
+_BEFORE_AN_OPTION = re.compile(r"(?<=[:,])(?=[a-z])")
 _WITH_UNCERTAINTY = re.compile(r"([\d.]+%?) (\(.+\)|± .+)")
 _Cells = list[list[list[str]]]
 """The lines of each cell of each row, with the headings as the first row."""
@@ -83,26 +85,39 @@ def latex_table(table: Table) -> str:
     """
     columns = range(len(table.header))
     cells = [[[text] for text in row] for row in (table.header, *table.shown_rows)]
-    if sum(_width(cells, i) + _PADDING for i in columns) <= _PAGE_WIDTH:
-        return f"% {escape_latex(table.caption)}\n{_tabular(table, cells, [*columns])}\n"
-    layouts = (_wrapped(table, length) for length in _LINE_LENGTHS)
-    cells, parts = min(((c, _parts(table, c)) for c in layouts), key=lambda pair: len(pair[1]))
-    body = " \\\\ \\noalign{\\medskip}\n".join(_tabular(table, cells, part) for part in parts)
-    if len(parts) > 1:
+    parts = [[*columns]]
+    is_too_wide = sum(_width(cells, i) + _PADDING for i in columns) > _PAGE_WIDTH
+    if is_too_wide:
+        layouts = (_wrapped(table, length) for length in _LINE_LENGTHS)
+        cells, parts = min(((c, _parts(table, c)) for c in layouts), key=lambda pair: len(pair[1]))
+    pieces = [_tabular(table, cells, part) for part in parts]
+    if footnote := escape_latex(table.footnote):
+        pieces.append(rf"\parbox{{{_FOOTNOTE_WIDTH}pt}}{{\scriptsize {footnote}}}")
+    body = " \\\\ \\noalign{\\medskip}\n".join(pieces)
+    if len(pieces) > 1:
         body = f"\\begin{{tabular}}{{@{{}}l@{{}}}}\n{body}\n\\end{{tabular}}"
-    return f"% {escape_latex(table.caption)}\n{{{_SMALL}%\n{body}}}\n"
+    if is_too_wide:
+        body = f"{{{_SMALL}%\n{body}}}"
+    return f"% {escape_latex(table.caption)}\n{body}\n"
+
+
+def _wrap(text: str, length: int) -> list[str]:
+    """Wrap text. A long name such as pgd:steps=9,restarts=1 breaks after its colon and commas."""
+    if max(map(len, text.split()), default=0) > length:
+        text = _BEFORE_AN_OPTION.sub(" ", text)
+    return textwrap.wrap(text, length) or [""]
 
 
 def _wrapped(table: Table, length: int) -> _Cells:
     def heading(text: str, i: int) -> list[str]:
-        longest_word = max(map(len, text.split()), default=0)
+        longest_word = max(map(len, _BEFORE_AN_OPTION.sub(" ", text).split()), default=0)
         short = max(_HEADING_LENGTH, longest_word) if i >= table.labels else length
-        return textwrap.wrap(text, min(short, length)) or [""]
+        return _wrap(text, min(short, length))
 
     def lines(text: str, i: int) -> list[str]:
         if i >= table.labels and (parts := _WITH_UNCERTAINTY.fullmatch(text)):
             return [type(text)(parts[1]), _Uncertainty(parts[2])]
-        return [type(text)(line) for line in textwrap.wrap(text, length) or [""]]
+        return [type(text)(line) for line in _wrap(text, length)]
 
     rows = ([lines(text, i) for i, text in enumerate(row)] for row in table.shown_rows)
     return [[heading(text, i) for i, text in enumerate(table.header)], *rows]

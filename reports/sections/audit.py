@@ -28,7 +28,7 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
     if not audited:
         yield "The time limit left no time to audit them, so the full attack may break more."
     elif full == survivors:
-        yield f"The slower, full attack then ran on every one, and {outcome}."
+        yield f"An audit then ran the slower, full attack on every one, and {outcome}."
     else:
         more = full - audited
         near = f", and on {more:,} more that were close to breaking" if more else ""

@@ -264,7 +264,10 @@ def _attacks(manifest: Manifest) -> Iterator[str]:
     yield from _added_attacks(manifest)
     is_old = any(entry.draws is None for entry in manifest.entries)
     if varied := dict.fromkeys(_variants(manifest, is_old=is_old)):
-        yield f"The implementation differs from the cited work for {listing(varied, None)}."
+        yield (
+            f"The implementation differs from the cited work for {listing(varied, None)}, as "
+            "listed in the source of advharness."
+        )
     ran_all = [attack for entry in manifest.entries for attack in entry.attacks.values()]
     if any(attack.traits.uses("surrogate") for attack in ran_all):
         names = [Path(text).name for text in stored_surrogates(manifest.settings)]
@@ -277,7 +280,7 @@ def _attacks(manifest: Manifest) -> Iterator[str]:
             "from being broken."
         )
     if any(None in attack.options.values() for attack in ran_all):
-        yield "Settings that are not named here have the defaults of that version."
+        yield "Settings that are not named here are the defaults of advharness."
     if is_staged:
         yield "Later attacks ran only on the images that earlier ones had not broken."
     if most := manifest.settings.get("max_queries"):
@@ -322,13 +325,11 @@ def _audit(manifest: Manifest) -> Iterator[str]:
         yield f"A time limit cut the audit short, from a sample of {AUDIT_SIZE} images to {size}."
     if full and size:
         yield (
-            f"The attacks {listing(full, None)} were audited: at each budget they ran on up to "
-            f"{size} images drawn at random from the survivors of the earlier attacks. Each "
-            "stage then ran on every further image that would reach the decision boundary with "
-            "twice the largest extra share of the clean margin that this and the later stages had "
-            "removed on any image, plus any jump of the margin at the boundary. Where that was a "
-            "whole margin, even after the longer search that comes first under ℓ∞, all stages ran "
-            "on all images."
+            f"The slower attacks ({'; '.join(full)}) first ran on up to {size} images for each "
+            "budget, drawn at random from the survivors of the earlier attacks. We measured how "
+            "much nearer they brought each image to the decision boundary, as a share of its clean "
+            "margin. They then ran on every other survivor that twice the largest such gain would "
+            "break."
         )
 
 

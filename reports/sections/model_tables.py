@@ -90,8 +90,8 @@ def headline(view: View) -> Table:
         )
     if 0 < len(budgets) < len(view.budgets):
         caption += (
-            f" It shows {len(budgets)} of the run's {len(view.budgets)} budgets, and the report's "
-            "curves show all."
+            f" This table has {len(budgets)} of the run's {len(view.budgets)} budgets. The "
+            "report's curves and its budget menu have all."
         )
     rows = rows_with_best(view, columns)
     caption += f" {uncertainty_note(view)}"
@@ -126,7 +126,8 @@ def by_attack(view: View) -> Iterator[Table]:
     note = view.cumulative_note("An attack marked †")
     caption = f"{measure} on {view.images}.{bold_note(view)} {uncertainty_note(view)}{note}"
     header, main = ["Model", "ε", "Clean", *titles], titles[len(attacks)]
-    yield Table(view.file("by-attack"), caption, header, rows, 2, row_budgets=budgets, main=main)
+    name = view.file("by-attack")
+    yield Table(name, caption, header, rows, 2, budgets, main=main, footnote=note.strip())
 
 
 def _unranked_note(view: View) -> str:

@@ -127,7 +127,7 @@ class Album:
                 nearest_to = [budget for budget in view.budgets if _nearest(budget, stored) == eps]
                 shown_at |= dict.fromkeys(by_budget[eps], nearest_to)
         if cards := [self._card(pair, shown_at[pair]) for pair in self._within_byte_limit(groups)]:
-            yield Cards("Random images, at the nearest budget for which the run keeps them.", cards)
+            yield Cards("Random test images. The run keeps pictures at only a few budgets.", cards)
 
     def _most_fragile(self, model: ModelRecords) -> tuple[list[int], list[ExamplePair]]:
         """Return the rows of the broken images by rising budget, and the pictures among them."""

@@ -40,7 +40,8 @@ def settings(manifest: Manifest) -> Iterator[Block]:
     ]
     if rows:
         caption = (
-            "Each model's input, and the access that it offers. Attacks precede normalisation."
+            "Each model's input, and whether it offers gradients, scores or only labels. Images "
+            "are attacked before they are normalised."
         )
         header = ["Model", "Data", "Attacked images", "Offers", "Preprocessing"]
         yield Table("preprocessing", caption, header, rows, len(header))

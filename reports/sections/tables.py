@@ -127,7 +127,8 @@ def cost(view: View) -> Iterator[Table]:
     if rows:
         caption = (
             f"Passes through each model per evaluated image of {view.name}, summed over all "
-            "budgets. They include the judge's passes, but not training or the surrogate's."
+            "budgets. They include the passes that check each attack's result, but not training, "
+            "or passes through another model for a transfer attack."
         )
         header = ["Model", "Work", "Forward", "Backward"]
         yield Table(view.file("passes"), caption, header, rows, 2)

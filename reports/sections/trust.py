@@ -99,8 +99,8 @@ def notices(results: Results) -> Iterator[Text]:
         yield Text(warning, "notice", "The attacks are targeted.")
     for entry in {e.model: e for e in results.manifest.distinct_models if e.trial}.values():
         text = (
-            f"{entry.trial} The run settled on this: {entry.preprocessing}. If you know the right "
-            "values, give them with options such as --image-size, --mean and --std."
+            f"{entry.trial} So the run used this preprocessing: {entry.preprocessing}. If that is "
+            "wrong, evaluate --help lists the options that set it."
         )
         yield Text(text, "notice", f"The preprocessing of {entry.model} had to be guessed.")
 

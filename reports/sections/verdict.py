@@ -66,8 +66,10 @@ def unranked(view: View, ranking: list[Row]) -> Iterator[str]:
         yield next(filter(None, (why_not_alike(*pair) for pair in pairs)))
     for reason, names in by_reason.items():
         subject = names[0] if len(names) == 1 else f"Each of {short_list(names)}"
-        state = "is not ranked" if len(ranking) > 1 else "has no robust accuracy to rely on"
-        yield f"{subject} {state}, as {reason}."
+        if len(ranking) > 1:
+            yield f"{subject} is not ranked, as {reason}."
+        else:
+            yield f"Do not rely on the result for {subject}, as {reason}."
 
 
 def _by_model(rows: list[Row], column: str, most: int = 12) -> str:

@@ -1,7 +1,7 @@
 // Hides the models that the reader has filtered out, and shows only the first few of many pictures.
 
 const FEW = 6; // We chose this many cards or histograms, which fill about one screen of a desktop.
-const modelBoxes = all("#models input");
+const modelBoxes = all("#model-filter input");
 const opened = new WeakSet();
 
 function filterTable(table, hidden) {

@@ -119,7 +119,7 @@ for (const select of all("#picker select")) {
   });
 }
 modelBoxes.forEach((box, i) => box.addEventListener("change", () => toggleModel(data.models[i])));
-for (const button of all("#models button")) {
+for (const button of all("#model-filter button")) {
   button.addEventListener("click", () => change(() => (state.hidden = new Set(button.value === "all" ? [] : data.models))));
 }
 for (const heading of all("th")) {

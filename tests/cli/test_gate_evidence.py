@@ -30,6 +30,25 @@ def test_a_weak_run_passes_no_gate_on_robustness(cli, reason):
         assert reason in outcome.out or "Use more images" in outcome.out
 
 
+def test_a_model_with_one_answer_passes_no_gate_on_robustness(cli):
+    """No attack moves a constant model, so it keeps the share of its class: here 30%."""
+    constant = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3))
+    constant[1].bias.data[0] = 100
+    labels = [0] * 12 + [1] * 14 + [2] * 14
+    data = torch.rand(40, 1, 8, 8).numpy(), labels
+    measure(constant, data, eps=0.02, attacks="pgd:steps=5", certify="linear", out="run")
+    assert cli("gate run --min-clean 0.25").status == 0
+    for check in (
+        "--min-accuracy 0.25",
+        "--min-accuracy 0.25 --attack pgd:steps=5",
+        "--min-certified 0.25",
+    ):
+        outcome = cli(f"gate run {check}")
+        assert outcome.status == 1
+        assert "30.00% of 40 images" in outcome.out
+        assert "its robustness means nothing" in outcome.out
+
+
 def test_a_run_with_no_attack_passes_only_a_gate_on_clean_accuracy(cli):
     run("run", attacks="none")
     assert cli("gate run --min-clean 0.5").status == 0

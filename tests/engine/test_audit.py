@@ -84,7 +84,7 @@ def test_where_the_full_attack_adds_nothing_only_the_sample_gets_it(audited):
         "It broke none, and on average it would break at most 7 of the others."
         in trust(threat_views(results)[0], 0.75)
     )
-    assert "scripted:stage=1 were audited" in methods.paragraph(results)
+    assert "scripted:stage=1) first ran on" in methods.paragraph(results)
 
 
 def test_the_sample_is_random_and_follows_the_seed(audited):
@@ -124,7 +124,7 @@ def test_a_model_that_is_flat_and_then_flips_gets_the_full_attack_on_every_image
     results = audited(np.zeros(COUNT), np.zeros(COUNT), 1.2 * flips, 1.2 * rare)
     assert row(results) == [[COUNT, AUDIT_SIZE, COUNT, flips.sum() + 1]]
     assert results.audit["missed_bound"].item() == 0
-    assert "full attack then ran on every one" in trust(threat_views(results)[0], 0.75)
+    assert "then ran the slower, full attack on every one" in trust(threat_views(results)[0], 0.75)
 
 
 def test_where_the_short_search_was_only_too_short_every_image_gets_the_longer_one(audited):

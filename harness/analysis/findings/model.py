@@ -100,6 +100,14 @@ def one_answer(case: Case) -> Iterator[str]:
         )
 
 
+def why_degenerate(model: ModelRecords) -> str:
+    """Return why this model only looks robust, since no attack can make it worse, or ""."""
+    correct = is_correct(model.clean)
+    if any(describe_near_chance(correct, len(model.entry.class_names))):
+        return f"its clean accuracy of {correct.mean():.1%} is near chance"
+    return "it predicts the same class for every image" if predicts_one_class(model) else ""
+
+
 def predicts_one_class(model: ModelRecords) -> bool:
     classes, wrong = model.clean["prediction"].unique(), (~is_correct(model.clean)).sum()
     return bool(len(classes) == 1 and classes[0] >= 0 and wrong >= _FEWEST_IMAGES_OF_OTHER_CLASSES)

@@ -167,8 +167,8 @@ _RULES = [
     Rule(
         "near-chance",
         "warning",
-        "Check that the model has its own normalisation (images arrive in [0, 1]), that its class "
-        "order is the data's, and that it has weights.",
+        "Check that the model got its trained weights (--weights), that it has its own "
+        "normalisation (images arrive in [0, 1]), and that its class order is the data's.",
         run_check=model.near_chance,
         once=True,
         clean_only=True,

@@ -16,7 +16,7 @@ from harness.analysis.comparison import (
     why_not_paired,
 )
 from harness.analysis.findings.rules import MASKING
-from harness.analysis.gate.evidence import why_too_few_images, why_too_weak
+from harness.analysis.gate.evidence import why_meaningless, why_too_few_images, why_too_weak
 from harness.analysis.results import Results, select
 from harness.analysis.statistics import SIGNIFICANCE
 from harness.analysis.tables.accuracy import Row
@@ -29,7 +29,9 @@ from harness.records.model_records import ModelRecords, group_by_model, open_all
 from harness.records.schema import CLEAN, UNION, WORST_CASE
 
 _ABSENT = "the run has no such result"
-_DROP = "{second_accuracy:.2%} against {first_accuracy:.2%} of {n:,} images, p = {p:.2g}"
+_DROP = (
+    "{second_accuracy:.2%} of {n:,} images, and the baseline has {first_accuracy:.2%} (p = {p:.2g})"
+)
 _Outcome = tuple[str, bool, str]
 """The `name`, `passed` and `detail` of a `Check`."""
 _Key = dict[str, Any]
@@ -97,7 +99,7 @@ class Gate:
         """Return why these records can pass no check of robustness, or ""."""
         # A user who names an attack accepts its strength.
         too_weak = "" if self.attacks else why_too_weak(models, manifest)
-        return too_weak or why_too_few_images(models)
+        return too_weak or why_too_few_images(models) or why_meaningless(models)
 
     def _check_model(self, results: Results, model: str, dataset: str) -> Iterator[Check]:
         """Check one model on one data set. Each of its seeds must pass."""
@@ -142,7 +144,7 @@ class Gate:
         rows = select(results.certified, **key).to_dict("records")
         certified = {(row["threat"], row["eps"]): row for row in rows}
         models = _records(results, key)
-        objection = why_too_few_images(models)
+        objection = why_too_few_images(models) or why_meaningless(models)
         settings = [
             (dataset.threat, eps)
             for dataset in manifest.datasets

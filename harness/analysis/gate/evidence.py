@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from harness.analysis.findings.model import why_degenerate
 from harness.analysis.strength import ENOUGH_IMAGES, is_exact, is_idle_plugin, strong_attacks
 from harness.core.errors import short_list
 from harness.records.manifest import AttackEntry, Manifest
@@ -24,6 +25,13 @@ def why_too_few_images(models: Sequence[ModelRecords]) -> str:
         f"the time limit left only {min(counts)} images, and a gate needs {ENOUGH_IMAGES}. Repeat "
         "the run with the same --out to go on"
     )
+
+
+def why_meaningless(models: Sequence[ModelRecords]) -> str:
+    """Return why this model's robustness means nothing, or ""."""
+    if reason := next(filter(None, map(why_degenerate, models)), ""):
+        return f"{reason}, so its robustness means nothing. Check its weights and preprocessing"
+    return ""
 
 
 def why_too_weak(models: Sequence[ModelRecords], manifest: Manifest) -> str:

@@ -7,7 +7,7 @@ from itertools import combinations, pairwise
 import numpy as np
 
 from harness.analysis.comparison import RecordsByThreat, why_not_alike
-from harness.analysis.findings.model import describe_near_chance, predicts_one_class
+from harness.analysis.findings.model import why_degenerate
 from harness.analysis.statistics import SIGNIFICANCE, paired_over_seeds
 from harness.analysis.strength import strengths
 from harness.analysis.tables.accuracy import Row
@@ -20,7 +20,7 @@ from harness.analysis.tables.across_threats import (
 from harness.core.errors import short_list
 from harness.records.completeness import gaps
 from harness.records.manifest import Manifest
-from harness.records.model_records import ModelRecords, group_by_model, is_correct
+from harness.records.model_records import ModelRecords, group_by_model
 from harness.records.schema import NO_THREAT, UNION, WORST_CASE, Array
 
 NOT_ATTACKED = "it was not attacked"
@@ -128,7 +128,7 @@ def _why_unranked(
         elif not all(model.has_worst_case for model in models):
             reasons[name] = NOT_ATTACKED
         else:
-            reasons[name] = next(filter(None, map(_why_degenerate, models)), "")
+            reasons[name] = next(filter(None, map(why_degenerate, models)), "")
         if not reasons[name]:
             eligible += models
     reference = {model.entry.threat: model for model in eligible}
@@ -150,11 +150,3 @@ def _why_attacked_less(models: Sequence[ModelRecords], manifest: Manifest) -> di
                     "attacks were of unequal strength"
                 )
     return reasons
-
-
-def _why_degenerate(model: ModelRecords) -> str:
-    """Detect a model that no attack can make much worse, which would win at a large budget."""
-    correct = is_correct(model.clean)
-    if any(describe_near_chance(correct, len(model.entry.class_names))):
-        return f"its clean accuracy of {correct.mean():.1%} is near chance"
-    return "it predicts the same class for every image" if predicts_one_class(model) else ""

@@ -253,8 +253,8 @@ def _describe_choice(trial: _Trial, unstated: Sequence[TrialOption], found: Chan
     if not found:
         return f"{opening}, and none did clearly better than the default."
     return (
-        f"{opening}. With {_as_flags(found)} it gets {trial.accuracy_in_words(found)} of them "
-        f"right, against {trial.accuracy_in_words({})} without."
+        f"{opening}. The best choice was {_as_flags(found)}, with an accuracy of "
+        f"{trial.accuracy_in_words(found)}, against {trial.accuracy_in_words({})} for the default."
     )
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shutil
+from collections import Counter
 from urllib.parse import quote
 
 import pytest
@@ -128,6 +129,12 @@ def test_nothing_overflows_on_a_desktop_a_phone_or_paper(visit, name):
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
     assert page.locator(".chart:visible").count() == page.locator(".chart:has(svg):visible").count()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_no_two_elements_share_an_id(visit, name):
+    ids = visit(name).locator("[id]:not(svg *)").evaluate_all("all => all.map(e => e.id)")
+    assert [key for key, count in Counter(ids).items() if count > 1] == []
 
 
 def test_an_accessibility_check_finds_nothing_serious(visit):
@@ -306,9 +313,9 @@ def test_the_model_filter_drives_tables_pictures_and_charts(visit):
     assert cards.count() > 12
     page.click("#gallery .more:visible")
     page.click("#model-count")
-    page.click("#models >> text=None")
+    page.click("#model-filter >> text=None")
     for name in kept:
-        page.locator("#models input").nth(MODELS.index(name)).check()
+        page.locator("#model-filter input").nth(MODELS.index(name)).check()
     page.keyboard.press("Escape")
     assert drawn(page).inner_text("#model-count") == "2 of 12"
     assert column(page, "headline-odd", 1) == kept

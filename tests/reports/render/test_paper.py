@@ -42,6 +42,14 @@ def test_a_crowded_table_keeps_each_figure_level_with_its_model():
     assert re.fullmatch(r"\\begin\{tabular\}\[t\].*9\\% \\\\.* 1\\end\{tabular\}", row[1])
 
 
+def test_a_long_name_breaks_between_its_options_and_a_footnote_is_printed():
+    header = ["Model", *["multi-target:restarts=1,steps=36†"] * 9]
+    table = Table("t", "Caption", header, [["m", *["1.0"] * 9]], footnote="† is cumulative.")
+    printed = latex_table(table).partition("\n")[2]
+    assert printed.count("restarts=1,") == printed.count("steps=36") == 9
+    assert "is cumulative." in printed
+
+
 def test_a_table_in_parts_has_each_column_once_and_the_names_in_every_part():
     header = ["Model", *(f"c{i}" for i in range(30))]
     table = Table("t", "Caption", header, [["name", *(f"{i}.5" for i in range(30))]])
