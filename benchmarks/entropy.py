@@ -1,4 +1,4 @@
-"""Measures why the GP's entropy does not detect FGSM on CIFAR-10, as the KCN paper reports.
+"""The KCN paper's GP detects FGSM on CIFAR-10 by its entropy. This measures why ours does not.
 
 Far from its inducing points a GP falls back to its prior, which has the highest entropy. So this
 measures how far attacked features move, and how far they end from the nearest inducing point, in
@@ -84,6 +84,7 @@ def measure(loaded: LoadedModel, surrogate: LoadedModel) -> dict[str, str]:
 
     def pooled_auc(step: Tensor) -> float:
         scores = [entropy(network.classify(capsules(step, eps))) for eps in PAPER_SWEEP]
+        # The sweep's first budget is 0, which gives the clean images.
         is_attacked = torch.arange(len(scores) * len(images)) >= len(images)
         return float(roc_auc_score(is_attacked, torch.cat(scores)))
 

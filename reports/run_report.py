@@ -46,6 +46,10 @@ _ON_DETECTION = (
     "attacked. A baseline is a signal that any classifier has. AUC is the chance that an attacked "
     "image scores higher than a clean one: 1 is perfect, and 0.5 is guessing."
 )
+_ON_FGSM_DETECTION = (
+    "The rest of this section follows the KCN paper, and attacks with FGSM alone. A detector can "
+    "look far better against it than against the attacks above."
+)
 _NO_DETECTOR = (
     "No model has a detector, so these figures use only signals that any classifier has, such as "
     "its confidence. To add a detector, give --detectors."
@@ -208,9 +212,13 @@ def _aucs(view: View) -> Iterator[Block]:
 
 
 def _detection(view: View, fgsm_views: list[View]) -> list[Block]:
-    """Take the AUCs from FGSM's run on all images, where the data set has such a run."""
-    largest = next((v for v in fgsm_views if v.dataset.name == view.dataset.name), view)
-    if not (blocks := [*_aucs(largest), *tables.at_threshold(view)]):
+    """If the data set has a run of FGSM on all images, its AUCs follow the strong attacks'."""
+    fgsm = next((v for v in fgsm_views if v.dataset.name == view.dataset.name), None)
+    blocks = [*(detection_figures.auc_chart(view) if fgsm else _aucs(view))]
+    blocks += tables.at_threshold(view)
+    if fgsm and (under_fgsm := [*_aucs(fgsm)]):
+        blocks += [Text(_ON_FGSM_DETECTION, lead="Under FGSM."), *under_fgsm]
+    if not blocks:
         return []
     pairs = ((model, name) for model in view.models for name in model.detectors.names)
     return [Text(_ON_DETECTION), Text(signals.explain(view, pairs), lead="Signals."), *blocks]

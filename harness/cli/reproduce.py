@@ -90,11 +90,13 @@ def _print_runs(runs: Mapping[str, Sequence["Estimate"]]) -> None:
     for name, steps in runs.items():
         training = [step for step in steps if step.is_training]
         others = [step for step in steps if not step.is_training]
-        models = ", ".join(step.model for step in training)
+        models = ", ".join(
+            f"{step.model} ({step.work.removeprefix('train ')})" for step in training
+        )
         training_time = duration(seconds(training)) if training else ""
         rows.append([name, models, training_time, duration(seconds(others))])
     print_table(["Run", "Trains", "Training", "Evaluation"], rows, labels=2)
     print(
         f"Estimate: roughly {duration(sum(map(seconds, runs.values())))}. Stored work is skipped. "
-        "The results may call for further attacks, which are not counted."
+        "Attacks that a run may add are not in this estimate. Nothing was written."
     )

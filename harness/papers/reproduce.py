@@ -70,8 +70,10 @@ class Reproduction:
         counts = _seeds_by_dataset(self._protocol.datasets, settings, seeds)
         for name in counts:  # A missing data set must be reported before hours of training.
             Loader(settings.downloads_off).load(name)
-        default = f"runs/reproduce-{paper}" + "-as-published" * as_published
-        self.folder = Path(settings.out or default + "-quick" * settings.quick).expanduser()
+        default = f"runs/reproduce-{paper}"
+        default += "-as-published" if as_published else ""
+        default += "-quick" if settings.quick else ""
+        self.folder = Path(settings.out or default).expanduser()
         self._header = {"format": FORMAT, "paper": paper, "protocol": protocol}
         self._is_new = not _holds_this_reproduction(self.folder, self._header)
         self._study = Study(settings, self.folder, counts, debug)
@@ -118,7 +120,9 @@ def _seeds_by_dataset(
         return named.info.name
 
     counts = {canonical_name(name): count for name, count in seeds.items() if name}
-    names = map(canonical_name, settings.dataset or known)
+    names = [*map(canonical_name, settings.dataset or known)]
+    if unused := [name for name in counts if name not in names]:
+        raise InputError(f"--seeds names {unused[0]}, which --dataset leaves out. Add it there.")
     return {name: counts.get(name, seeds.get("", 1)) for name in names}
 
 

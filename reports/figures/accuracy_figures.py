@@ -45,7 +45,7 @@ def curves(view: View) -> Iterator[Figure]:
 
 
 def overview_chart(view: View) -> Iterator[Chart]:
-    series, lines = [*_accuracy_series(view, WORST_CASE)], [view.worst_case_label]
+    series, lines = [*_accuracy_series(view, WORST_CASE)], ["worst case"]
     if transfer := next(
         (name for m in view.models for name in m.attacks_of_kind(Kind.TRANSFER)), None
     ):
@@ -53,7 +53,7 @@ def overview_chart(view: View) -> Iterator[Chart]:
         lines.append(transfer)
     if series:
         caption = (
-            f"Robust accuracy on {view.name} against the budget. The worst case counts an image "
+            f"Robust accuracy on {view.images} against the budget. The worst case counts an image "
             "only if no attack breaks it. The vertical line is the chosen budget. Bands are 95% "
             "intervals, and appear while at most four models are shown."
         )

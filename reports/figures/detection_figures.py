@@ -33,6 +33,8 @@ _FIGURE_THRESHOLDS = 400
 _CHART_FALSE_ALARMS = [0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
 _OUTLYING_SHARE = 0.002
 """The axis may leave out this share of each histogram at each end. We chose it by eye."""
+_CROWDED_SHARE = 0.05
+"""An axis is logarithmic if half of the clean scores lie in this share of it, by our choice."""
 _CLEAN = Line.DOTTED
 """A histogram's place in a chart's `lines` picks its colour, and clean images take the last."""
 # `templates/report.css` repeats these colours.
@@ -51,9 +53,8 @@ class _Bins:
         groups = [scores[np.isfinite(scores)] for scores in (clean, *attacked)]
         pool = np.concatenate(groups)
         # A signal whose clean values crowd against zero is unreadable on a linear axis.
-        is_logarithmic = bool(
-            pool.min(initial=0) >= 0 and 0 < 20 * np.median(clean) < pool.max(initial=0)
-        )
+        is_crowded = 0 < np.median(clean) < _CROWDED_SHARE * pool.max(initial=0)
+        is_logarithmic = bool(pool.min(initial=0) >= 0 and is_crowded)
         if is_logarithmic:
             groups = [np.log10(scores[scores > 0]) for scores in groups]
         shares = [_OUTLYING_SHARE, 1 - _OUTLYING_SHARE]

@@ -115,6 +115,7 @@ def _wrapped(table: Table, length: int) -> _Cells:
         return _wrap(text, min(short, length))
 
     def lines(text: str, i: int) -> list[str]:
+        """Each line keeps the type of its cell, so that a `BestCell` stays bold."""
         if i >= table.labels and (parts := _WITH_UNCERTAINTY.fullmatch(text)):
             return [type(text)(parts[1]), _Uncertainty(parts[2])]
         return [type(text)(line) for line in _wrap(text, length)]
@@ -126,7 +127,9 @@ def _wrapped(table: Table, length: int) -> _Cells:
 def _parts(table: Table, cells: _Cells) -> list[list[int]]:
     """Share out the columns among parts that fit. Each part repeats the first few labels."""
     widths = [_SMALL_SCALE * _width(cells, i) + _SMALL_PADDING for i in range(len(table.header))]
+    # The repeated labels must leave room for the widest column, and a third of the page at least.
     room = min(_PAGE_WIDTH - max(widths[1:], default=0), _PAGE_WIDTH * 2 / 3)
+    # In a table that is nearly all words, the first two columns are enough to identify a row.
     labels = table.labels if table.labels < len(widths) - 1 else 2
     repeated = [i for i in range(min(labels, len(widths))) if not i or sum(widths[: i + 1]) <= room]
     parts = [[*repeated]]

@@ -150,7 +150,10 @@ def _outcome(view: View) -> Iterator[str]:
     if len(rows) < 2:
         yield f"On {view.name},"
     elif rows[0]["standing"]:
-        yield from winner(view, rows, f"On {view.name}, over all threats, ")
+        # Corruptions count towards this ranking only in a run that has no attacker.
+        is_mixed = len({model.threat.adversarial for model in view.under_each_threat[0]}) > 1
+        scope = "under attack" if is_mixed else "over all threats"
+        yield from winner(view, rows, f"On {view.name}, {scope}, ")
     else:
         subject = "no model" if len(rows) == len(ranking) else "no ranked model"
         yield f"On {view.name}, {subject} has an image that is robust to all threats."

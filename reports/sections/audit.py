@@ -34,10 +34,10 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
         near = f", and on {more:,} more that were close to breaking" if more else ""
         yield f"An audit ran the slower, full attack on a random {audited:,} of them{near}."
         bound = math.ceil(rows["missed_bound"].sum())
-        remainder = f"and on average it would break at most {bound:,} of the others"
+        remainder = f"and we expect it to break at most {bound:,} of the other {survivors - full:,}"
         if any(model.entry.audit_was_cut_short for model in models):
             remainder = "but so small a sample shows little about the others"
-        yield f"It {outcome}, {remainder}."
+        yield f"It {outcome} of those {full:,}, {remainder}."
 
 
 def table(view: View) -> Iterator[Table]:

@@ -20,22 +20,28 @@ def best_detector(view: View, eps: float) -> Iterator[str]:
         return
     rows.sort(key=lambda row: (row["wrong_and_unflagged"], row["signal"] in BASELINES))
     best, model = rows[0], models[rows[0]["model"]]
-    yield "The attacker wins on an image that is wrong and that the detector does not flag."
+    yield (
+        "The attacker wins on an image that is wrong and that the detector does not flag, so a "
+        "robust model helps its detector."
+    )
     if best["wrong_and_unflagged"] > EVADED_SHARE:
         yield f"Here every detector is evaded. Even the best, {_name(best)}, {_figures(best)}."
     else:
-        yield f"The best detector is {_name(best)}. It {_figures(best)}."
         limit = best["wrong_and_unflagged_high"]
         if tied := [row for row in rows[1:] if row["wrong_and_unflagged_low"] <= limit]:
             others = (f"{row['signal']} of {row['model']}" for row in tied)
+            yield "No detector is clearly the best."
+            yield f"For example, {_name(best)} {_figures(best)}."
             yield f"It ties with {listing(others, 3)}."
+        else:
+            yield f"The best detector is {_name(best)}. It {_figures(best)}."
         yield from _on_the_attacker(rows, models)
     yield from _image_counts(best, model)
 
 
 def _name(row: Row) -> str:
-    free = "free " if row["signal"] in BASELINES else ""
-    return f"the {free}{row['signal']} signal of {row['model']}"
+    kind = "baseline" if row["signal"] in BASELINES else "signal"
+    return f"the {row['signal']} {kind} of {row['model']}"
 
 
 def _figures(row: Row) -> str:
@@ -51,10 +57,10 @@ def _on_the_attacker(rows: list[Row], models: dict[str, ModelRecords]) -> Iterat
     if challenged and challenged[0] is rows[0]:
         yield "The attacker knew this signal, and tried to evade it."
         return
-    yield f"No attack aimed at {rows[0]['signal']}, so one that does may win more often."
+    yield f"No attack tried to evade {rows[0]['signal']}, so that figure is optimistic."
     if challenged:
         best = challenged[0]
-        yield f"Of those that an attack did aim at, the best is {_name(best)}. It {_figures(best)}."
+        yield f"The best under an adaptive attack is {_name(best)}. It {_figures(best)}."
 
 
 def _was_challenged(signal: str, model: ModelRecords) -> bool:
@@ -68,7 +74,10 @@ def _image_counts(row: Row, model: ModelRecords) -> Iterator[str]:
     """Explain why the evasion rate is of fewer images than the accuracy, if it is."""
     scored, evaluated = round(row["n_scored"]), len(model.clean)
     if scored < evaluated:
-        causes = {"set the threshold": model.scored, "are of the target's class": model.attackable}
-        cause = " or ".join(text for text, counted in causes.items() if not counted.all())
+        causes = {
+            "set the threshold": ~model.scored,
+            "are of the target's class": ~model.attackable,
+        }
+        cause = " or ".join(text for text, applies in causes.items() if applies.any())
         left_out = evaluated - scored
         yield f"The accuracy is of all {evaluated:,} images, of which {left_out:,} {cause}."

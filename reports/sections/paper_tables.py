@@ -30,9 +30,9 @@ _DIFFERENCE = (
 _WHY_THE_RANKINGS_DIFFER = (
     "The paper's attack raises each model's training loss, which includes the decoder's "
     "reconstruction error. So it spends much of its budget on the reconstruction and not on the "
-    "label, and KCN looks more robust than it is. The paper's CapsNet is also weaker than ours, "
-    "even under the paper's recipe and attack. The command reproduce kcn --as-published measures "
-    "both."
+    "label, and KCN looks more robust than it is. CapsNet has a decoder too, and ours gains as "
+    "much from that attack: we could not reproduce the paper's weak CapsNet, even with its recipe. "
+    "The command reproduce kcn --as-published measures both."
 )
 
 

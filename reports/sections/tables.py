@@ -41,7 +41,7 @@ def clean_summary(view: View) -> Iterator[Table]:
     ]
     header = ["Model", "Accuracy", *(f"Mean {signal}" for signal in signals), "Calibration error"]
     caption = (
-        f"Clean images of {view.name}. Calibration error is the mean gap between "
+        f"The {view.images}, with no attack. Calibration error is the mean gap between "
         f"confidence and accuracy. {uncertainty_note(view)}"
     )
     yield Table(view.file("clean-images"), caption, header, rows)
@@ -59,7 +59,7 @@ def by_attack(view: View) -> Table:
                 rows.append([*labels, accuracy_cell(row), percent(row["success_rate"]), *targeted])
                 budgets.append(eps)
     caption = (
-        f"Each attack on {view.name}. Accuracy is over all images, and the success rate is over "
+        f"Each attack on {view.images}. Accuracy is over all of them, and the success rate is over "
         f"the images that are correct when clean.{view.cumulative_note()} The worst case counts "
         "an image only if it withstands all the attacks, so it can lie below each of them."
     )
@@ -180,8 +180,8 @@ def at_threshold(view: View) -> Iterator[Table]:
         caption = (
             f"Detection on {view.images}. Each signal has one threshold, set for 5% false alarms "
             "on other clean images. The attacker wins on an image that is wrong and unflagged. "
-            f"{_worst_case_note(view, records)}The last column gives the number of images behind "
-            "each AUC, behind the false alarms, and behind the last two rates."
+            f"{_worst_case_note(view, records)}The last column counts the images of: the AUC / the "
+            "AUC of successful attacks / the false alarms / the two rates."
         )
         header = ["Model", "Attack", "Signal", "ε", "AUC", "AUC, successful only", "False alarms"]
         main, budgets = "Wrong and unflagged", [row["eps"] for row in records]

@@ -28,9 +28,11 @@ def trust(view: View, eps: float | None = None) -> str:
     if view.lookup("findings", severity="warning"):
         sentences.append("Read the warnings before relying on this.")
     if not sentences and not all(model.entry.diagnosis.is_black_box for model in view.models):
+        is_standard = view.results.manifest.preset == "standard"
+        stronger = "a stronger attack" if is_standard else "the default attacks (--preset standard)"
         sentences.append(
-            "No check found a sign of gradient masking. This is evidence, not proof: a stronger "
-            "attack could still break more images."
+            f"No check found a sign of gradient masking. This is evidence, not proof: {stronger} "
+            "could still break more images."
         )
     return " ".join([*_on_access(view), *sentences, *audit.sentence(view, eps)])
 
@@ -140,7 +142,8 @@ def findings(results: Results, chosen: pd.DataFrame | None = None) -> list[Text]
         if len(results.manifest.distinct_datasets) > 1 and rows["dataset"].any():
             where += f" on {short_list(filter(None, rows['dataset'].unique()))}"
         if results.manifest.norm is None and (threats := [*rows["threat"].dropna().unique()]):
-            where += f" under {short_list(threats)}"
+            known = results.manifest.threats
+            where += f" under {short_list(known[t].label if t in known else t for t in threats)}"
         if "seed" in rows and any(results.manifest.further_seeds.values()):
             seeds = rows["seed"].unique()
             where += f" ({'seeds' if len(seeds) > 1 else 'seed'} {short_list(seeds)})"

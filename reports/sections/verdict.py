@@ -148,16 +148,15 @@ def _at_smaller_budgets(view: View, eps: float) -> Iterator[str]:
     """Point to the largest smaller budget at which the ranking says something."""
     rankings = {e: ranked(view.ranking(e)) for e in reversed(view.budgets) if e < eps}
     for smaller, rows in rankings.items():
-        accuracies = {row["standing"] for row in rows}
-        if len(accuracies) > 1 or (len(rows) == 1 and any(accuracies)):
-            condition = "they still differ" if len(rows) > 1 else "any image is robust"
+        if any(row["rank"] > 1 for row in rows) or (len(rows) == 1 and rows[0]["standing"]):
+            condition = "they clearly differ" if len(rows) > 1 else "any image is robust"
             yield (
                 f"The largest budget at which {condition} is ε = {view.units.short(smaller)}, "
                 f"where the robust accuracy is {_by_model(rows, 'standing', 4)}."
             )
             return
     if any(rows[0]["standing"] for rows in rankings.values()):
-        yield "They do not differ at any smaller budget of this run."
+        yield "They do not clearly differ at any smaller budget of this run."
 
 
 def _smaller_budgets_command(view: View, eps: float) -> str:

@@ -92,7 +92,7 @@ function makeLegend(figure, toggle) {
   const buttons = data.models.filter((model) => drawn.has(model)).map((model) => {
     const mark = element("span", { ariaHidden: "true" }, `${SHAPES[shapeOf(model)]} `);
     mark.style.color = colourOf(model);
-    return element("button", { type: "button", value: model, title: "Hide or show this model", onclick: () => toggle(model) }, mark, model);
+    return element("button", { type: "button", value: model, title: "Hide or show this model", disabled: data.models.length < 2, onclick: () => toggle(model) }, mark, model);
   });
   const keys = chart.lines.flatMap((name, i) => (name ? [element("span", {}, keyOf(chart, i), name)] : []));
   figure.querySelector(".legend").append(...buttons, ...keys);

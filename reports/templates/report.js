@@ -90,9 +90,11 @@ function change(action) {
   const topOf = (block) => block.getBoundingClientRect().top;
   const focused = document.activeElement.closest(".table, .chart, .album");
   const underPicker = (block) => block.getBoundingClientRect().bottom > (picker?.offsetHeight ?? 0);
-  const isInView = focused && underPicker(focused) && topOf(focused) < innerHeight;
-  const places = [isInView && focused, ...[":is(section, details) > :not(details)", "section"].map((kind) => all(kind).find(underPicker))];
-  const tops = new Map(places.filter(Boolean).map((block) => [block, topOf(block)]));
+  const blockInUse = focused && underPicker(focused) && topOf(focused) < innerHeight && focused;
+  const topBlock = all(":is(section, details) > :not(details)").find(underPicker);
+  const topSection = all("section").find(underPicker);
+  // The first of these that is still shown after the change is the one that stays in place.
+  const tops = new Map([blockInUse, topBlock, topSection].filter(Boolean).map((block) => [block, topOf(block)]));
   action();
   show();
   writeAddress();
@@ -103,7 +105,7 @@ function change(action) {
 // An address such as #classes names a section. Charts above it grow as they are drawn, so it scrolls twice.
 async function followAddress() {
   const section = all("section").find(({ id }) => `#${id}` === location.hash);
-  if (!section || !state.choice) readAddress();
+  if (!section || !state.choice) readAddress(); // A section's address holds no choices, so those that were made stay.
   const drawing = show();
   section?.scrollIntoView();
   await drawing;

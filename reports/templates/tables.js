@@ -42,6 +42,7 @@ function sortTable(table, column) {
   if (!headings[i]) return;
   headings[i].setAttribute("aria-sort", column > 0 ? "ascending" : "descending");
   // Cells that start with a number go by its value, and come before those that hold words.
+  // Two cells of words differ by Infinity - Infinity, which is NaN, so their text decides.
   const order = (a, b) => numberIn(a) - numberIn(b) || a.textContent.localeCompare(b.textContent, "en", { numeric: true });
   const body = table.querySelector("tbody");
   const isAbsent = (row) => row.cells[i].textContent === "–"; // Empty cells come last in either order.

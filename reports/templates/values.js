@@ -3,7 +3,7 @@
 const drawings = new WeakMap();
 const valuesBox = document.getElementById("values");
 
-// Python wrote the tables and rounds 12.25 to 12.2, where toFixed would give 12.3.
+// Python wrote the tables and rounds a half to the even digit. toFixed differs only where a value ends in .25.
 function percent(share) {
   const points = 100 * share;
   return `${(points % 1 === 0.25 ? points - 0.05 : points).toFixed(1)}%`;
@@ -25,9 +25,16 @@ function nearestX({ view, chart, points }, plot, event) {
   return points.reduce((best, point) => (distance(point) < distance(best) ? point : best)).x;
 }
 
+// A budget is written as the picker writes it, such as 8/255.
+function positionLabel(chart, x) {
+  if (chart.form === "curves") return percent(x);
+  const budget = chart.form === "budgets" && state.choice?.budgets.find(([eps]) => Math.abs(eps - x) <= 1e-5 * eps);
+  return budget ? budget[1] : Number(x.toPrecision(3));
+}
+
 function linesAt({ chart, panel, points }, x) {
   const format = (y) => (y === null ? "–" : chart.is_share ? percent(y) : y.toFixed(3));
-  const lines = [element("b", {}, chart.form === "dots" ? x : `${panel.x_title}: ${chart.form === "curves" ? percent(x) : x}`)];
+  const lines = [element("b", {}, chart.form === "dots" ? x : `${panel.x_title}: ${positionLabel(chart, x)}`)];
   const here = points.filter((point) => point.x === x);
   for (const line of new Set(here.map((point) => point.line))) {
     lines.push(element("p", { className: "caption" }, [chart.y_title, chart.lines[line]].filter(Boolean).join(", ")));

@@ -81,7 +81,7 @@ def test_where_the_full_attack_adds_nothing_only_the_sample_gets_it(audited):
     assert results.audit["missed_bound"].item() == (COUNT - AUDIT_SIZE) / (AUDIT_SIZE + 1)
     assert (
         "left 300 images unbroken. An audit ran the slower, full attack on a random 40 of them. "
-        "It broke none, and on average it would break at most 7 of the others."
+        "It broke none of those 40, and we expect it to break at most 7 of the other 260."
         in trust(threat_views(results)[0], 0.75)
     )
     assert "scripted:stage=1) first ran on" in methods.paragraph(results)

@@ -142,7 +142,10 @@ def class_order(case: Case) -> Iterator[str]:
                     "and lists."
                 )
     moved = _consistent_moves(labels, predictions)
-    fits = np.array([moved.get(label, label) for label in labels.tolist()]) == predictions
+    # An order gives each output to one class, so a class whose output was taken fits nowhere.
+    was_displaced = np.isin(labels, [*moved.values()]) & ~np.isin(labels, [*moved])
+    outputs = np.array([moved.get(label, label) for label in labels.tolist()])
+    fits = (outputs == predictions) & ~was_displaced
     if len(moved) > 1 and fits.mean() > correct.mean() + 0.1 and clearly_above(fits, correct):
         label, answer = (model.entry.class_names[i] for i in next(iter(moved.items())))
         yield (

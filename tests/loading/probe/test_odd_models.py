@@ -321,6 +321,14 @@ class TestScores:
         assert "2 classes moved" in messages(results, "class-order")
         assert codes(measure(linear_model(), digits()["test"], attacks="none")) == set()
 
+    def test_a_model_that_merges_classes_is_not_told_to_reorder_them(self):
+        """Classes 0 and 2 are taken for 1 and 3, which are right, and no order can mend that."""
+        labels = torch.arange(4).repeat_interleave(torch.tensor([30, 25, 30, 25]))
+        images = torch.eye(4)[labels].view(-1, 1, 2, 2)
+        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 4, bias=False))
+        model[1].weight.data = torch.eye(4)[[1, 1, 3, 3]].T
+        assert "class-order" not in codes(measure(model, (images, labels), attacks="none"))
+
     def test_a_model_trained_on_the_text_order_of_numbers_is_told_so(self):
         order = torch.tensor([int(name) for name in sorted(map(str, range(12)))])
         model = Wrapped(nn.Flatten(), lambda net, x: net(x)[:, order])

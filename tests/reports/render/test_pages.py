@@ -176,9 +176,9 @@ def test_the_page_stays_where_it_is_while_the_reader_chooses(visit):
 
 def test_findings_follow_the_choice(visit):
     page = visit("joint", "#dataset=two&threat=l2")
-    assert "on two under l2" in page.inner_text("#findings")
+    assert "on two under ℓ2" in page.inner_text("#findings")
     assert "on one" not in page.inner_text("#findings")
-    assert "under l2" not in visit("joint", LINF).inner_text("#findings")
+    assert "under ℓ2" not in visit("joint", LINF).inner_text("#findings")
 
 
 def test_all_threats_have_fragile_images_and_classes_that_an_address_reaches(visit, results_of):
@@ -200,7 +200,7 @@ def test_all_threats_have_fragile_images_and_classes_that_an_address_reaches(vis
 
 def test_each_choice_drives_the_whole_page_and_lives_in_the_address(visit, results_of):
     page, rows = visit("joint"), results_of("joint").robustness
-    assert "over all threats" in page.inner_text(".verdict:visible")
+    assert "the 3 threats together" in page.inner_text(".verdict:visible")
     assert not page.is_visible("#eps")
     page.select_option("#threat", "linf")
     for picker, value in (("dataset", "two"), ("eps", "0.03"), ("threat", "l2")):

@@ -159,7 +159,7 @@ def test_detectors_that_tie_or_are_all_evaded(signals, expected):
     models = {f"m{i}": WithSignal(signal) for i, signal in enumerate(signals)}
     text = verdict_text(measure(models, DATA, attacks="fgsm", eps=0.25))
     assert expected in text
-    assert ("The best detector is" in text) is ("evaded" not in expected)
+    assert ("The best detector is" in text) is ("The best" in expected)
 
 
 def test_the_best_detector_may_be_a_free_one_and_has_its_false_alarms():
@@ -168,8 +168,8 @@ def test_the_best_detector_may_be_a_free_one_and_has_its_false_alarms():
     free, own = rows.loc["max-softmax"], rows.loc["s"]
     assert free["wrong_and_unflagged"] < own["wrong_and_unflagged"]
     text = verdict_text(results)
-    assert "The best detector is the free max-softmax signal" in text
-    assert "No attack aimed at max-softmax" in text
+    assert text.index("the max-softmax baseline") < text.index("the s signal")
+    assert "No attack tried to evade max-softmax" in text
     for row in (free, own):
         figures = row["wrong_and_unflagged"], row["n_scored"], row["false_alarm_rate"]
         assert "win on {:.1%} of {:.0f} images, with {:.1%} false alarms".format(*figures) in text
@@ -199,7 +199,7 @@ def test_with_no_robust_image_the_verdict_points_to_smaller_budgets():
     results = measure(models, DATA, eps=[0.03, 0.08, 0.5, 0.8], **options)
     assert "every model has a robust accuracy of 0%" in verdict_text(results, 0.8)
     assert (
-        "they still differ is ε = 0.08 pixel units, where the robust accuracy is"
+        "they clearly differ is ε = 0.08 pixel units, where the robust accuracy is"
         in verdict_text(results, 0.8)
     )
     assert "threats=['linf:0.0625,0.125,0.25']" in verdict_text(
