@@ -113,7 +113,7 @@ def _accuracies(view: View, row: Row) -> str:
 
 
 def _tie(view: View, tied: list[Row]) -> Iterator[str]:
-    seeds = view.seed_count(tied[0]["model"])
+    seeds = min(view.seed_count(row["model"]) for row in tied)
     accuracy = "mean robust accuracy" if seeds > 1 else "robust accuracy"
     best, worst = percent(tied[0]["standing"]), percent(tied[-1]["standing"])
     if best == worst:

@@ -23,8 +23,8 @@ def weak_detector(case: Case) -> Iterator[str]:
         if means[signal] <= means[best] + _AUC_TOLERANCE:
             yield (
                 f"The signal {signal} (mean AUC {means[signal]:.3f} over the attacks) is not "
-                f"clearly better than the baseline {best} ({means[best]:.3f}), which any classifier has "
-                "for free."
+                f"clearly better than the baseline {best} ({means[best]:.3f}), which any "
+                "classifier has for free."
             )
 
 

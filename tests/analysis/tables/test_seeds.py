@@ -68,7 +68,7 @@ def test_rows_gain_a_seed_and_tables_give_the_mean_and_spread(cli):
         accuracies.mean()
     )
     assert "fixed is trained already" in outcome.out
-    assert "fixed was trained once" in outcome.out
+    assert "With 100 images, that gap" in outcome.out  # It must not claim three seeds for both.
     assert "each of the seeds 4, 5 and 6" in " ".join(Path("run/methods.tex").read_text().split())
     assert cli("verify run").out.count("recorded predictions") == 4
     assert not np.array_equal(*(results.adversarial("net", seed=n).images for n in (4, 6)))
