@@ -216,6 +216,7 @@ def test_models_are_ranked_by_the_target_and_under_the_union():
     )
     assert ranks(joint, threat="union") == {"weak": 2, "good": 1}
     assert "over all threats, good is the most robust" in verdict_text(joint)
+    assert "Each model was trained once" in verdict_text(joint)
 
 
 def test_under_one_target_the_difference_is_that_of_the_shown_rates():
