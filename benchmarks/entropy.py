@@ -73,6 +73,7 @@ def measure(loaded: LoadedModel, surrogate: LoadedModel) -> dict[str, str]:
     """Return one row of the table. Distances are medians, under white-box FGSM."""
     network, split = loaded.built.adapter, loaded.data.train
     assert isinstance(network, KCN)
+    assert split is not None
     indices = hold_out(split)[1][:IMAGES]
     images, labels = split.read(indices), torch.from_numpy(split.labels[indices])
     sigma = torch.tensor(loaded.data.info.std).view(-1, 1, 1)

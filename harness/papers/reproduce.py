@@ -93,7 +93,8 @@ class Reproduction:
 
     def estimate(self) -> dict[str, list[Estimate]]:
         """Return the estimated steps of each run. A model is trained in the first that uses it."""
-        study, trained, runs = self._study, set(), {}
+        study, trained = self._study, set()
+        runs: dict[str, list[Estimate]] = {}
         for design in self._protocol.designs(study):
             for name, changes in study.each_seed(design):
                 journal = Journal(Messenger(), study.debug)

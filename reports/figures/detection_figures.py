@@ -58,8 +58,8 @@ class _Bins:
         if is_logarithmic:
             groups = [np.log10(scores[scores > 0]) for scores in groups]
         shares = [_OUTLYING_SHARE, 1 - _OUTLYING_SHARE]
-        ends = [np.quantile(s, shares, method="inverted_cdf") for s in groups if len(s)] or [[0]]
-        low, high = np.min(ends), np.max(ends)
+        ends = [np.quantile(s, shares, method="inverted_cdf") for s in groups if len(s)]
+        low, high = (np.min(ends), np.max(ends)) if ends else (0, 0)
         count = int(np.clip(np.sqrt(len(clean)), _FEWEST_BINS, _MOST_BINS))
         return cls(np.linspace(low, high if high > low else low + 1, count + 1), is_logarithmic)
 

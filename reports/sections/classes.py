@@ -52,7 +52,7 @@ def blocks(view: View) -> Iterator[Block]:
 
 def under_all_threats(view: View) -> Iterator[Table]:
     """Yield each model's weakest classes under each threat, including those with no attacker."""
-    rows = []
+    rows: list[list[str]] = []
     for part in view.parts:
         setting = f"{part.units.label}, {part.units.short(part.eps)}"
         for model in (model for model in part.models if model.has_worst_case):
