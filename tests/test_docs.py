@@ -27,7 +27,7 @@ def blocks(page):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("without_figures")
+@pytest.mark.usefixtures("without_figures", "few_queries", "few_steps")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_work(page, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples")

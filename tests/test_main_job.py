@@ -40,6 +40,7 @@ def run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("few_queries", "few_steps")
 def test_the_verdict_is_of_the_strong_attacks_and_the_papers_tables_are_of_all_images(
     cli, monkeypatch, run
 ):

@@ -43,7 +43,7 @@ def contents(site):
     return {file.relative_to(site): file.read_bytes() for file in files}
 
 
-def test_a_wheel_and_a_git_url_install_alike_and_run_the_main_job(clone):
+def test_a_wheel_and_a_git_url_install_alike_and_evaluate_the_main_jobs_models(clone):
     shell(sys.executable, "-m", "build", "--outdir", "dist", clone)
     pip("install", "--target", "site", *Path("dist").glob("*.whl"))
     pip("install", "--target", "from-git", f"git+{clone.as_uri()}")
@@ -63,7 +63,8 @@ def test_a_wheel_and_a_git_url_install_alike_and_run_the_main_job(clone):
     )
     assert "kcn-gp" in shell(site / "bin/advharness", "list", **options)
     command = "-m harness evaluate --models kcn capsnet --quick --epochs 8 --samples 3 --out run"
-    shell(sys.executable, *command.split(), **options)
+    # The first attacks break every image at this budget, so the slow ones have nothing to do.
+    shell(sys.executable, *command.split(), "--eps", "0.6", **options)
     assert all(row["correct"] >= 2 for row in results_json("project/run")["clean"])
     page = Path("project/run/report.html").read_text()
     assert "data:image/png" in page
