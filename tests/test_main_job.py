@@ -65,6 +65,9 @@ def test_the_verdict_is_of_the_strong_attacks_and_the_papers_tables_are_of_all_i
             for each in ("main", run)
         )
         assert ours.to_numpy().tolist() == alone[ours.columns].to_numpy().tolist() != []
+    # FGSM flatters a detector, so the strong attacks come first.
+    detection = Path("main/report.md").read_text().partition("## Detection")[2]
+    assert detection.index("| pgd") < detection.index("Under FGSM.")
     assert Path("main/figures/fgsm-accuracy-digits.pdf").exists()
     assert "of 4 images" in cli("gate main --min-accuracy 0.3=0").out
     assert "preset" not in Path("main/config.toml").read_text()  # So it repeats both parts.

@@ -194,3 +194,9 @@ def test_a_run_on_the_papers_models_shows_its_tables_beside_ours(cli, digits_as,
     assert [p.name for p in Path("other-budgets").glob("tables/paper*.csv")] == ["paper-table1.csv"]
     assert cli(f"{command} --dataset ./mnist.npz --out own-data").status == 0
     assert not list(Path("own-data").glob("tables/paper*"))
+
+
+def test_seeds_for_a_data_set_that_is_left_out_are_refused(cli):
+    outcome = cli("reproduce kcn --dataset mnist --seeds svhn=3 --dry-run")
+    assert outcome.status == 2
+    assert "--seeds names svhn" in outcome.err

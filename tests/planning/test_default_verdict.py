@@ -12,6 +12,7 @@ import harness
 from harness.analysis.units import format_eps
 from harness.config.files import read_config
 from harness.config.settings import Settings
+from harness.planning.estimate import Estimate
 from harness.protocol.presets import preset_stages
 from tests.support import (
     KNOWN_RUN,
@@ -110,11 +111,14 @@ def test_a_run_with_found_budgets_resumes_and_is_compared(cli):
 
 
 @pytest.mark.usefixtures("short_audit")
-def test_the_run_says_how_long_it_will_take(cli):
+def test_the_run_says_how_long_it_will_take_and_how_to_shorten_a_long_run(cli, monkeypatch):
     write_known()
     messages = cli(KNOWN_RUN).err
     assert messages.index("The attacks will take about") < messages.index("Audit")
-    assert "--time-limit" in messages
+    assert "--time-limit" not in messages
+    an_hour = [Estimate("known", "model", "attacks", 3600)]
+    monkeypatch.setattr("harness.planning.announcements.attack_times", lambda _: iter(an_hour))
+    assert "--time-limit" in cli(KNOWN_RUN).err
 
 
 def test_no_surrogate_is_trained_on_image_files(cli):
