@@ -32,6 +32,8 @@ from harness.records.manifest import AUDIT_SIZE
 from harness.records.schema import CLEAN, NO_THREAT
 from harness.runtime.journal import Journal
 from harness.training.augment import PGD_STEPS
+from harness.training.backward import BackwardPass
+from harness.training.loop import has_bfloat16
 from harness.verification.contract import VerificationQuery
 
 # The constants below are our rough choices. They affect only estimates of time.
@@ -185,9 +187,10 @@ def training_time(loaded: LoadedModel, protocol: Protocol) -> Iterator[Estimate]
     if loaded.weights.load_cached():
         yield Estimate(protocol.name, loaded.name, "load cached weights", 0)
         return
-    images, labels = _one_batch(loaded)
+    images, labels = (each[: job.recipe.batch_size] for each in _one_batch(loaded))
     trainee = copy.deepcopy(loaded.model.adapter).requires_grad_()
-    update = _seconds(loaded.device, lambda: trainee.training_loss(images, labels).backward())
+    backward = BackwardPass(trainee, job.recipe.bfloat16 and has_bfloat16(loaded.device))
+    update = _seconds(loaded.device, lambda: backward(images, labels, eps=0))
     if job.recipe.adversarial_eps:
         update += 2 * PGD_STEPS * _seconds(loaded.device, lambda: loaded.model.logits(images).cpu())
     seconds = update / len(images) * job.epochs * len(job.train_indices)
