@@ -47,8 +47,9 @@ _PROTOCOLS = {
 
 
 class Reproduction:
-    """The constructor checks the arguments, the data and the folder, and writes nothing.
+    """One paper's experiments, which can be run or only estimated.
 
+    The constructor checks the arguments, the data and the folder, and writes nothing.
     `seeds` maps a data set to its number of seeds, and the empty name sets it for all others.
     """
 

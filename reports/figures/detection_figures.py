@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from harness.analysis.statistics import auc
 from harness.records.model_records import ModelRecords
 from harness.records.schema import Array
 from harness.reports import signals
@@ -36,7 +37,8 @@ _OUTLYING_SHARE = 0.002
 _CROWDED_SHARE = 0.05
 """An axis is logarithmic if half of the clean scores lie in this share of it, by our choice."""
 _CLEAN = Line.DOTTED
-"""A histogram's place in a chart's `lines` picks its colour, and clean images take the last."""
+"""A histogram has fills where a curve has line styles. The two attacks take the first two styles,
+so the clean images take the third."""
 # `templates/report.css` repeats these colours.
 _FILLS = {Line.SOLID: "#e0301e", Line.DASHED: "#1f6fe0", _CLEAN: GREY}
 _FILL_ALPHA = 0.4
@@ -219,9 +221,9 @@ def roc_chart(view: View) -> Iterator[Chart]:
 
 def _auc_label(clean: Array, attacked: Array) -> str:
     """Give the AUC of these very scores. With several seeds, the tables hold a mean instead."""
-    ranked = np.sort(clean)
-    below = np.mean([ranked.searchsorted(attacked, side) for side in ("left", "right")])
-    return f"AUC {below / len(clean):.3f}"
+    origins = np.resize(np.arange(len(clean)), len(attacked))  # Each budget repeats the images.
+    area, *_ = auc(clean, attacked, origins) or (np.nan,)
+    return f"AUC {area:.3f}"
 
 
 def _fill(line: Line) -> dict[str, Any]:

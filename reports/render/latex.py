@@ -47,6 +47,12 @@ _SMALL_SCALE, _SMALL_PADDING, _PADDING = 0.85, 8, 12
 _LINE_LENGTHS = (45, 32, 24, 18, 14)
 _HEADING_LENGTH = 11
 _FOOTNOTE_WIDTH = 240
+"""A footnote wraps at this many points, which we chose to be about three quarters of the page."""
+_NARROW, _MEDIUM, _WIDE, _CODE_POINT = 3.9, 5.3, 8.4, 50
+"""The widths in points of characters such as t, a and m, and of a code point such as (U+732B). They
+are our estimates, and a test compiles the tables to check that these fit."""
+_BOLD_SCALE = 1.15
+"""Bold digits are this much wider than regular ones in Computer Modern."""
 _BEFORE_AN_OPTION = re.compile(r"(?<=[:,])(?=[a-z])")
 _WITH_UNCERTAINTY = re.compile(r"([\d.]+%?) (\(.+\)|± .+)")
 _Cells = list[list[list[str]]]
@@ -142,18 +148,20 @@ def _parts(table: Table, cells: _Cells) -> list[list[int]]:
 
 def _width(cells: _Cells, column: int) -> float:
     """Estimate a column's width in points, a little generously, in Computer Modern at 10 points."""
-
-    def of(character: str) -> float:
-        if character in " !'(),-./:;I[]fijlrt":
-            return 3.9
-        if _escape_character(character).startswith("(U+"):
-            return 50
-        return (
-            5.3 if character.isdigit() or (character.islower() and character not in "mw") else 8.4
-        )
-
     lines = (line for row in cells for line in row[column])
-    return max(sum(map(of, line)) * (1.15 if isinstance(line, BestCell) else 1) for line in lines)
+    return max(
+        sum(map(_character_width, line)) * (_BOLD_SCALE if isinstance(line, BestCell) else 1)
+        for line in lines
+    )
+
+
+def _character_width(character: str) -> float:
+    if character in " !'(),-./:;I[]fijlrt":
+        return _NARROW
+    if _escape_character(character).startswith("(U+"):
+        return _CODE_POINT
+    is_medium = character.isdigit() or (character.islower() and character not in "mw")
+    return _MEDIUM if is_medium else _WIDE
 
 
 def _tabular(table: Table, cells: _Cells, columns: list[int]) -> str:

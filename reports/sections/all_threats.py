@@ -137,8 +137,8 @@ def figures(view: View) -> Iterator[Figure | Chart]:
 
 
 def _adversarial_views(view: View) -> list[View]:
-    records = view.under_each_threat[0]
-    return [View(view.results, model.dataset) for model in records if model.threat.adversarial]
+    threats = {m.entry.threat for m in view.under_each_threat[0] if m.threat.adversarial}
+    return [part for part in view.parts if part.dataset.threat in threats]
 
 
 def _outcome(view: View) -> Iterator[str]:

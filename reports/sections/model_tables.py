@@ -38,14 +38,8 @@ def ranking_table(view: View) -> Iterator[Table]:
             budgets.append(eps)
     measure = "Target reached" if view.is_targeted else "Robust accuracy"
     certified = ["Certified accuracy"] if is_certified else []
-    header = [
-        "Model",
-        *["Rank"] * has_ranks,
-        measure,
-        "Clean accuracy",
-        *certified,
-        "Strongest attack",
-    ]
+    labels = ["Model", "Rank"] if has_ranks else ["Model"]
+    header = [*labels, measure, "Clean accuracy", *certified, "Strongest attack"]
     caption = f"Accuracy on {view.name}. An image is robust if it is correct under every attack."
     if view.is_targeted:
         caption = (

@@ -28,7 +28,12 @@ _LARGEST_SIDE = 128
 _LARGEST_PNG_SIDE = 64
 _JPEG_QUALITY = 80
 _FRAGILE_HEADER = [
-    *("Image", "True class", "Clean prediction", "Adversarial prediction", "Attack", "Broken at ε")
+    "Image",
+    "True class",
+    "Clean prediction",
+    "Adversarial prediction",
+    "Attack",
+    "Broken at ε",
 ]
 _Item = TypeVar("_Item")
 

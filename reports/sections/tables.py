@@ -180,8 +180,9 @@ def at_threshold(view: View) -> Iterator[Table]:
         caption = (
             f"Detection on {view.images}. Each signal has one threshold, set for 5% false alarms "
             "on other clean images. The attacker wins on an image that is wrong and unflagged. "
-            f"{_worst_case_note(view, records)}The last column counts the images of: the AUC / the "
-            "AUC of successful attacks / the false alarms / the two rates."
+            f"{_worst_case_note(view, records)}The last column gives four numbers of images: "
+            "one for each of the two AUCs, one for the false alarms, and one for the last two "
+            "rates."
         )
         header = ["Model", "Attack", "Signal", "ε", "AUC", "AUC, successful only", "False alarms"]
         main, budgets = "Wrong and unflagged", [row["eps"] for row in records]
@@ -205,7 +206,9 @@ def _worst_case_note(view: View, records: list[Row]) -> str:
             "It also counts the attacks that have no row here, because they saw only some images "
             f"or stopped at the decision boundary: {listing(unlisted, None)}. "
         )
-    return note + "A smaller perturbation is often harder to flag. " * bool(smaller)
+    if smaller:
+        note += "A smaller perturbation is often harder to flag. "
+    return note
 
 
 def out_of_distribution(view: View) -> Iterator[Table]:

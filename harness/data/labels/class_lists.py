@@ -99,7 +99,7 @@ def _from_literal(value: Any, path: Path) -> Sequence[str]:
 
 
 def _from_lines(lines: Sequence[str], path: Path) -> Sequence[str]:
-    for line in filter(_has_extra_column, lines):
+    if line := next(filter(_has_extra_column, lines), None):
         raise InputError(
             f"--classes {path} has more than two columns in the line '{line[:80]}', so the class "
             "name is unclear. Keep only the number and the name, and put a name that has a comma "
