@@ -31,8 +31,7 @@ from harness.protocol.data_protocol import Protocol
 from harness.records.manifest import AUDIT_SIZE
 from harness.records.schema import CLEAN, NO_THREAT
 from harness.runtime.journal import Journal
-from harness.training.augment import PGD_STEPS
-from harness.training.backward import BackwardPass
+from harness.training.backward import RECIPE_ATTACK_STEPS, BackwardPass
 from harness.training.loop import has_bfloat16
 from harness.verification.contract import VerificationQuery
 
@@ -192,7 +191,8 @@ def training_time(loaded: LoadedModel, protocol: Protocol) -> Iterator[Estimate]
     backward = BackwardPass(trainee, job.recipe.bfloat16 and has_bfloat16(loaded.device))
     update = _seconds(loaded.device, lambda: backward(images, labels, eps=0))
     if job.recipe.adversarial_eps:
-        update += 2 * PGD_STEPS * _seconds(loaded.device, lambda: loaded.model.logits(images).cpu())
+        forward = _seconds(loaded.device, lambda: loaded.model.logits(images).cpu())
+        update += 2 * RECIPE_ATTACK_STEPS * forward
     seconds = update / len(images) * job.epochs * len(job.train_indices)
     work = f"train {job.epochs} epochs"
     yield Estimate(protocol.name, loaded.name, work, seconds, is_training=True)

@@ -26,20 +26,18 @@ def save_checkpoint(
     fingerprint: TrainingFingerprint | None,
 ) -> None:
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "history": history}
-    buffer = io.BytesIO()
-    torch.save({"format": FORMAT, **state, "counters": counters, "evidence": fingerprint}, buffer)
-    write_bytes(path, buffer.getvalue())
+    write_saved(path, {**state, "counters": counters, "evidence": fingerprint})
 
 
 def read_checkpoint(path: Path) -> StoredWeights | None:
     """Return the checkpoint's weights, or None if the file is missing or damaged."""
-    saved = _read(path)
+    saved = read_saved(path)
     return StoredWeights(saved["model"], saved["history"], saved.get("evidence")) if saved else None
 
 
 def resume(path: Path, model: nn.Module, optimizer: Optimizer) -> History:
     """Restore the last finished epoch. The history is empty if the file is missing or damaged."""
-    if not (saved := _read(path)):
+    if not (saved := read_saved(path)):
         return []
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
@@ -48,7 +46,14 @@ def resume(path: Path, model: nn.Module, optimizer: Optimizer) -> History:
     return history
 
 
-def _read(path: Path) -> dict[str, Any]:
+def write_saved(path: Path, content: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save({"format": FORMAT, **content}, buffer)
+    write_bytes(path, buffer.getvalue())
+
+
+def read_saved(path: Path) -> dict[str, Any]:
+    """Return what `write_saved` wrote, or nothing if the file is missing or damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:  # `torch.load` does not check the checksums.

@@ -13,7 +13,8 @@ from harness.engine.executors.cluster import Cluster, gpu_for
 from harness.engine.executors.work import SharedObjects
 from harness.protocol.attacks import make_attack
 from harness.protocol.threats import make_threat
-from harness.training.augment import augment, training_pgd
+from harness.training.augment import augment
+from harness.training.backward import BackwardPass
 from harness.training.backward import BackwardPass
 from tests.support import counts, digits, first, linear_model, measure, task_for
 
@@ -60,7 +61,7 @@ def test_models_run_without_reading_a_value_back(name):
     model = MODELS.choose(name).entry.load()(INFO).to("meta")
     images = augment(torch.rand(2, 3, 4, 4, device="meta"), harness.Recipe(shift=1, flip=True))
     labels = torch.zeros(2, dtype=torch.long, device="meta")
-    assert training_pgd(model, images, labels, 0.1).is_meta
+    assert BackwardPass(model, bfloat16=False)(images, labels, 0.1).is_meta
     assert all(signal.is_meta for signal in model.predict(images).signals.values())
 
 
