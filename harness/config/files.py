@@ -5,12 +5,14 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from harness.config.migration import FORMAT, migrate
+from harness.config.patterns import has_matches
 from harness.config.readers import as_list
 from harness.config.saved_folders import is_saved_model
 from harness.config.settings import Settings, flag
@@ -119,21 +121,22 @@ def make_paths_absolute(values: Mapping[str, Any], folder: Path) -> dict[str, An
     return anchored
 
 
-def _locate(text: str, folder: Path) -> str:
+def _locate(text: str, folder: Path, is_there: Callable[[Path], bool] = Path.exists) -> str:
     """Return the absolute path if `text` names something under `folder`, and otherwise `text`."""
     for written in (text, text.replace("\\", "/")):
         with suppress(OSError, RuntimeError):  # The text may be too long, or an unknown ~user.
             path = folder / Path(written).expanduser()
-            if path.exists():
+            if is_there(path):
                 require_utf8(path.absolute())
                 return str(path.absolute())
     return text
 
 
 def _locate_weights(text: str, folder: Path) -> str:
-    """Locate the file in `[NAME=]FILE`, where both parts may contain `=`."""
-    for start in [0, *(match.end() for match in re.finditer("=", text))]:
-        file = _locate(text[start:], folder)
+    """Locate the file or pattern in `[NAME=]FILE`, where both parts may contain `=`."""
+    starts = [0, *(match.end() for match in re.finditer("=", text))]
+    for is_there, start in product((Path.exists, has_matches), starts):
+        file = _locate(text[start:], folder, is_there)
         if file != text[start:]:
             return text[:start] + file
     return text

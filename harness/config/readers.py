@@ -86,7 +86,12 @@ def by_name(read: Reader) -> Reader:
 
 
 def files_by_name(value: Any) -> tuple[str, ...]:
-    return texts(_assignment_list(value))
+    """Read `[NAME=]FILE...`. In a dict, a name may have a list of files."""
+    if isinstance(value, Mapping):
+        if not all(map(as_list, value.values())):
+            raise ValueError("at least one file for each name")
+        value = [f"{name}={file}" for name, files in value.items() for file in as_list(files)]
+    return texts(value)
 
 
 def keys_by_name(value: Any) -> tuple[str, ...]:

@@ -60,6 +60,11 @@ def new_manifest(inputs: RunInputs, journal: Journal) -> Manifest:
         has_paper_run=inputs.is_main_job,
         certifiers=list(dict.fromkeys(method.name for method in inputs.certifiers)),
         target=inputs.settings.target,
+        series={
+            series.model: {name: str(file.absolute()) for name, file in series.files.items()}
+            for series in (source.series for source in inputs.sources)
+            if series
+        },
         failures=journal.failures,
         notes=journal.notes,
     )
@@ -67,8 +72,8 @@ def new_manifest(inputs: RunInputs, journal: Journal) -> Manifest:
 
 def add_found_inputs(manifest: Manifest, groups: Groups) -> None:
     """Store the input trials' findings as options, so that the run's config states them."""
-    sources = {m.built.source.name: m.built.source for group in groups for m in group.all_models}
-    found = {name: source.input_spec.from_origin(FOUND) for name, source in sources.items()}
+    sources = (loaded.built.source for group in groups for loaded in group.all_models)
+    found = {source.given_name: source.input_spec.from_origin(FOUND) for source in sources}
     for option, values in as_options(found).items():
         manifest.settings[option] = [*manifest.settings.get(option, ()), *values]
         manifest.found_by_trial[option] = [text.rpartition("=")[0] for text in values]

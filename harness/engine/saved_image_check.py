@@ -25,6 +25,7 @@ from harness.core.storage import file_digest
 from harness.core.threat import Ball, Threat
 from harness.engine.worker.judge import judge, make_legal, max_softmax_score
 from harness.loading.building import build_adapter
+from harness.loading.checkpoints.series import Series
 from harness.loading.input_spec.discovery import discover_interface
 from harness.loading.model_options import stated_input_specs, weights_files
 from harness.loading.sources import ModelSource, named_source
@@ -82,10 +83,11 @@ def _verify_run(folder: RunFolder, manifest: Manifest, given: Settings) -> Itera
     texts = given.models or recorded.models or manifest.models
     found = [named_source(text, given.downloads_off) for text in texts if text not in never_found]
     sources = {source.name: source for source in found}
+    chosen = [*sources, *given.models, *(c for s in sources for c in manifest.series.get(s, ()))]
     for gap in gaps(manifest):
-        if not given.models or manifest.without_seed(gap.model) in (*sources, *given.models):
+        if not given.models or manifest.without_seed(gap.model) in chosen:
             yield False, gap.message
-    if unknown := sources.keys() - set(manifest.models):
+    if unknown := sources.keys() - {*manifest.models, *manifest.series}:
         raise InputError(
             f"The run has no model '{unknown.pop()}'. It has: {', '.join(manifest.models)}."
         )
@@ -117,18 +119,25 @@ def _configure_sources(
     sources: Mapping[str, ModelSource], manifest: Manifest, recorded: Settings, given: Settings
 ) -> dict[str, ModelSource]:
     """Give the models the run's input specs and weights files, unless `--weights` moves those."""
-    all_names = [*manifest.models, *stored_surrogates(manifest.settings)]
+    all_names = [*manifest.models, *manifest.series, *stored_surrogates(manifest.settings)]
     files = {canonical_name(name): file for name, file in map(split_assignment, recorded.weights)}
     moved = weights_files(given.weights, list(sources.values()), all_names)
-    files |= {canonical_name(name): file for name, file in moved.items()}
+    # A pattern may match other files by now, so a series takes those that the run has recorded.
+    by_checkpoint = {n: Path(f) for series in manifest.series.values() for n, f in series.items()}
+    for name, weights in moved.items():
+        by_checkpoint |= weights.files if isinstance(weights, Series) else {name: weights}
+    files |= {canonical_name(name): file for name, file in by_checkpoint.items()}
     named = [text.rpartition("=")[0] for part in PARTS for text in getattr(recorded, part)]
-    stated = stated_input_specs(recorded, (), [*filter(None, named), *manifest.models])
+    stated = stated_input_specs(recorded, (), [*filter(None, named), *manifest.models, *sources])
     keys = values_by_name("weights_key", given.weights_key or recorded.weights_key, all_names)
     configured = {}
     for name, source in sources.items():
-        file = files.get(canonical_name(name))
-        key = keys.get(name) if file else None
-        configured[name] = replace(source, weights=file, weights_key=key, input_spec=stated[name])
+        for model in manifest.series.get(name, [name]):
+            file = files.get(canonical_name(model))
+            key = keys.get(name) if file else None
+            configured[model] = replace(
+                source, name=model, weights=file, weights_key=key, input_spec=stated[name]
+            )
     return configured
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from harness.config.settings import DEFAULT_SURROGATE, Settings, values_by_name
 from harness.core.errors import InputError, ModelError, PluginError, describe
 from harness.core.registry import MODELS
+from harness.loading.checkpoints.series import Series
 from harness.loading.model_options import assign_input_specs, weights_files
 from harness.loading.sources import ModelSource, named_source
 from harness.runtime.crashes import catch_crash
@@ -54,16 +55,23 @@ def find_sources(
             _add(dict(sources), source)
         elif not source.is_built_in or (text in sources and any(_paths(sources[text]))):
             # The user's file, module or plugin only happens to have the default's name.
-            with MODELS.unshadowed():
-                source = replace(_resolve(text, settings, {}), name=f"{text} (surrogate)")
+            source = _default_surrogate(settings)
         _add(surrogates, source)
     files = weights_files(settings.weights, [*sources.values()], surrogates)
+    if moving := [name for name in surrogates if isinstance(files.get(name), Series)]:
+        if settings.surrogate or moving[0] not in sources:
+            raise InputError(
+                f"--weights gives the surrogate {moving[0]} a series of checkpoints. Give a "
+                "surrogate one file, and another name than the series."
+            )
+        # A surrogate that changed with each new checkpoint would outdate all earlier records.
+        default = _default_surrogate(settings)
+        surrogates = {default.name: default}
     keys = values_by_name("weights_key", settings.weights_key, files)
     logits = values_by_name("logits", settings.logits, sources, others=surrogates)
     combined = [
         replace(
-            source,
-            weights=files.get(source.name),
+            source.with_weights(files.get(source.name)),
             weights_key=keys.get(source.name),
             logits_place=logits.get(source.name),
         )
@@ -72,6 +80,13 @@ def find_sources(
     count = len(sources)
     combined = assign_input_specs(settings, transform, combined[:count], combined[count:])
     return tuple(combined[:count]), tuple(combined[count:])
+
+
+def _default_surrogate(settings: Settings) -> ModelSource:
+    """Return the built-in surrogate, under a name that no evaluated model has."""
+    with MODELS.unshadowed():
+        source = _resolve(DEFAULT_SURROGATE, settings, {})
+    return replace(source, name=f"{DEFAULT_SURROGATE} (surrogate)")
 
 
 def _add(sources: dict[str, ModelSource], source: ModelSource) -> None:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.channel_values import channel_values
+from harness.config.patterns import is_pattern, split_weights
 from harness.config.saved_folders import is_saved_model
-from harness.config.settings import Settings, flag, split_assignment, values_by_name
+from harness.config.settings import Settings, flag, values_by_name
 from harness.core.errors import InputError, short_list, suggest
 from harness.core.input_spec import PARTS, InputSpec, as_text
 from harness.core.registry import canonical_name
 from harness.data.labels.class_lists import read_classes
 from harness.data.limits import MAX_IMAGE_SIDE
+from harness.loading.checkpoints.series import Series, file_or_series
 from harness.loading.input_spec.transforms import spec_from_transform
 from harness.loading.sources import ModelSource
 
@@ -30,22 +32,23 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 def weights_files(
     texts: Sequence[str], models: Sequence[ModelSource], others: Collection[str]
-) -> dict[str, Path]:
-    """Return the weights file by model name. `others` are further names that may be given one."""
+) -> dict[str, Path | Series]:
+    """Return the file or series by model name. `others` are further names that may be given one."""
     known = {canonical_name(name): name for name in (*others, *(model.name for model in models))}
-    files: dict[str, Path] = {}
+    given: dict[str, list[Path]] = {}
     for text in texts:
-        name, file = split_assignment(text)
+        name, file = split_weights(text)
         name = name or _model_for_bare_weights(models, file)
         if canonical_name(name) not in known:
             no_such_file = "" if file.is_file() else f", and there is no file {text}"
+            if is_pattern(file):
+                no_such_file = f", and {text} matches no file"
             raise InputError(
                 f"--weights names '{name}', which is not in this run{no_such_file}. "
                 + suggest(name, known.values())
             )
-        if files.setdefault(known[canonical_name(name)], file) != file:
-            raise InputError(f"--weights gives '{name}' two files. Give it one.")
-    return files
+        given.setdefault(known[canonical_name(name)], []).append(file)
+    return {name: file_or_series(name, paths) for name, paths in given.items()}
 
 
 def _model_for_bare_weights(models: Sequence[ModelSource], file: Path) -> str:
@@ -144,6 +147,10 @@ def as_options(specs: Mapping[str, InputSpec]) -> dict[str, list[str]]:
     return options
 
 
+def _given_weights(source: ModelSource) -> Sequence[Path | None]:
+    return source.series.given if source.series else [source.weights]
+
+
 def make_explicit(settings: Settings, sources: Sequence[ModelSource]) -> Settings:
     """Name the model of each bare value, whose meaning would change if models were added."""
     named = {source.name: source for source in sources}
@@ -155,12 +162,12 @@ def make_explicit(settings: Settings, sources: Sequence[ModelSource]) -> Setting
     }
 
     def add_name(text: str) -> str:
-        name, file = split_assignment(text)
+        name, file = split_weights(text)
         if name:
             return text
         # Among the models with this file, the bare value belongs to one that no value names.
-        explicit = {canonical_name(split_assignment(other)[0]) for other in settings.weights}
-        owners = [name for name, source in named.items() if source.weights == file]
+        explicit = {canonical_name(split_weights(other)[0]) for other in settings.weights}
+        owners = [name for name, source in named.items() if file in _given_weights(source)]
         return f"{min(owners, key=lambda name: canonical_name(name) in explicit)}={text}"
 
     def as_path(text: str) -> str:

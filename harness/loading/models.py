@@ -1,6 +1,7 @@
 """The steps that build, train and probe all models of a run. A model that fails one is left out."""
 
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +11,7 @@ from harness.loading.groups import DatasetModels, Groups, ModelSeed, for_each_mo
 from harness.loading.loaded_model import LoadedModel
 from harness.loading.one_model import load_model, try_loading
 from harness.loading.run_inputs import RunInputs
-from harness.loading.sources import ModelSource
+from harness.loading.sources import ModelSource, TrialReport
 from harness.loading.surrogates import add_surrogates, finish_surrogate
 from harness.protocol.data_protocol import Protocol
 from harness.records.manifest import seeded_name
@@ -22,16 +23,37 @@ def build_models(inputs: RunInputs, journal: Journal, *, with_surrogate: bool = 
     groups = []
     sources = {source.name: source for source in inputs.sources}
     for protocol in inputs.protocols:
-        by_seed: dict[ModelSeed, LoadedModel | None] = {}
-        for source in sources.values():
-            for repeat, model in enumerate(_load_each_seed(source, protocol, inputs, journal)):
-                by_seed[ModelSeed(source.name, repeat)] = model
+        seeds: dict[str, list[LoadedModel | None]] = {}
+        for name in _loading_order(inputs.sources):
+            seeds[name] = _load_each_seed(sources[name], protocol, inputs, journal)
+            # A model has one input spec, so the trial on the first data set serves the others.
+            if first := seeds[name][0]:
+                sources[name] = first.built.source
+                sources |= _share_trial(first.built.source, sources.values())
+        by_seed = {
+            ModelSeed(name, repeat): model
+            for name in sources
+            for repeat, model in enumerate(seeds[name])
+        }
         group = DatasetModels(protocol, tuple(filter(None, by_seed.values())), tuple(by_seed))
-        # A model has one input spec, so the trial's result on the first data set serves the others.
-        sources |= {loaded.built.source.name: loaded.built.source for loaded in group.loaded_models}
         check_group(inputs, group)
         groups.append(add_surrogates(group, inputs, journal) if with_surrogate else group)
     return groups
+
+
+def _loading_order(sources: Sequence[ModelSource]) -> list[str]:
+    """Start a series at its end, since an early checkpoint may be too poor for the input trial."""
+    checkpoints = [source.name for source in sources if source.series]
+    return [*(source.name for source in sources if not source.series), *reversed(checkpoints)]
+
+
+def _share_trial(tried: ModelSource, sources: Iterable[ModelSource]) -> dict[str, ModelSource]:
+    """Return the other checkpoints of a series, with the input spec that its one trial found."""
+    return {
+        source.name: replace(source, input_spec=tried.input_spec, trial=TrialReport())
+        for source in sources
+        if source.given_name == tried.given_name and tried.trial and not source.trial
+    }
 
 
 def _load_each_seed(
@@ -43,7 +65,7 @@ def _load_each_seed(
         return [first, *(load(repeat) for repeat in range(1, protocol.seeds))]
     if first and protocol.seeds > 1:
         journal.note(
-            f"{source.name} is trained already, so --seeds gives it one result and no spread."
+            f"{source.given_name} is trained already, so --seeds gives it one result and no spread."
         )
     return [first]
 

@@ -24,17 +24,28 @@ def load_model(
         return LoadedModel(built, protocol.data, inputs.device, settings, repeat=repeat)
 
     def load() -> LoadedModel:
-        loaded = build_and_bind(source)
+        # Messages suggest options such as --mean NAME=, which take the name of the whole series.
+        loaded = build_and_bind(replace(source, name=source.given_name))
         if needs_trial(loaded):
             tried = run_trial(loaded, journal.messenger)
             loaded.built = replace(loaded.built, source=tried)
             if tried.input_spec != source.input_spec:
                 loaded = build_and_bind(tried)
         if not repeat:
-            journal.note(*loaded.notes)
+            journal.note(*(_for_whole_series(note, source) for note in loaded.notes))
+        if source.series:
+            renamed = replace(loaded.built.source, name=source.name)
+            loaded.built = replace(loaded.built, name=source.name, source=renamed)
         return loaded
 
     return try_loading(seeded_name(source.name, settings.seed, repeat), protocol, journal, load)
+
+
+def _for_whole_series(note: str, source: ModelSource) -> str:
+    """Take the file's name out of a note, so that a series does not repeat it for each file."""
+    if not (source.series and source.weights):
+        return note
+    return note.replace(source.weights.name, f"a checkpoint of {source.series.model}")
 
 
 def try_loading(

@@ -113,6 +113,7 @@ def read_inputs(
         settings, objects.modules, objects.transform, journal, plugin_failed=bool(problems)
     )
     settings = make_explicit(settings, [*sources, *surrogates])
+    sources = tuple(checkpoint for source in sources for checkpoint in source.each_checkpoint())
     datasets, ood = _load_data(settings, objects, journal)
     if is_main_job := _is_main_job(settings, sources):
         strong = _strong_attack_settings(settings)

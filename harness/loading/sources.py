@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from harness.core.info import DatasetInfo
 from harness.core.input_spec import InputSpec
 from harness.core.registry import MODELS, require_options
 from harness.loading.checkpoints.files import is_torchscript
+from harness.loading.checkpoints.series import Series
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,34 @@ class ModelSource:
     """The value of `--classes`."""
     trial: TrialReport | None = None
     """The report of the input trial, or None until the trial has run."""
+    checks_stated_input: bool = True
+    """False if nobody will read the trial's warning that other preprocessing fits better."""
     hub: bool = False
     """True for an architecture of timm, torchvision or transformers."""
     folder: Path | None = None
     """The local folder in which a hub's library saved the model."""
+    series: Series | None = None
+    """The checkpoints, if `--weights` gives several. `weights` is then one of them."""
+
+    @property
+    def given_name(self) -> str:
+        """The name by which options know the model. The checkpoints of a series share it."""
+        return self.series.model if self.series else self.name
+
+    @property
+    def is_earlier_checkpoint(self) -> bool:
+        return self.series is not None and self.weights != self.series.last
+
+    def with_weights(self, weights: Path | Series | None) -> "ModelSource":
+        if isinstance(weights, Series):
+            return replace(self, weights=weights.last, series=weights)
+        return replace(self, weights=weights)
+
+    def each_checkpoint(self) -> list["ModelSource"]:
+        """Return a source for each checkpoint of a series, or else only this source."""
+        if self.series is None:
+            return [self]
+        return [replace(self, name=name, weights=file) for name, file in self.series.files.items()]
 
     @property
     def is_built_in(self) -> bool:

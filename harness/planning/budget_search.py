@@ -72,7 +72,9 @@ def _search_group(group: DatasetModels) -> DatasetModels:
     for sweep in protocol.sweeps:
         models = [loaded for loaded in group.loaded_models if _can_search(loaded, sweep)]
         searches = [_BudgetSearch(loaded, protocol, sweep) for loaded in models]
-        for search in searches if sweep.may_add_budgets else ():
+        # An early checkpoint may be near chance, and would add budgets that suit no later one.
+        deciding = [s for s in searches if not s.loaded.built.source.is_earlier_checkpoint]
+        for search in deciding if sweep.may_add_budgets else ():
             with suppress(Exception):  # The attacks will meet the same error, and report it.
                 found = search.smaller_budgets()
                 # The union of several threats is taken at their largest budgets, so those stay.

@@ -287,6 +287,8 @@ class Manifest:
     """For each option in `settings`, the models whose value came from the input trial."""
     has_paper_run: bool = False
     """True for the main job, which has a run of the preset `paper` in a subfolder."""
+    series: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each model with a series, the names of its checkpoints in order, each with its file."""
     complete: bool = False
     format: int = FORMAT
 
@@ -303,6 +305,10 @@ class Manifest:
     def without_seed(self, name: str) -> str:
         """Return a model's name without the suffix that `seeded_name` adds."""
         return name if name in self.models else name.rpartition(_SEED_SEPARATOR)[0] or name
+
+    def series_of(self, name: str) -> str | None:
+        """Return the model of which `name` is a checkpoint, if it is one."""
+        return next((model for model, files in self.series.items() if name in files), None)
 
     def seed_of(self, name: str) -> int:
         is_first = self.without_seed(name) == name
@@ -335,6 +341,14 @@ class Manifest:
 
 
 _VALIDATOR = TypeAdapter(Manifest)
+
+
+def checkpoint_name(model: str, label: str) -> str:
+    return f"{model}@{label}"
+
+
+def checkpoint_label(model: str, name: str) -> str:
+    return name.removeprefix(checkpoint_name(model, ""))
 
 
 def seeded_name(model: str, first_seed: int, repeat: int) -> str:

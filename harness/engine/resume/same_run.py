@@ -64,7 +64,8 @@ def _setting_differences(old: Manifest, new: Manifest) -> Iterator[str]:
 def _dropped_parts(old: Manifest, new: Manifest) -> Iterator[str]:
     """Yield what the stored run has and the new one lacks. Parts that failed may be dropped."""
     failed_attacks = {failure["attack"] for failure in old.failures}
-    new_models = {*new.models, *(failure["model"] for failure in new.failures)}
+    # A shell expands a pattern to one file at first, and that model becomes a series later.
+    new_models = {*new.models, *new.series, *(failure["model"] for failure in new.failures)}
     new_datasets = {data.name: data for data in new.datasets}
     dropped = {
         "models": _working_models(old) - new_models,

@@ -77,7 +77,8 @@ def run_trial(loaded: LoadedModel, messenger: Messenger) -> ModelSource:
         for fit in (found_fit, default_fit):
             require_class_order(loaded, trial.labels, fit.predictions, found_fit.correct)
         may_improve = not found_fit.correct.all() and len(unstated) < len(options)
-        better = trial.search(options, found) if may_improve else found
+        is_checked = may_improve and source.checks_stated_input
+        better = trial.search(options, found) if is_checked else found
         report = TrialReport(_describe_choice(trial, unstated, found), _warn(trial, found, better))
         # The candidates share one network, and each sets the activation of its fine-tuned head.
         # Applying the chosen candidate last leaves the right activation in place.
