@@ -130,7 +130,7 @@ class Panel:
     title: str = ""
     x: Sequence[float | str] | None = None
     x_title: str = ""
-    rule: float | None = None
+    rule: float | str | None = None
     """An x value to mark with a vertical line."""
 
 
@@ -140,8 +140,9 @@ class Chart(_Scoped):
 
     kind: ClassVar[str] = "chart"
     caption: str
-    form: Literal["budgets", "curves", "steps", "histograms", "dots"]
-    """`budgets` marks the chosen budget. `dots` has names as x values, and swaps the axes."""
+    form: Literal["budgets", "curves", "steps", "histograms", "dots", "checkpoints"]
+    """`budgets` marks the chosen budget. `dots` has names as x values, and swaps the axes.
+    `checkpoints` has names as x values, in their order."""
     panels: list[Panel]
     y_title: str
     lines: Sequence[str] = ()

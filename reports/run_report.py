@@ -17,11 +17,12 @@ from harness.reports.document import (
 )
 from harness.reports.figures import accuracy_figures, detection_figures
 from harness.reports.figures.plotting import figure_style, model_colours
-from harness.reports.render.formatting import listing
+from harness.reports.render.formatting import listing, plural
 from harness.reports.sections import (
     all_threats,
     audit,
     certificates,
+    checkpoints,
     classes,
     corruptions,
     methods,
@@ -91,6 +92,7 @@ def run_document(results: Results) -> Document:
                 *_by_choice(joint, lambda view: _joint_verdict(view, albums)),
                 *_by_choice(views, lambda view: _verdict(view, albums[view])),
             ],
+            "Checkpoints": _by_choice([*joint, *views], checkpoints.blocks),
             "Findings": trust.findings_by_choice(results, datasets, views),
             "About the run": [*trust.notes(results)],
             "All threats": _by_choice(joint, all_threats.figures),
@@ -127,7 +129,7 @@ def run_document(results: Results) -> Document:
     if "Detection" in shown and not (has_detector or len(results.ood)):
         shown["Detection"] = replace(shown.pop("Detection"), folded_behind=_NO_DETECTOR)
     return Document(
-        f"Robustness of {listing(manifest.models, 3)} on {listing(v.name for v in datasets)}",
+        title(results),
         [*shown.values()],
         choices=[_choice(view) for view in (*joint, *views)],
         colours=model_colours(manifest.models),
@@ -135,11 +137,27 @@ def run_document(results: Results) -> Document:
     )
 
 
+def title(results: Results) -> str:
+    manifest = results.manifest
+    models = dict.fromkeys(
+        f"{plural(len(manifest.series[series]), 'checkpoint')} of {series}" if series else name
+        for name, series in ((name, manifest.series_of(name)) for name in manifest.models)
+    )
+    datasets = listing(view.name for view in dataset_views(results))
+    return f"Robustness of {listing(models, 3)} on {datasets}"
+
+
 def summary(view: View) -> tuple[list[Text], Table]:
     """Return the verdict and its table for the terminal, given one of `dataset_views`."""
     if view.is_joint:
-        return all_threats.verdict(view), all_threats.table(view)
-    return verdict.verdict(view, view.eps), model_tables.headline(view)
+        return _verdict_texts(view, None), all_threats.table(view)
+    return _verdict_texts(view, view.eps), model_tables.headline(view)
+
+
+def _verdict_texts(view: View, eps: float | None) -> list[Text]:
+    """Return the verdict at one budget, or with None that of a joint view."""
+    outcome, *others = all_threats.verdict(view) if eps is None else verdict.verdict(view, eps)
+    return [outcome, *checkpoints.best(view, eps), *others]
 
 
 def _by_choice(views: list[View], build: _Builder) -> list[Block]:
@@ -161,13 +179,13 @@ def _choice(view: View) -> Choice:
 
 def _verdict(view: View, album: Album) -> Iterator[Block]:
     for eps in view.budgets:
-        yield from (replace(text, budgets=[eps]) for text in verdict.verdict(view, eps))
+        yield from (replace(text, budgets=[eps]) for text in _verdict_texts(view, eps))
     yield from album.example(view.budgets)
     yield from model_tables.ranking_table(view)
 
 
 def _joint_verdict(view: View, albums: dict[View, Album]) -> Iterator[Block]:
-    yield from all_threats.verdict(view)
+    yield from _verdict_texts(view, None)
     # The picture comes from the first threat's largest budget, and shows at any choice of budget.
     if first := next((v for v in albums if v.dataset.name == view.dataset.name), None):
         for block in albums[first].example(first.budgets[-1:]):

@@ -57,6 +57,15 @@ def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|$~]|^#|^[+-](?= ))", r"\\\1", text)
 
 
+def without_autolinks(markdown: str) -> str:
+    """Keep GitHub from reading a name as a mention, an issue, an address or an emoji.
+
+    It does so even after a backslash, so an invisible word joiner goes into each such place.
+    """
+    places = r"(?<!\w)@(?=\w)|@(?=[\w-]+\.\w)|#(?=\d)|:(?=//|[\w\\+-]+:)|\bwww(?=\.)"
+    return re.sub(places, "\\g<0>\N{WORD JOINER}", markdown)
+
+
 def markdown_code(text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"

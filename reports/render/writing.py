@@ -14,6 +14,7 @@ from harness.reports.render import formatting
 from harness.reports.render.latex import latex_table
 from harness.reports.render.page import charting_library, column_classes, script_data
 from harness.reports.run_report import run_document
+from harness.reports.run_summary import summary_document
 
 
 def write_reports(results: Results) -> None:
@@ -27,6 +28,8 @@ def write_reports(results: Results) -> None:
     }
     tables["tables/images.csv"] = formatting.csv_table(results.images).encode()
     write_document(run_document(results), results.path, tables)
+    summary = render(summary_document(results), "summary.md")
+    write_text(results.path / "summary.md", formatting.without_autolinks(summary))
 
 
 def write_document(

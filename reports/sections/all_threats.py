@@ -145,7 +145,7 @@ def _outcome(view: View) -> Iterator[str]:
     by_model = {m[0].entry.model: [*_model_outcome(view, m)] for m in view.under_each_threat}
     if not any(by_model.values()):
         return
-    ranking = _joint_ranking(view)
+    ranking = joint_ranking(view)
     rows = ranked(ranking)
     if len(rows) < 2:
         yield f"On {view.name},"
@@ -185,7 +185,7 @@ def _describe_threats(parts: list[View]) -> str:
     )
 
 
-def _joint_ranking(view: View) -> list[Row]:
+def joint_ranking(view: View) -> list[Row]:
     """Return the ranking under the union, the only adversarial threat, or the corruptions' mean."""
     records = view.under_each_threat[0]
     attacked = [model for model in records if model.threat.adversarial]

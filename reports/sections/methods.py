@@ -152,13 +152,17 @@ def _inputs(manifest: Manifest) -> Iterator[str]:
         for given in manifest.settings.get("weights", ()):
             if given.startswith(f"{model}="):
                 yield f"{model} had the weights in {Path(given.removeprefix(f'{model}=')).name}."
+    for model, files in manifest.series.items():
+        yield f"We evaluated {plural(len(files), 'checkpoint')} of {model} on the same images."
     sharing: dict[str, dict[str, None]] = {}
     for entry in manifest.distinct_models:
         if entry.model in manifest.models and entry.preprocessing and not entry.smoothing:
             on = f" on {entry.dataset}" if len(manifest.distinct_datasets) > 1 else ""
             # The command-line flags in brackets are removed, since a paper does not need them.
             steps = re.sub(r" \(--[^)]*\)", "", entry.preprocessing)
-            sharing.setdefault(steps, {})[entry.model + on] = None
+            sharing.setdefault(steps, {})[(manifest.series_of(entry.model) or entry.model) + on] = (
+                None
+            )
     for steps, models in sharing.items():
         yield f"The preprocessing for {listing(models, None)} was: {steps}."
 

@@ -100,11 +100,12 @@ def notices(results: Results) -> Iterator[Text]:
         warning = "They ignore other wrong predictions, so these accuracies overstate robustness."
         yield Text(warning, "notice", "The attacks are targeted.")
     for entry in {e.model: e for e in results.manifest.distinct_models if e.trial}.values():
+        name = results.manifest.series_of(entry.model) or entry.model
         text = (
             f"{entry.trial} So the run used this preprocessing: {entry.preprocessing}. If that is "
             "wrong, evaluate --help lists the options that set it."
         )
-        yield Text(text, "notice", f"The preprocessing of {entry.model} had to be guessed.")
+        yield Text(text, "notice", f"The preprocessing of {name} had to be guessed.")
 
 
 def notes(results: Results) -> Iterator[Text]:

@@ -64,6 +64,11 @@ def unranked(view: View, ranking: list[Row]) -> Iterator[str]:
         first, *others = view.under_each_threat
         pairs = (pair for models in others for pair in zip(first, models, strict=True))
         yield next(filter(None, (why_not_alike(*pair) for pair in pairs)))
+    # Each early checkpoint that is near chance would get a sentence with its own accuracy.
+    if view.results.manifest.series and len(by_reason) > 2:
+        models = short_list(name for names in by_reason.values() for name in names)
+        yield f"{models} are not ranked, and the findings say why."
+        return
     for reason, names in by_reason.items():
         subject = names[0] if len(names) == 1 else f"Each of {short_list(names)}"
         if len(ranking) > 1:

@@ -9,7 +9,9 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-const colourOf = (model) => `var(--model-${data.models.indexOf(model) % 12})`;
+// A whole series of checkpoints is not among the models, and is drawn in the style of the first.
+const placeOf = (model) => Math.max(data.models.indexOf(model), 0);
+const colourOf = (model) => `var(--model-${placeOf(model) % 12})`;
 
 function swatchOf(model) {
   const swatch = element("i", { className: "swatch" });

@@ -28,6 +28,7 @@ function nearestX({ view, chart, points }, plot, event) {
 // A budget is written as the picker writes it, such as 8/255.
 function positionLabel(chart, x) {
   if (chart.form === "curves") return percent(x);
+  if (chart.form === "checkpoints") return x;
   const budget = chart.form === "budgets" && state.choice?.budgets.find(([eps]) => Math.abs(eps - x) <= 1e-5 * eps);
   return budget ? budget[1] : Number(x.toPrecision(3));
 }
