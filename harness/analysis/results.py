@@ -12,6 +12,7 @@ import pandas as pd
 
 from harness.analysis.findings.case import Case
 from harness.analysis.findings.collecting import gap_finding, model_findings
+from harness.analysis.metrics import flat_metrics
 from harness.analysis.saved_images import AdversarialImages, adversarial_images, saved_rows
 from harness.analysis.tables.accuracy import Row, clean_row, radius_rows, robustness_rows
 from harness.analysis.tables.across_threats import mean_rows, union_rows
@@ -70,7 +71,7 @@ _MODEL_FIELDS = ("dataset", "weights_hash", "code_hash", "parameters", "history"
 class Results:
     """A run's results. The tables have the columns of the lists in `results.json`.
 
-    The tables, `images`, `path`, `report` and `adversarial` are public, and nothing else.
+    Only the tables, `images`, `path`, `report`, `adversarial` and `metrics` are public.
     """
 
     clean: pd.DataFrame
@@ -123,6 +124,16 @@ class Results:
         first = self.manifest.seed
         model = seeded_name(model, first, 0 if seed is None else seed - first)
         return adversarial_images(self.model_records, model, eps, attack, threat, dataset)
+
+    def metrics(self) -> dict[str, float]:
+        """Return the verdict's figures as a flat dict, for MLflow, TensorBoard or another tracker.
+
+        The keys are such as `robust_accuracy/MODEL/DATASET/THREAT/EPS`, and depend on nothing else
+        in the run. A figure that is missing has no key, and `complete` is then 0.
+        """
+        shown = (self.parts[0] if self.parts else self).over_seeds()
+        is_outdated = bool(RunFolder(self.path).outdated_warning())
+        return flat_metrics(shown.tables(), self.manifest, is_outdated=is_outdated)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {name: getattr(self, name) for name in _COLUMNS}
