@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from harness.core.attack import Attack, AttackTask, Proposal
     from harness.core.bpda.straight_through import bpda
     from harness.core.threat import Ball, Legal, Threat
+    from harness.monitoring import robust_accuracy
 
 __version__ = "0.7.0"
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "register_attack",
     "register_model",
     "register_threat",
+    "robust_accuracy",
 ]
 
 # These names are imported on first use, so that `--help` and `list` start without torch.
@@ -60,6 +62,7 @@ _LAZY = {
     "bpda": "core.bpda.straight_through",
     "evaluate": "api",
     "load": "api",
+    "robust_accuracy": "monitoring",
 }
 
 

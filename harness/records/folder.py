@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -38,6 +38,7 @@ from harness.records.migration import migrate
 from harness.records.replay import ReplayData
 from harness.records.schema import OBSERVED, Array
 
+RecordFile: TypeAlias = Path | pa.Buffer
 ROUNDS = "rounds"
 """The name under which `--time-limit` stores the state of its rounds, beside the replay data."""
 _LOCK = ".lock"
@@ -169,7 +170,7 @@ class RunFolder:
         self, key: str, records: bytes, examples: bytes | None, images: IO[bytes] | None
     ) -> str:
         """Store one work item and return its stem. The record file, written last, marks it done."""
-        stem = f"{key}-{hashlib.sha256(records).hexdigest()[:16]}"
+        stem = stem_of(key, records)
         if examples:
             write_bytes(self.examples(stem), examples)
         if images:
@@ -196,10 +197,10 @@ class RunFolder:
         records: pd.DataFrame = table.take(order).to_pandas(categories=["split"])
         return records
 
-    def checked_file(self, stem: str, names: Mapping[str, str] | None = None) -> Path:
+    def checked_file(self, stem: str, names: Mapping[str, str] | None = None) -> RecordFile:
         """Return the record file, and refuse it if it is damaged or a name column differs."""
-        path = self._record_file(stem)
         if not self._is_intact(stem):
+            path = self._record_file(stem)
             raise InputError(f"{path} is missing or damaged. {self._how_to_resume()}")
         stored = self._names_in(stem)
         self.refuse_contradictions(
@@ -207,7 +208,7 @@ class RunFolder:
             for column, name in (names or {}).items()
             if column in stored and stored[column] != name
         )
-        return path
+        return self._source(stem)
 
     def has_names(self, stem: str, names: Mapping[str, str]) -> bool:
         """Return whether the record file is intact and its name columns have these values."""
@@ -221,7 +222,7 @@ class RunFolder:
         return self._distinct_values(stem, "index")
 
     def observed(self, stem: str) -> Observed:
-        metadata = pq.read_schema(self._record_file(stem)).metadata or {}
+        metadata = pq.read_schema(self._source(stem)).metadata or {}
         return Observed(**json.loads(metadata.get(OBSERVED, "{}")))
 
     # The files beside the records
@@ -232,7 +233,8 @@ class RunFolder:
     def adversarial(self, stem: str) -> Path:
         return self.path / "adversarial" / f"{Path(stem).name}.npz"
 
-    def query_log(self, key: str) -> Path:
+    def query_log(self, key: str) -> Path | None:
+        """Return the file for a service's answers, or None if the folder keeps none."""
         return self.path / "queries" / f"{key}.log"
 
     def query_count(self, name: str) -> Path:
@@ -273,6 +275,10 @@ class RunFolder:
     def _record_file(self, stem: str) -> Path:
         return self.records / f"{Path(stem).name}.parquet"
 
+    def _source(self, stem: str) -> RecordFile:
+        """Return what pyarrow reads the records from."""
+        return self._record_file(stem)
+
     def _replay_file(self, name: str) -> Path:
         return self.path / "replay" / f"{name}.npz"
 
@@ -280,11 +286,11 @@ class RunFolder:
         return self.path / "files" / f"{digest(dataset)}.parquet"
 
     def _distinct_values(self, stem: str, column: str) -> set[Any]:
-        table = pq.read_table(self._record_file(stem), columns=[column])
+        table = pq.read_table(self._source(stem), columns=[column])
         return set(table[column].unique().to_pylist())
 
     def _names_in(self, stem: str) -> dict[str, str]:
-        with pq.ParquetFile(self._record_file(stem)) as file:
+        with pq.ParquetFile(self._source(stem)) as file:
             (first_row,) = next(file.iter_batches(1, columns=_NAME_COLUMNS)).to_pylist()
         return dict(first_row)
 
@@ -301,6 +307,10 @@ class RunFolder:
     def _how_to_resume(self) -> str:
         command = f"python -m harness evaluate --config {self.config_file} --out {self.path}"
         return f"Finish it with: {command}"
+
+
+def stem_of(key: str, records: bytes) -> str:
+    return f"{key}-{hashlib.sha256(records).hexdigest()[:16]}"
 
 
 def to_npz(arrays: Mapping[str, Array]) -> bytes:

@@ -83,6 +83,7 @@ def isolated() -> Iterator[None]:
             torch.random.fork_rng(range(_usable_gpus()), device_type="cuda"),
             torch.inference_mode(False),
             torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
             torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
         ):
             use_exact_kernels()

@@ -53,7 +53,8 @@ class StoredWork:
         stem = self.folder.add(key, result.records, result.examples, result.images)
         self._stems[key] = sorted({*self._stems.get(key, ()), stem})
         self._trusted_items.add(key)
-        self.folder.query_log(key).unlink(missing_ok=True)
+        if log := self.folder.query_log(key):
+            log.unlink(missing_ok=True)
         return stem
 
     def usable(

@@ -29,8 +29,9 @@ def execute(
         task = make_task(work, shared, device)
         task.model.tally = Tally()
         attack = work.unshared_attack or shared.attacks.get(work.attack)
-        if folder and work.query_log and task.model.service:
-            stack.enter_context(task.model.service.logging(folder.query_log(work.query_log)))
+        log = folder.query_log(work.query_log) if folder and work.query_log else None
+        if log and task.model.service:
+            stack.enter_context(task.model.service.logging(log))
         if work.is_replay:
             return WorkResult(b"", replay_data=_replay_data(work, task, attack))
         recorder = Recorder(work, task, attack)
