@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from harness.core.attack import Attack, AttackTask, Proposal
     from harness.core.bpda.straight_through import bpda
     from harness.core.threat import Ball, Legal, Threat
+    from harness.hardening.api import harden
     from harness.monitoring import robust_accuracy
 
 __version__ = "0.7.0"
@@ -41,6 +42,7 @@ __all__ = [
     "Traits",
     "bpda",
     "evaluate",
+    "harden",
     "load",
     "register_attack",
     "register_model",
@@ -61,6 +63,7 @@ _LAZY = {
     "Threat": "core.threat",
     "bpda": "core.bpda.straight_through",
     "evaluate": "api",
+    "harden": "hardening.api",
     "load": "api",
     "robust_accuracy": "monitoring",
 }

@@ -21,6 +21,7 @@ from harness.runtime.environment import isolated
 from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger
 
+Kind = TypeVar("Kind", bound=Settings)
 Value = TypeVar("Value")
 Names = str | Sequence[str]
 FilePath = str | os.PathLike[str]
@@ -32,7 +33,7 @@ def evaluate(
     models: Any = None,
     dataset: Any = None,
     *,
-    weights: ByName[FilePath] | None = None,
+    weights: ByName[FilePath | Sequence[FilePath]] | None = None,
     eps: float | str | Sequence[float | str] | ArrayLike | None = None,
     threats: Names | None = None,
     attacks: Names | None = None,
@@ -55,6 +56,7 @@ def evaluate(
     no_detection: bool = False,
     plugin: FilePath | Sequence[FilePath] | None = None,
     weights_key: ByName[str | int] | None = None,
+    hardened: FilePath | None = None,
     head_activation: ByName[str] | None = None,
     logits: ByName[str | int] | None = None,
     classes: FilePath | Sequence[str] | None = None,
@@ -98,7 +100,8 @@ def evaluate(
         dataset: A name or a path, or a list of these; `(images, labels)`; a torch or Hugging Face
             `Dataset`; a `DataLoader`; a dict with such data under "test" and "train"; or a
             `DatasetDict`. Two paths of `.npy` files are images and labels. The default is "mnist".
-        weights: The checkpoint to load into a model.
+        weights: The checkpoint to load into a model. A pattern such as "ckpt/*.pt", or several
+            files, gives a series.
         eps: The budgets, such as `0.1` or `["4/255", "8/255"]`, for images in [0, 1]. By default
             the threat model chooses them, and more are added where a model breaks.
         threats: Threat models with optional budgets, such as `["linf:8/255", "l2"]`. This
@@ -128,6 +131,7 @@ def evaluate(
         no_detection: Do not score detection signals, so that attacks can stop early.
         plugin: Python files or modules that register your own models, attacks or threats.
         weights_key: Which weights to take from a checkpoint that holds several.
+        hardened: The weights that `harden` made of one of the models, to compare with it.
         head_activation: The activation between the layers of a fine-tuned head, such as "relu".
         logits: The index or key of the output that holds the logits.
         classes: The model's class names in the order of its outputs, or a file that lists them.
@@ -182,23 +186,11 @@ def evaluate(
         ... )
     """
     options = dict(locals())  # At this point the only local names are the arguments.
-    for name in ("transform", "quiet", "misspelt"):
+    for name in ("quiet", "misspelt"):
         del options[name]
-    modules: dict[str, Any] = {}
     with isolated():
-        try:
-            options["models"] = _name_models(models, modules)
-            options["surrogate"] = _name_models(surrogate, modules)
-            options["dataset"], data = _split_dataset(dataset)
-            settings = Settings.read(options | misspelt)
-        except Exception:
-            # No gate may pass on earlier results in the folder of a call that was refused.
-            if out and isinstance(out, str | os.PathLike):
-                RunFolder(os.fspath(out)).mark_outdated()
-            raise
-        return pipeline.run(
-            settings, Journal(Messenger(quiet)), UserObjects(modules, data, transform)
-        )
+        settings, objects = read_arguments(Settings, options | misspelt)
+        return pipeline.run(settings, Journal(Messenger(quiet)), objects)
 
 
 def load(run: FilePath) -> Results:
@@ -208,6 +200,22 @@ def load(run: FilePath) -> Results:
         InputError: The folder holds no finished run.
     """
     return analyse(RunFolder(os.fspath(run)))
+
+
+def read_arguments(kind: type[Kind], arguments: Mapping[str, Any]) -> tuple[Kind, UserObjects]:
+    """Split a call's arguments into settings, and the Python objects that stand for names."""
+    options, modules = dict(arguments), dict[str, Any]()
+    transform = options.pop("transform", None)
+    try:
+        for name in ("models", "surrogate"):
+            options[name] = _name_models(options.get(name), modules)
+        options["dataset"], data = split_dataset(options["dataset"])
+        return kind.read(options), UserObjects(modules, data, transform)
+    except Exception:
+        # No gate may pass on earlier results in the folder of a call that was refused.
+        if (out := options.get("out")) and isinstance(out, str | os.PathLike):
+            RunFolder(os.fspath(out)).mark_outdated()
+        raise
 
 
 def _name_models(given: Any, modules: dict[str, Any]) -> list[Any] | None:
@@ -235,7 +243,7 @@ def _default_name(model: object) -> str:
     return model.__name__.strip("<>") if inspect.isroutine(model) else type(model).__name__
 
 
-def _split_dataset(dataset: Any) -> tuple[Sequence[Any] | None, Any]:
+def split_dataset(dataset: Any) -> tuple[Sequence[Any] | None, Any]:
     """Return either the names and paths of data sets, or the data itself. The other is None."""
     parts = dataset if isinstance(dataset, list | tuple) else [dataset]
     if all(isinstance(part, str | os.PathLike) for part in parts):

@@ -9,7 +9,7 @@ from typing import Any, Literal, Never
 from numpy.typing import ArrayLike
 
 from harness.analysis.tables.across_threats import union_correct
-from harness.api import FilePath, Names, _split_dataset
+from harness.api import FilePath, Names, split_dataset
 from harness.config.settings import Settings
 from harness.core.errors import InputError, ModelError, suggest
 from harness.engine.manifest_entries import new_manifest
@@ -116,7 +116,7 @@ def robust_accuracy(
         raise InputError("robust_accuracy needs data, such as (images, labels).")
     options["models"], options["surrogate"] = _MODEL, _SURROGATE if _SURROGATE in modules else None
     with isolated():
-        options["dataset"], images = _split_dataset(data)
+        options["dataset"], images = split_dataset(data)
         journal = Journal(Messenger(quiet))
         objects = UserObjects(modules, images, transform)
         inputs = read_inputs(Settings.read(options), journal, objects)

@@ -17,7 +17,7 @@ from harness.engine.resume.reuse import StoredWork
 from harness.engine.resume.same_run import require_same_run
 from harness.engine.run import run_plan
 from harness.engine.services import probe_service_again, require_queries_left, set_limits
-from harness.loading.early_checks import check_before_training
+from harness.loading.early_checks import check_before_training, require_original_of_hardened
 from harness.loading.groups import Groups, for_each_model
 from harness.loading.models import (
     add_smoothed_models,
@@ -47,7 +47,13 @@ time of the last round is only estimated, so a small overrun is not worth a mess
 
 def run(settings: Settings, journal: Journal, objects: UserObjects | None = None) -> Results:
     """Collect the records, analyse them and write the report."""
-    folder, _ = collect_records(settings, journal, objects)
+    return run_on(_read_inputs(settings, journal, objects), journal)
+
+
+def run_on(inputs: RunInputs, journal: Journal) -> Results:
+    """Do the work of `run`, on inputs that have been read already."""
+    settings = inputs.settings
+    folder, _ = _collect(inputs, journal)
     journal.messenger.say("Writing the report")
     results = analyse(folder)
     write_reports(results)
@@ -65,26 +71,40 @@ def dry_run(settings: Settings, journal: Journal) -> tuple[RunInputs, list[Estim
     inputs = read_inputs(settings, journal)
     if settings.out:
         folder = RunFolder(settings.out)
-        require_same_run(folder, new_manifest(_resume_budgets(inputs, folder), journal))
+        require_same_run(folder, new_manifest(resume_budgets(inputs, folder), journal))
     return inputs, estimate(inputs, journal, pilot)
 
 
 def collect_records(
     settings: Settings, journal: Journal, objects: UserObjects | None = None
 ) -> tuple[RunFolder, Plan]:
-    """Train, attack and store the records.
+    """Train, attack and store the records."""
+    return _collect(_read_inputs(settings, journal, objects), journal)
+
+
+def _read_inputs(settings: Settings, journal: Journal, objects: UserObjects | None) -> RunInputs:
+    """Read the inputs of a run that will write.
 
     Earlier results in the run folder are first marked as outdated, so that no gate passes on them
     if this run is refused or fails. Nothing else is written until the input has been checked.
     """
-    out = settings.out or crashes.recall("out")
-    folder = RunFolder(out) if out else None
-    if folder:
+    if folder := given_folder(settings):
         folder.mark_outdated()
-    inputs = _resume_budgets(read_inputs(settings, journal, objects), folder)
+    return read_inputs(settings, journal, objects)
+
+
+def given_folder(settings: Settings) -> RunFolder | None:
+    """Return the folder of `--out`, or the one that an attempt before a crash has made."""
+    out = settings.out or crashes.recall("out")
+    return RunFolder(out) if out else None
+
+
+def _collect(inputs: RunInputs, journal: Journal) -> tuple[RunFolder, Plan]:
+    folder = given_folder(inputs.settings)
+    inputs = resume_budgets(inputs, folder)
     input_notes = list(journal.notes)
     groups, manifest = _build_and_check(inputs, folder, journal)
-    folder = folder or _new_folder()
+    folder = folder or new_folder()
     crashes.post("out", str(folder.path))
     with folder.locked():
         require_same_run(folder, manifest)  # Another job may have filled the folder meanwhile.
@@ -136,6 +156,7 @@ def _prepare(
     groups = probe_models(train_models(groups, journal), journal)
     groups = for_each_model(groups, journal, probe_service_again)
     _require_a_model(groups, journal)
+    require_original_of_hardened(manifest.hardening, groups)
     groups = search_budgets(inputs, add_smoothed_models(inputs, groups, journal))
     manifest.datasets = dataset_entries(group.protocol for group in groups)
 
@@ -238,7 +259,7 @@ def _keep_earlier_results(folder: RunFolder, journal: Journal) -> None:
     write_json(folder.manifest_file, earlier.as_json())
 
 
-def _resume_budgets(inputs: RunInputs, folder: RunFolder | None) -> RunInputs:
+def resume_budgets(inputs: RunInputs, folder: RunFolder | None) -> RunInputs:
     """Return the inputs with the budgets that an earlier run in this folder has found."""
     earlier = folder.earlier_manifest() if folder and folder.stems_by_key() else None
     return reuse_found_budgets(inputs, earlier) if earlier else inputs
@@ -253,7 +274,7 @@ def _no_model_error(message: str, journal: Journal) -> ModelError:
     return ModelError(" ".join([message, *(failure["message"] for failure in journal.failures)]))
 
 
-def _new_folder() -> RunFolder:
+def new_folder() -> RunFolder:
     runs = Path("runs")
     runs.mkdir(exist_ok=True)
     path = runs / f"{datetime.now().astimezone():%Y%m%d-%H%M%S}"

@@ -140,9 +140,9 @@ class Chart(_Scoped):
 
     kind: ClassVar[str] = "chart"
     caption: str
-    form: Literal["budgets", "curves", "steps", "histograms", "dots", "checkpoints"]
+    form: Literal["budgets", "curves", "steps", "histograms", "dots", "checkpoints", "epochs"]
     """`budgets` marks the chosen budget. `dots` has names as x values, and swaps the axes.
-    `checkpoints` has names as x values, in their order."""
+    `checkpoints` has names as x values, in their order. `epochs` marks its panel's `rule`."""
     panels: list[Panel]
     y_title: str
     lines: Sequence[str] = ()

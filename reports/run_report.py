@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from harness.analysis.harden_command import suggest_hardening
 from harness.analysis.results import Results
 from harness.reports import signals
 from harness.reports.document import (
@@ -21,10 +22,12 @@ from harness.reports.render.formatting import listing, plural
 from harness.reports.sections import (
     all_threats,
     audit,
+    before_and_after,
     certificates,
     checkpoints,
     classes,
     corruptions,
+    hardening_curves,
     methods,
     model_tables,
     tables,
@@ -35,7 +38,7 @@ from harness.reports.sections import (
 from harness.reports.sections.paper_tables import beside_the_paper
 from harness.reports.sections.pictures import Album
 from harness.reports.sections.run_settings import settings
-from harness.reports.view import View
+from harness.reports.view import View, ranked
 
 _Builder = Callable[[View], Iterable[Block]]
 _FOR_A_PAPER = (
@@ -91,6 +94,11 @@ def run_document(results: Results) -> Document:
                 *trust.notices(results),
                 *_by_choice(joint, lambda view: _joint_verdict(view, albums)),
                 *_by_choice(views, lambda view: _verdict(view, albums[view])),
+            ],
+            "Hardening": [
+                *_by_choice([*joint, *views], before_and_after.overall_table),
+                *_by_choice([*joint, *views], before_and_after.class_table),
+                *hardening_curves.blocks(manifest.hardening),
             ],
             "Checkpoints": _by_choice([*joint, *views], checkpoints.blocks),
             "Findings": trust.findings_by_choice(results, datasets, views),
@@ -157,7 +165,21 @@ def summary(view: View) -> tuple[list[Text], Table]:
 def _verdict_texts(view: View, eps: float | None) -> list[Text]:
     """Return the verdict at one budget, or with None that of a joint view."""
     outcome, *others = all_threats.verdict(view) if eps is None else verdict.verdict(view, eps)
-    return [outcome, *checkpoints.best(view, eps), *others]
+    opening = before_and_after.verdict(view, eps) or [outcome]
+    return [*opening, *checkpoints.best(view, eps), *others, *_harden_command(view, eps)]
+
+
+def _harden_command(view: View, eps: float | None) -> Iterator[Text]:
+    """Suggest hardening the most robust model, if even that one does badly."""
+    ranking = ranked(all_threats.joint_ranking(view) if eps is None else view.ranking(eps))
+    candidates = view.under_each_threat if eps is None else [[model] for model in view.models]
+    best = (
+        {models[0].entry.model: models for models in candidates}.get(ranking[0]["model"])
+        if ranking
+        else None
+    )
+    if best and (step := suggest_hardening(view.results.manifest, best, eps or 0)):
+        yield Text(step.introduction, command=step.command)
 
 
 def _by_choice(views: list[View], build: _Builder) -> list[Block]:

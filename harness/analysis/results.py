@@ -93,6 +93,8 @@ class Results:
     """The budget that a report shows first, by data set and threat."""
     parts: "tuple[Results, Results] | None" = None
     """The main job's two runs: the strong attacks on a sample, and FGSM on all images."""
+    model: Any = None
+    """The new module, in the results that `harness.harden` returns."""
 
     @cached_property
     def images(self) -> pd.DataFrame:
@@ -158,6 +160,7 @@ class Results:
                 for name, table in self.tables().items()
             },
             **{name: getattr(manifest, name) for name in _RUN_FIELDS},
+            **({"hardening": asdict(manifest.hardening)} if manifest.hardening else {}),
             "datasets": [asdict(dataset) for dataset in manifest.datasets],
             "models": [
                 {"model": manifest.without_seed(entry.model)}
@@ -304,8 +307,9 @@ def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, lis
 def _headline_budgets(ranking: pd.DataFrame, manifest: Manifest) -> dict[tuple[str, str], float]:
     """Choose the budget that a report shows first, for each data set and threat.
 
-    It is the KCN paper's budget where that was run, and otherwise the largest at which a ranked
-    model reaches `_HEADLINE_ACCURACY`. Under a threat that is not nested, it is the most harmful.
+    It is the budget that `harden` trained for or the KCN paper's, where that was run. Otherwise it
+    is the largest at which a ranked model reaches `_HEADLINE_ACCURACY`, or under a threat that is
+    not nested, the most harmful.
     """
     headlines = {}
     for dataset in manifest.datasets:
@@ -317,9 +321,9 @@ def _headline_budgets(ranking: pd.DataFrame, manifest: Manifest) -> dict[tuple[s
         if not manifest.threats[dataset.threat].nested:
             informative = rows.groupby("eps")["standing"].mean().nsmallest(1).index.to_series()
         as_in_paper = manifest.eps_units == "normalized" and _PAPER_BUDGET in attacked
-        headlines[dataset.name, dataset.threat] = (
-            _PAPER_BUDGET if as_in_paper else max(informative, default=attacked[0])
-        )
+        usual = _PAPER_BUDGET if as_in_paper else max(informative, default=attacked[0])
+        trained_for = manifest.hardening and manifest.hardening.budgets.get(dataset.threat)
+        headlines[dataset.name, dataset.threat] = trained_for if trained_for in attacked else usual
     return headlines
 
 

@@ -16,6 +16,7 @@ from harness.cli.options import add_grouped_settings, read_settings
 from harness.cli.terminal import print_summary, print_table
 
 if TYPE_CHECKING:
+    from harness.analysis.results import Results
     from harness.config.settings import Settings
     from harness.planning.estimate import Estimate
 
@@ -32,8 +33,6 @@ def run(arguments: argparse.Namespace) -> int:
     started = time.time()  # The imports below take seconds, which count towards --time-limit.
 
     from harness import pipeline
-    from harness.records.completeness import gaps
-    from harness.records.folder import RunFolder
     from harness.runtime.environment import isolated
     from harness.runtime.journal import Journal
     from harness.runtime.progress import Messenger
@@ -45,6 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
             _print_plan(estimates, str(inputs.device), settings)
             return 1 if journal.failures else 0
         results = pipeline.run(settings, journal)
+    return finish(results)
+
+
+def finish(results: "Results") -> int:
+    """Print the verdict, and return the exit status."""
+    from harness.records.completeness import gaps
+    from harness.records.folder import RunFolder
+
     print_summary(results)
     if outdated := RunFolder(results.path).outdated_warning():
         print(outdated)
@@ -52,11 +59,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def note_refusal(words: Sequence[str]) -> None:
-    """Mark the run folder of a refused `evaluate` as outdated, so that no gate passes on it.
+    """Mark the run folder of a refused command as outdated, so that no gate passes on it.
 
     The command line or its config file may be what was refused, so both are read leniently.
     """
-    if not words or words[0] != "evaluate":
+    if not words or words[0] not in ("evaluate", "harden"):
         return
     from harness.config.files import read_out_folder
     from harness.records.folder import RunFolder

@@ -39,7 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--attack", "use the accuracy under this attack (default: worst-case)", metavar="NAME")
     add("--baseline", "fail if accuracy is significantly lower than in this run", metavar="RUN")
     add("--fail-on", "fail on findings of these kinds", choices=["masking", "warning"], many=True)
-    add("--models", "check only these models (default: all)", metavar="NAME", many=True)
+    add(
+        "--models",
+        "check only these models (default: all but the original of a hardened model)",
+        metavar="NAME",
+        many=True,
+    )
     parser.add_argument("--junit", metavar="FILE", help="write the checks as JUnit XML")
 
 
@@ -57,8 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
     results = analyse(RunFolder(arguments.folder))
     ran = [attack for model in results.model_records for attack in model.scored_attacks]
     names = [*results.manifest.models, *ran]
+    models = [_stored_spelling(name, names) for name in arguments.models]
+    if (hardening := results.manifest.hardening) and not models:
+        models = [name for name in results.manifest.models if name != hardening.model]
+        print(f"{hardening.model} is not checked, as {hardening.hardened} replaces it.")
     checks = Gate(
-        models=[_stored_spelling(name, names) for name in arguments.models],
+        models=models,
         min_clean=[*map(_read_accuracy, arguments.min_clean)],
         min_accuracy=[
             _read_minimum(text, results.robustness["threat"]) for text in arguments.min_accuracy

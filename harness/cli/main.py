@@ -17,6 +17,7 @@ from harness.runtime.crashes import supervise
 
 _COMMANDS = (
     "evaluate",
+    "harden",
     "train",
     "report",
     "reproduce",

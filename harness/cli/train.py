@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         for loaded in group.loaded_models:
             history = loaded.weights.history
             accuracy = f"{history[-1]['validation_accuracy']:.2%}" if history else ""
-            weights = str(loaded.weights.path or "trained already")
+            weights = str(loaded.weights.path or "trained already; harden trains it further")
             rows.append([loaded.name, group.protocol.name, weights, accuracy])
     print_table(["Model", "Data", "Weights", "Validation accuracy"], rows, labels=3)
     return 1 if journal.failures else 0

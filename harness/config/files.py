@@ -1,4 +1,4 @@
-"""Reads and writes config files, which hold the options of `evaluate` in TOML."""
+"""Reads and writes config files, which hold the options of a command in TOML."""
 
 import json
 import os
@@ -24,16 +24,26 @@ from harness.data.limits import MAX_CONFIG_BYTES
 from harness.data.text import read_text, require_utf8
 
 _ALIASES = {"model": "models", "datasets": "dataset", "attack": "attacks", "plugins": "plugin"}
-_PATH_OPTIONS = ("models", "surrogate", "dataset", "ood", "out", "plugin", "weights", "classes")
+_PATH_OPTIONS = (
+    "models",
+    "surrogate",
+    "dataset",
+    "ood",
+    "out",
+    "plugin",
+    "weights",
+    "classes",
+    "hardened",
+)
 _FILE_NAME = re.compile(r".+\.[A-Za-z]\w*")
 _MAX_DOTS = 4000
 """tomllib's memory grows with the square of the dots in a key. We chose a bound that keeps it
 under 100 MB, and that leaves room for the most budgets that a run may have."""
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, kind: type[Settings] = Settings) -> dict[str, Any]:
     """Return the checked options in a config file, whose paths are relative to the file."""
-    return _read_options(read_text(path, MAX_CONFIG_BYTES), path)
+    return _read_options(read_text(path, MAX_CONFIG_BYTES), path, kind)
 
 
 def read_out_folder(path: Path) -> str | None:
@@ -41,11 +51,11 @@ def read_out_folder(path: Path) -> str | None:
     with suppress(InputError):
         for line in read_text(path, MAX_CONFIG_BYTES).splitlines():
             if line.partition("=")[0].strip().lower() == "out":
-                return _read_options(line, path).get("out")
+                return _read_options(line, path, Settings).get("out")
     return None
 
 
-def _read_options(text: str, path: Path) -> dict[str, Any]:
+def _read_options(text: str, path: Path, kind: type[Settings]) -> dict[str, Any]:
     too_deep = InputError(
         f"{path} is nested too deeply, or has over {_MAX_DOTS:,} dots. An option is one value or "
         'a list, such as models = ["kcn", "capsnet"].'
@@ -56,7 +66,7 @@ def _read_options(text: str, path: Path) -> dict[str, Any]:
         values = _parse_toml(text, path)
         file_format = values.pop("format", FORMAT)
         require_format(file_format, FORMAT, path)
-        settings = Settings.read(migrate(values, file_format), f"{path}: ")
+        settings = kind.read(migrate(values, file_format), f"{path}: ")
     except RecursionError as error:
         raise too_deep from error
     return make_paths_absolute(settings.given(), path.parent)

@@ -67,6 +67,16 @@ def integer(least: int) -> Reader:
     return read
 
 
+def share(value: Any) -> float:
+    """Read "3%" or 0.03. A bare number from 1 up is refused, as it may be meant either way."""
+    word = str(value).strip()
+    with suppress(ValueError):
+        number = float(word.removesuffix("%")) / (100 if word.endswith("%") else 1)
+        if 0 <= number < 1:
+            return number
+    raise ValueError("a share below 1, such as 3% or 0.03")
+
+
 def one_of(*choices: str) -> Reader:
     def read(value: Any) -> Any:
         word = str(value).strip().lower().replace("normalised", "normalized")

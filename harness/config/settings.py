@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 from harness.config import readers
 from harness.config.budgets import parse_budgets, require_few_budgets
@@ -149,7 +149,14 @@ class Settings:
         (),
         readers.files_by_name,
         "[NAME=]FILE...",
-        "load this checkpoint; put NAME= before it if there are several models",
+        "load this checkpoint, or a series such as 'ckpt/*.pt'; put NAME= before it if there are "
+        "several models",
+    )
+    hardened: str | None = _option(
+        None,
+        readers.text,
+        "FILE",
+        "compare a model with the weights that harden made of it, as NAME-hardened",
     )
     weights_key: tuple[str, ...] = _option(
         (),
@@ -274,13 +281,13 @@ class Settings:
     offline: bool = _switch("download nothing")
 
     @classmethod
-    def read(cls, values: Mapping[str, Any], origin: str = "") -> "Settings":
+    def read(cls, values: Mapping[str, Any], origin: str = "") -> Self:
         """Check and convert raw values, where None stands for the default.
 
         `origin` is put before every error message, to name the config file at fault.
         """
         try:
-            options = _separate_preset(_read_values(values))
+            options = _separate_preset(_read_values(cls, values))
             settings = cls(**options)
             _refuse_conflicts(settings, options)
         except InputError as error:
@@ -327,8 +334,61 @@ class Settings:
         return given
 
 
-def _read_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    known = {option.name: option.metadata["read"] for option in fields(Settings)}
+@dataclass(frozen=True)
+class HardenSettings(Settings):
+    """The options of `harden`: two of its own, and some that mean more than to `evaluate`."""
+
+    method: Literal["auto", "fast", "pgd", "trades", "certified"] = _option(
+        "auto",
+        one_of("auto", "fast", "pgd", "trades", "certified"),
+        "auto|fast|pgd|trades|certified",
+        "train against one attack step, against PGD, by TRADES, or on interval bounds (default: "
+        "auto, which is pgd, or fast if the time is short)",
+    )
+    max_clean_loss: float | None = _option(
+        None,
+        readers.share,
+        "SHARE",
+        "lose at most this much clean accuracy on the validation images, such as 3%%",
+    )
+    models: tuple[str, ...] = _option(
+        (),
+        readers.names,
+        "NAME...",
+        "the one model to harden: a name from `list`, timm:ID, hf:ID, torchvision:ID or a saved "
+        "folder",
+    )
+    weights: tuple[str, ...] = _option(
+        (), readers.files_by_name, "FILE...", "start from this checkpoint"
+    )
+    eps: tuple[float, ...] = _option(
+        (),
+        readers.budgets,
+        "E...",
+        "the budgets to evaluate; training is for the largest (default under linf: 8/255, or 0.3 "
+        "for small grey images)",
+    )
+    attacks: tuple[str, ...] = _option(
+        (), readers.names, "NAME...", "evaluate with these attacks as well as with standard"
+    )
+    epochs: int | None = _option(
+        None, integer(1), "N", "harden for N epochs (default: 10, or more for few images)"
+    )
+    time_limit: float | None = _option(
+        None,
+        readers.seconds,
+        "TIME",
+        "end within this time, such as 10m or 2h; training gets 70%%, and the attacks the rest",
+    )
+    fresh: bool = _switch("harden again, and do not reuse stored records or cached weights")
+
+
+NOT_FOR_HARDEN = ("preset", "target", "seeds", "max_queries", "hardened")
+"""`harden` judges one pair of white-box models, by the strong attacks with no target."""
+
+
+def _read_values(kind: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:
+    known = {option.name: option.metadata["read"] for option in fields(kind)}
     options = {}
     for name, value in values.items():
         if name not in known:

@@ -49,6 +49,8 @@ class ModelAdapter(nn.Module):
     """Whether the model offers gradients, scores or labels, and what the report says of it."""
     _logits_path: str | None = None
     """The path of the logits among several outputs, such as "heads.main". The harness sets it."""
+    _network_name = ""
+    """The child that is the user's own architecture, or "" if the whole adapter is."""
     _is_wrapper = False
     """Whether this adapter only passes each call on to the adapter `_inner`."""
     _low_precision: str | None = None

@@ -12,6 +12,7 @@ from harness.core.threat import Threat
 from harness.core.traits import Traits
 from harness.engine.items import Item
 from harness.engine.worker.plugin_checks import is_plugin
+from harness.loading.checkpoints.hardened import read_hardening
 from harness.loading.groups import Groups
 from harness.loading.model_options import as_options
 from harness.loading.run_inputs import RunInputs
@@ -65,6 +66,7 @@ def new_manifest(inputs: RunInputs, journal: Journal) -> Manifest:
             for series in (source.series for source in inputs.sources)
             if series
         },
+        hardening=next((read_hardening(s.hardened) for s in inputs.sources if s.hardened), None),
         failures=journal.failures,
         notes=journal.notes,
     )

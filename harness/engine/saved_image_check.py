@@ -33,6 +33,7 @@ from harness.protocol.threats import asked_threats, in_units_of
 from harness.records import saved_images
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
+from harness.records.hardening import WEIGHTS_FILE
 from harness.records.manifest import Manifest, ModelEntry
 from harness.records.model_records import ModelRecords, group_by_model, open_all_records
 from harness.records.schema import CARRIED, MAX_SOFTMAX, signal_column
@@ -91,7 +92,7 @@ def _verify_run(folder: RunFolder, manifest: Manifest, given: Settings) -> Itera
         raise InputError(
             f"The run has no model '{unknown.pop()}'. It has: {', '.join(manifest.models)}."
         )
-    sources = _configure_sources(sources, manifest, recorded, given)
+    sources = _configure_sources(sources, folder, manifest, recorded, given)
     threats = {asked.threat.name: asked.threat for asked in asked_threats(recorded)}
     for models in group_by_model(open_all_records(folder)):
         entry = models[0].entry
@@ -116,7 +117,11 @@ def _verify_run(folder: RunFolder, manifest: Manifest, given: Settings) -> Itera
 
 
 def _configure_sources(
-    sources: Mapping[str, ModelSource], manifest: Manifest, recorded: Settings, given: Settings
+    sources: Mapping[str, ModelSource],
+    folder: RunFolder,
+    manifest: Manifest,
+    recorded: Settings,
+    given: Settings,
 ) -> dict[str, ModelSource]:
     """Give the models the run's input specs and weights files, unless `--weights` moves those."""
     all_names = [*manifest.models, *manifest.series, *stored_surrogates(manifest.settings)]
@@ -138,6 +143,11 @@ def _configure_sources(
             configured[model] = replace(
                 source, name=model, weights=file, weights_key=key, input_spec=stated[name]
             )
+    if (hardening := manifest.hardening) and hardening.model in configured:
+        # A run folder may have been moved, with the weights that harden wrote into it.
+        file = folder.path / WEIGHTS_FILE
+        file = file if file.is_file() else Path(recorded.hardened or file)
+        configured[hardening.hardened] = configured[hardening.model].hardened_by(file)
     return configured
 
 

@@ -20,6 +20,7 @@ from harness.core.storage import digest, file_digest
 from harness.data.splits import Dataset
 from harness.loading.adapters.copying import private_copy
 from harness.loading.adapters.module import adapter_for
+from harness.loading.checkpoints.hardened import load_hardened
 from harness.loading.checkpoints.state_dicts import load_weights, nearest_weights
 from harness.loading.input_spec.applying import apply_input_spec, prepare_for_data, scaled_info
 from harness.loading.sources import ModelSource
@@ -57,7 +58,7 @@ def build(source: ModelSource, data: Dataset, settings: Settings) -> BuiltModel:
     bare, code, notes = _build_bare(source, data.info, settings.seed)
     adapter, framing, input_notes = prepare_for_data(bare, source, data)
     notes += input_notes
-    recipe = None if source.weights else adapter.recipe()
+    recipe = None if source.weights or source.hardened else adapter.recipe()
     if recipe is None:
         return BuiltModel(source.name, adapter, code, None, source, notes, framing, bare)
     if data.train is None or len(data.train) < 2:
@@ -103,6 +104,8 @@ def _build_bare(
             f"{source.name} is trained by the harness, and --mean and --std are for trained "
             "models. Normalise the images in its forward."
         )
+    if source.hardened:
+        load_hardened(adapter, source.hardened)
     if source.class_names:
         adapter.class_names = source.class_names
     code = _hash_definition(source, adapter)

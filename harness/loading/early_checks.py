@@ -11,6 +11,7 @@ from harness.loading.groups import DatasetModels, Groups
 from harness.loading.run_inputs import RunInputs
 from harness.loading.slicing import require_one_slice
 from harness.loading.targets import target_class_name
+from harness.records.hardening import Hardening
 
 
 def check_group(inputs: RunInputs, group: DatasetModels) -> None:
@@ -75,4 +76,16 @@ def require_known_signals(inputs: RunInputs, groups: Groups) -> None:
         if attack.signal not in {None, *signals}:
             raise InputError(
                 f"'{attack.name}' names no model's signal. Choose from: {sorted(signals)}."
+            )
+
+
+def require_original_of_hardened(hardening: Hardening | None, groups: Groups) -> None:
+    """Refuse a before and after whose "before" is not what was hardened. It needs the probe."""
+    if hardening is None:
+        return
+    for loaded in (loaded for group in groups for loaded in group.loaded_models):
+        if loaded.name == hardening.model and loaded.weights_hash != hardening.request["weights"]:
+            raise InputError(
+                f"--hardened was made from other weights or preprocessing than {loaded.name} has "
+                "here. Give those that harden was given, or evaluate the file alone with --weights."
             )

@@ -1,6 +1,6 @@
 """Choosing the models and the surrogates of a run, each with the options that apply to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch import nn
 from harness.config.settings import DEFAULT_SURROGATE, Settings, values_by_name
 from harness.core.errors import InputError, ModelError, PluginError, describe
 from harness.core.registry import MODELS
+from harness.loading.checkpoints.hardened import read_hardening
 from harness.loading.checkpoints.series import Series
 from harness.loading.model_options import assign_input_specs, weights_files
 from harness.loading.sources import ModelSource, named_source
@@ -80,6 +81,20 @@ def find_sources(
     count = len(sources)
     combined = assign_input_specs(settings, transform, combined[:count], combined[count:])
     return tuple(combined[:count]), tuple(combined[count:])
+
+
+def hardened_source(sources: Sequence[ModelSource], file: Path) -> ModelSource:
+    """Return the model that `--hardened` adds: one of the sources, with the weights in the file."""
+    hardening = read_hardening(file)
+    by_name = {source.name: source for source in sources}
+    if hardening.model not in by_name:
+        raise InputError(
+            f"{file} was hardened from {hardening.model}, which is not in this run. Add that model "
+            "under that name, or evaluate the file alone with --weights."
+        )
+    if hardening.hardened in by_name:
+        raise InputError(f"--hardened needs the name '{hardening.hardened}'. Rename that model.")
+    return by_name[hardening.model].hardened_by(file)
 
 
 def _default_surrogate(settings: Settings) -> ModelSource:

@@ -48,11 +48,13 @@ def _loading_order(sources: Sequence[ModelSource]) -> list[str]:
 
 
 def _share_trial(tried: ModelSource, sources: Iterable[ModelSource]) -> dict[str, ModelSource]:
-    """Return the other checkpoints of a series, with the input spec that its one trial found."""
+    """Return a model's other checkpoints or hardened form, with the input spec of its one trial."""
     return {
         source.name: replace(source, input_spec=tried.input_spec, trial=TrialReport())
         for source in sources
-        if source.given_name == tried.given_name and tried.trial and not source.trial
+        if source.given_name == tried.given_name
+        and tried.trial
+        and (source.hardened or not source.trial)
     }
 
 

@@ -33,7 +33,7 @@ def load_model(
                 loaded = build_and_bind(tried)
         if not repeat:
             journal.note(*(_for_whole_series(note, source) for note in loaded.notes))
-        if source.series:
+        if source.name != source.given_name:
             renamed = replace(loaded.built.source, name=source.name)
             loaded.built = replace(loaded.built, name=source.name, source=renamed)
         return loaded

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from harness.core.threat import Threat
 from harness.data.loader import Loader
 from harness.data.split_rows import NO_COLUMN
 from harness.data.splits import Dataset
-from harness.loading.model_choice import find_sources
+from harness.loading.model_choice import find_sources, hardened_source
 from harness.loading.model_options import make_explicit
 from harness.loading.sources import ModelSource
 from harness.protocol.attack_choice import choose_attacks, unconditional_attacks
@@ -114,6 +115,8 @@ def read_inputs(
     )
     settings = make_explicit(settings, [*sources, *surrogates])
     sources = tuple(checkpoint for source in sources for checkpoint in source.each_checkpoint())
+    if settings.hardened:
+        sources += (hardened_source(sources, Path(settings.hardened).expanduser()),)
     datasets, ood = _load_data(settings, objects, journal)
     if is_main_job := _is_main_job(settings, sources):
         strong = _strong_attack_settings(settings)
@@ -141,7 +144,17 @@ def read_inputs(
 
 def _is_main_job(settings: Settings, sources: Sequence[ModelSource]) -> bool:
     """Return whether all models are built in, and the user has chosen no attacks or budgets."""
-    choices = {"preset", "attacks", "eps", "eps_units", "norm", "threats", "target", "time_limit"}
+    choices = {
+        "preset",
+        "attacks",
+        "eps",
+        "eps_units",
+        "norm",
+        "threats",
+        "target",
+        "time_limit",
+        "hardened",
+    }
     return all(source.is_built_in for source in sources) and not choices & settings.given().keys()
 
 

@@ -15,6 +15,7 @@ from harness.core.input_spec import InputSpec
 from harness.core.registry import MODELS, require_options
 from harness.loading.checkpoints.files import is_torchscript
 from harness.loading.checkpoints.series import Series
+from harness.records.hardening import hardened_name
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,14 @@ class ModelSource:
     """The local folder in which a hub's library saved the model."""
     series: Series | None = None
     """The checkpoints, if `--weights` gives several. `weights` is then one of them."""
+    hardened: Path | None = None
+    """The file from `harden` whose weights replace those of the model `hardened_from`."""
+    hardened_from: str = ""
 
     @property
     def given_name(self) -> str:
-        """The name by which options know the model. The checkpoints of a series share it."""
-        return self.series.model if self.series else self.name
+        """The name by which options know the model. Its checkpoints and hardened form share it."""
+        return self.series.model if self.series else self.hardened_from or self.name
 
     @property
     def is_earlier_checkpoint(self) -> bool:
@@ -70,6 +74,11 @@ class ModelSource:
         if isinstance(weights, Series):
             return replace(self, weights=weights.last, series=weights)
         return replace(self, weights=weights)
+
+    def hardened_by(self, file: Path) -> "ModelSource":
+        """Return this model with other weights. It keeps its preprocessing, with no new trial."""
+        name = hardened_name(self.name)
+        return replace(self, name=name, hardened=file, hardened_from=self.name, trial=TrialReport())
 
     def each_checkpoint(self) -> list["ModelSource"]:
         """Return a source for each checkpoint of a series, or else only this source."""

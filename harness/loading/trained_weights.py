@@ -41,7 +41,7 @@ class TrainedWeights:
         self.notes: list[str] = []
         self._built = built
         self._device = device
-        self._trainable = [weight for weight in built.adapter.parameters() if weight.requires_grad]
+        self.trainable = [weight for weight in built.adapter.parameters() if weight.requires_grad]
         self._verdicts: dict[_File, ReuseDecision] = {}
         self._replay: TrainingReplay | None = None
         self._ruled_out: list[_File] = []
@@ -123,7 +123,7 @@ class TrainedWeights:
             reason = self._verdict(rejected[0]).reason
             messenger.say(f"The cached weights of {name} are not used: {reason}.")
         checkpoint = self._choose_checkpoint(messenger)
-        for weight in self._trainable:
+        for weight in self.trainable:
             weight.requires_grad_()
         title = f"Training {name} on {adapter.dataset.name}"
         with messenger.progress(title, job.epochs * job.steps_per_epoch) as update:

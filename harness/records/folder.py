@@ -33,6 +33,7 @@ from harness.core.storage import (
     write_json,
 )
 from harness.records.consistency import contradictions
+from harness.records.hardening import CHECKPOINT_FILE, HARDENING_FILES, WEIGHTS_FILE
 from harness.records.manifest import FORMAT, Manifest, Observed
 from harness.records.migration import migrate
 from harness.records.replay import ReplayData
@@ -91,6 +92,8 @@ class RunFolder:
 
     def manifest(self) -> Manifest:
         if not (self.manifest_file.is_file() or self.stems()):
+            if any((self.path / name).exists() for name in HARDENING_FILES):
+                raise InputError(f"harden has not finished in {self.path}. Repeat its command.")
             raise InputError(f"{self.path} holds no run. Pass a folder that `evaluate` wrote.")
         try:
             values = json.loads(self.manifest_file.read_bytes())
@@ -299,9 +302,11 @@ class RunFolder:
         return file.is_file() and file_digest(file) == stem.partition("-")[2]
 
     def _is_empty_folder(self) -> bool:
+        """Return whether the folder is empty, but for what `harden` writes before its attacks."""
+        is_hardening = any((self.path / name).is_file() for name in (CHECKPOINT_FILE, WEIGHTS_FILE))
+        own = (*_IGNORED_FILES, *((*HARDENING_FILES, "superseded") if is_hardening else ()))
         return self.path.is_dir() and all(
-            file.name in _IGNORED_FILES or file.suffix == PARTIAL_SUFFIX
-            for file in self.path.iterdir()
+            file.name in own or file.suffix == PARTIAL_SUFFIX for file in self.path.iterdir()
         )
 
     def _how_to_resume(self) -> str:

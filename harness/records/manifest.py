@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, PlainValidator, SkipValidation, TypeAdapter, with_config
 
 from harness.core.traits import Traits
+from harness.records.hardening import Hardening
 
 FORMAT = 6
 _SEED_SEPARATOR = ", seed "
@@ -289,6 +290,8 @@ class Manifest:
     """True for the main job, which has a run of the preset `paper` in a subfolder."""
     series: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each model with a series, the names of its checkpoints in order, each with its file."""
+    hardening: Hardening | None = None
+    """How one model of the run was made from another by `harden`, if one was."""
     complete: bool = False
     format: int = FORMAT
 

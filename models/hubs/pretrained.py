@@ -31,6 +31,8 @@ class Pretrained(ModelAdapter):
         patch_size: The side of a patch, if the network takes a sequence of them as SigLIP 2 does.
     """
 
+    _network_name = "network"
+
     def __init__(
         self,
         dataset: DatasetInfo,

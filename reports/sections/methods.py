@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from harness.records.manifest import AUDIT_SIZE, AttackEntry, DatasetEntry, Mani
 from harness.records.schema import CALIBRATION, RESERVED_ATTACKS
 from harness.reports.render.formatting import listing, plural
 from harness.reports.render.latex import escape_latex
+from harness.reports.sections import hardening_methods
 
 _MOST_LISTED_BUDGETS = 6
 """A longer list of budgets is given as a range. The limit is our choice."""
@@ -101,7 +103,16 @@ def files(results: Results) -> dict[str, str]:
 
 
 def _marked_paragraph(results: Results) -> str:
-    setting = (_models, _inputs, _images, _threats, _attacks, _audit, _gradients)
+    setting = (
+        _models,
+        partial(hardening_methods.sentences, cite=_cited),
+        _inputs,
+        _images,
+        _threats,
+        _attacks,
+        _audit,
+        _gradients,
+    )
     sentences = [sentence for part in setting for sentence in part(results.manifest)]
     sentences += _scoring(results)
     return " ".join([*sentences, *_certificates(results.manifest), *_caveats(results.manifest)])

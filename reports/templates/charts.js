@@ -46,7 +46,8 @@ function lineSpec(chart, panel, points, eps, isAlone) {
   const encoding = { x, y, color: asGiven("colour"), detail: { field: "seriesIndex" } };
   const strokeDash = { field: "line", type: "nominal", scale: { domain: [0, 1, 2], range: DASHES }, legend: null };
   const guide = (mark, values, more) => ({ data: { values }, mark: { type: mark, color: "var(--muted)", strokeWidth: 1 }, encoding: { x, ...more } });
-  const marked = isHistogram || isSeries ? panel.rule : chart.form === "curves" ? undefined : eps;
+  const isTraining = chart.form === "epochs";
+  const marked = isHistogram || isSeries || isTraining ? panel.rule : chart.form === "curves" ? undefined : eps;
   const banded = new Set(points.filter((point) => point.low !== undefined).map((point) => point.model)).size;
   const layers = [
     banded > 0 && banded <= MOST_BANDS
@@ -58,7 +59,7 @@ function lineSpec(chart, panel, points, eps, isAlone) {
     isHistogram && { transform: [{ filter: `datum.line == ${CLEAN}` }], mark: { type: "line", interpolate: "step", color: "var(--text)", strokeWidth: 1.3 }, encoding: { x, y } },
     marked !== undefined && guide("rule", [{ x: marked }]),
     chart.form === "curves" && guide("line", [{ x: 0, y: 0 }, { x: 1, y: 1 }], { y }),
-    (chart.form === "budgets" || isSeries) && { mark: { type: "point", filled: true, opacity: 1, size: isAlone ? 36 : 20 }, encoding: { ...encoding, shape: asGiven("shape") } },
+    (chart.form === "budgets" || isSeries || isTraining) && { mark: { type: "point", filled: true, opacity: 1, size: isAlone ? 36 : 20 }, encoding: { ...encoding, shape: asGiven("shape") } },
   ];
   // A histogram's points are the centres of its bins, so its first and last bin need their outer halves.
   const halfBin = (point, side) => ({ ...point, x: point.x + (side * (panel.x.at(-1) - panel.x[0])) / (panel.x.length - 1) / 2 });

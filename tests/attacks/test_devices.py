@@ -13,9 +13,10 @@ from harness.engine.executors.cluster import Cluster, gpu_for
 from harness.engine.executors.work import SharedObjects
 from harness.protocol.attacks import make_attack
 from harness.protocol.threats import make_threat
+from harness.threats.linf import Linf
 from harness.training.augment import augment
 from harness.training.backward import BackwardPass
-from harness.training.backward import BackwardPass
+from harness.training.inner_attack import maximise
 from tests.support import counts, digits, first, linear_model, measure, task_for
 
 INFO = harness.DatasetInfo("tiny", (3, 4, 4), 10, (0.5,) * 3, (0.2,) * 3)
@@ -60,8 +61,7 @@ def test_models_run_without_reading_a_value_back(name):
     """A meta tensor has no values, so any copy to the host raises."""
     model = MODELS.choose(name).entry.load()(INFO).to("meta")
     images = augment(torch.rand(2, 3, 4, 4, device="meta"), harness.Recipe(shift=1, flip=True))
-    labels = torch.zeros(2, dtype=torch.long, device="meta")
-    assert BackwardPass(model, bfloat16=False)(images, labels, 0.1).is_meta
+    assert maximise(lambda x: model(x)[:, 0], Linf(), images, 0.1, [1, 1]).is_meta
     assert all(signal.is_meta for signal in model.predict(images).signals.values())
 
 

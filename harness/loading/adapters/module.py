@@ -18,6 +18,8 @@ MODEL_KINDS = "a torch.nn.Module, a fitted scikit-learn classifier or a function
 class ModuleAdapter(ModelAdapter):
     """A plain `nn.Module`, which is taken as trained."""
 
+    _network_name = "network"
+
     def __init__(self, dataset: DatasetInfo, network: nn.Module) -> None:
         super().__init__(dataset)
         self.network = network

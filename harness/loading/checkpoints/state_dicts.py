@@ -57,6 +57,9 @@ def load_weights(
     declared.require_classifier(str(path))
     _load(chosen, path, name)
     apply_declaration(model, declared)
+    for child_name, child in model.named_children():
+        if child is chosen.destination.module:
+            model._network_name = child_name
 
     notes = []
     if alternatives := _describe_alternatives(chosen, found, content, name):

@@ -1,0 +1,91 @@
+"""The `harden` command that a bad verdict suggests."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.analysis.findings.model import why_degenerate
+from harness.analysis.next_steps import NextStep, change_command
+from harness.analysis.units import format_eps
+from harness.config.settings import NOT_FOR_HARDEN
+from harness.core.input_spec import PARTS
+from harness.records.manifest import Manifest
+from harness.records.model_records import ModelRecords, is_correct
+from harness.records.schema import WORST_CASE
+
+_BAD_SHARE = 0.5
+"""A verdict is bad if attacks break over this share of the correct images. It is our choice."""
+_BY_MODEL = ("weights", "weights_key", "logits", *PARTS)
+_DROPPED = (*NOT_FOR_HARDEN, "attacks", "certify", "epochs", "surrogate", "norm", "eps")
+_EXPORTS = (".onnx", ".pt2")
+
+
+def suggest_hardening(
+    manifest: Manifest, models: Sequence[ModelRecords], least_eps: float = 0
+) -> NextStep | None:
+    """Suggest hardening one model against the threats under which it does badly, if it can be.
+
+    Args:
+        manifest: The run.
+        models: The records of one model, under one threat or several.
+        least_eps: Each threat is trained for at its smallest bad budget from this one up.
+    """
+    first = models[0]
+    text = _model_text(manifest, first.entry.model)
+    diagnosis = first.entry.diagnosis
+    is_trainable = first.entry.parameters and not (diagnosis.lacks_gradients or diagnosis.stand_in)
+    if manifest.hardening or not (text and is_trainable) or Path(text).suffix.lower() in _EXPORTS:
+        return None
+    budgets = {model.entry.threat: _smallest_bad_budget(model, least_eps) for model in models}
+    threats = [f"{name}:{format_eps(eps)}" for name, eps in budgets.items() if eps]
+    if not threats or why_degenerate(first):
+        return None
+    words = f"To train a more robust {first.entry.model}:"
+    if not first.dataset.train_images:
+        words = f"To train a more robust {first.entry.model}, add training images and run:"
+    units = manifest.eps_units if manifest.eps_units != "pixel" else None
+    if not manifest.command:
+        in_units = f", eps_units={units!r}" if units else ""
+        return NextStep(words, f"harness.harden(model, data, threats={threats!r}{in_units})")
+    changes = dict.fromkeys(_DROPPED) | _only_this_pair(manifest, first, text)
+    changes |= {"threats": threats, "eps_units": units}
+    return NextStep(words, change_command(manifest, **changes).replace(" evaluate", " harden", 1))
+
+
+def _smallest_bad_budget(model: ModelRecords, least_eps: float) -> float | None:
+    if not (model.threat.adversarial and model.has_worst_case) or model.is_targeted:
+        return None
+    limit = (1 - _BAD_SHARE) * is_correct(model.clean).mean()
+    accuracies = zip(model.budgets, model.correct(WORST_CASE).mean(1), strict=True)
+    return next((eps for eps, robust in accuracies if eps >= least_eps and robust < limit), None)
+
+
+def _model_text(manifest: Manifest, name: str) -> str | None:
+    """Return the value of `--models` that gave this model, if one gave only this model."""
+    smoothed = {entry.model for entry in manifest.entries if entry.smoothing}
+    names = [model for model in manifest.models if model not in smoothed]
+    texts = manifest.settings.get("models") or names
+    if manifest.series or len(texts) != len(names):
+        return None
+    return dict(zip(names, map(str, texts), strict=True)).get(name)
+
+
+def _only_this_pair(manifest: Manifest, model: ModelRecords, text: str) -> dict[str, Any]:
+    """Return the changes that leave out the run's other models and data sets."""
+    settings, changes = manifest.settings, dict[str, Any]()
+    if len(manifest.models) > 1 or settings.get("surrogate"):
+        changes["models"] = text
+        for option in settings.keys() & set(_BY_MODEL):
+            values = (
+                settings[option]
+                if isinstance(settings[option], list | tuple)
+                else [settings[option]]
+            )
+            own = [
+                v for v in map(str, values) if v.startswith(f"{model.entry.model}=") or "=" not in v
+            ]
+            changes[option] = own or None
+    names = [data.name for data in manifest.distinct_datasets]
+    if len(names) > 1 and len(names) == len(settings["dataset"]):
+        changes["dataset"] = settings["dataset"][names.index(model.dataset.name)]
+    return changes

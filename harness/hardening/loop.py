@@ -1,0 +1,319 @@
+"""The training loop of `harden`. Each update is seeded by its number, so resuming changes nothing.
+
+Training is cut into equal stretches, each of which ends in a validation. A sound validation makes
+its weights the ones to fall back on, and may make them the best so far. A validation that shows a
+problem sends training back to the previous one, with changed hyperparameters.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from harness.config.settings import HardenSettings
+from harness.core.info import Recipe
+from harness.data.splits import Indices, shuffled
+from harness.hardening.adversary import Adversary
+from harness.hardening.images import Images
+from harness.hardening.losses import RobustLoss
+from harness.hardening.optimiser import make_optimisers
+from harness.hardening.planning import backward_pass
+from harness.hardening.recovery import Hyperparameters, diagnose, remedy, steer_budget
+from harness.hardening.trainee import Trainee, Weights
+from harness.hardening.validation import Outcome, Validator
+from harness.records.hardening import Accuracies, Plan, Problem, Recovery, Validation
+from harness.runtime.environment import seed_everything
+from harness.runtime.progress import Messenger
+from harness.training.augment import augment
+from harness.training.checkpoints import write_saved
+from harness.training.loop import has_bfloat16
+
+# These constants are our choice.
+_WARM_UP = 0.1
+"""The learning rate rises over this share of the training, and then falls linearly to 0."""
+_WEIGHT_DECAY, _CERTIFIED_WEIGHT_DECAY = 0.05, 0.2
+"""Interval bounds widen with the size of the weights, so certified training decays them faster."""
+_AVERAGED_SHARE = 0.05
+"""The running average of the weights spans about this share of the training."""
+_MOST_RECOVERIES = 8
+_SECONDS_BETWEEN_SAVES = 60
+
+
+@dataclass
+class State:
+    """All that a checkpoint holds beside tensors."""
+
+    plan: Plan
+    hyperparameters: Hyperparameters
+    updates: int = 0
+    """All updates so far, including those that a recovery has discarded."""
+    surviving_updates: int = 0
+    """The updates that have led to the current weights."""
+    fallback_updates: int = 0
+    """The updates that have led to the weights to fall back on."""
+    seconds: float = 0
+    stretches: int = 0
+    """The stretches of the training that lie behind the last validation."""
+    losses: list[float] = field(default_factory=list)
+    """The training losses since the last validation."""
+    has_learned: bool = False
+    """Whether any validated weights were better than guessing."""
+    validations: list[Validation] = field(default_factory=list)
+    recoveries: list[Recovery] = field(default_factory=list)
+    kept: int = 0
+    """The index of the validation with the best weights so far."""
+    is_averaged: bool = False
+    gave_up: bool = False
+
+    @property
+    def best(self) -> Accuracies:
+        validation = self.validations[self.kept]
+        return (
+            validation.averaged if self.is_averaged and validation.averaged else validation.current
+        )
+
+
+STATE = TypeAdapter(State)
+
+
+class Training:
+    """One hardening of a trainee. `run` leaves the trainee with the best weights.
+
+    Args:
+        trainee: The model, with its original weights.
+        images: The training and validation images.
+        adversaries: The threats to train against.
+        plan: The choices that were made before training.
+        settings: The options of the command.
+        messenger: Where progress and recoveries are shown.
+    """
+
+    def __init__(
+        self,
+        trainee: Trainee,
+        images: Images,
+        adversaries: Sequence[Adversary],
+        plan: Plan,
+        settings: HardenSettings,
+        messenger: Messenger,
+    ) -> None:
+        self.trainee, self.images, self.adversaries, self.plan = trainee, images, adversaries, plan
+        self.settings, self.messenger = settings, messenger
+        trainee.use_precision(bfloat16=plan.bfloat16, channels_last=plan.channels_last)
+        self.state = State(plan, Hyperparameters.of(plan))
+        self.updates_per_epoch = len(images.training) // plan.batch_size
+        self.backward = backward_pass(trainee, plan.batch_size, settings)
+        validation = images.validation[: plan.validation_images]
+        self.validator = Validator(trainee, adversaries, plan.method, images, validation)
+        self.original = self.best = self.fallback = trainee.copy_weights()
+        self._start_from_fallback()
+
+    def resume(self, saved: dict[str, Any]) -> None:
+        self.state = STATE.validate_python(saved["state"])
+        self.best, self.fallback = saved["best"], saved["fallback"]
+        self.average = {
+            key: value.to(self.trainee.device) for key, value in saved["average"].items()
+        }
+        self.trainee.load_weights(saved["current"])
+        for optimiser, state in zip(self.optimisers, saved["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
+
+    def run(self, checkpoint: Path, request: dict[str, Any], title: str) -> State:
+        """Train to the end, and write `checkpoint` on the way. `request` is stored in it."""
+        state = self.state
+        started = last_save = time.monotonic()
+        earlier_seconds = state.seconds
+        if not state.validations:
+            original = self.validator.measure(self.plan.attack_steps)
+            self._record(original, budget_share=0, averaged=None)
+            state.has_learned = original.beats_guessing
+        with self.messenger.progress(title, 1) as show:
+            while state.stretches < self.plan.validations and not state.gave_up:
+                budget_share = self._update()
+                state.seconds = earlier_seconds + time.monotonic() - started
+                has_diverged = not math.isfinite(state.losses[-1])
+                is_due = has_diverged or self._stretches_done > state.stretches
+                if is_due:
+                    self._validate(budget_share)
+                    state.stretches = self._stretches_done
+                if is_due or time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES:
+                    self._save(checkpoint, request)
+                    last_save = time.monotonic()
+                show(self.progress, self._status())
+        self.trainee.load_weights(self.best)
+        return state
+
+    @property
+    def progress(self) -> float:
+        """The share of the training that is done, by updates or by time, whichever is more."""
+        state, plan = self.state, self.plan
+        by_updates = state.surviving_updates / (plan.epochs * self.updates_per_epoch)
+        return min(1, max(by_updates, state.seconds / (plan.seconds or math.inf)))
+
+    @property
+    def _stretches_done(self) -> int:
+        return math.floor(self.progress * self.plan.validations)
+
+    @property
+    def epoch(self) -> float:
+        return self.state.updates / self.updates_per_epoch
+
+    def _update(self) -> float:
+        """Train on one batch, and return the share of the budget at which it was attacked."""
+        state, plan, values = self.state, self.plan, self.state.hyperparameters
+        # The schedules are read at the middle of the update, so that none has a rate of 0.
+        done = min(1, self.progress + 0.5 / (plan.epochs * self.updates_per_epoch))
+        rate = values.learning_rate * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+        # Interval bounds of an ordinary model are vast at even a small budget, so it starts slowly.
+        exponent = 2 if plan.method == "certified" else 1
+        budget_share = min((done / values.ramp) ** exponent, values.most_budget)
+
+        epoch, index = divmod(state.updates, self.updates_per_epoch)
+        order = _order(len(self.images.training), self._seed(epoch))
+        batch = order[index * plan.batch_size : (index + 1) * plan.batch_size]
+        images, labels = self.images.read(self.images.training[batch])
+        seed_everything(self._seed(state.updates))
+        images = augment(images, Recipe(shift=plan.shift, flip=plan.flip))
+        loss = RobustLoss(
+            self.trainee,
+            self.adversaries,
+            plan.method,
+            values.attack_steps,
+            budget_share,
+            values.clean_weight,
+        )
+        state.losses.append(self.backward.with_loss(loss, images, labels).item())
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = rate
+            optimiser.step()
+        state.updates += 1
+        state.surviving_updates += 1
+        self._update_average()
+        return budget_share
+
+    def _seed(self, number: int) -> int:
+        return int(np.random.SeedSequence([self.settings.seed, number]).generate_state(1)[0])
+
+    def _update_average(self) -> None:
+        span = _AVERAGED_SHARE * self.state.surviving_updates / self.progress
+        for key, value in self.trainee.adapter.state_dict().items():
+            if value.is_floating_point():
+                self.average[key].lerp_(value, min(1, 1 / span))
+            else:
+                self.average[key].copy_(value)
+
+    def _validate(self, budget_share: float) -> None:
+        state, values = self.state, self.state.hyperparameters
+        self.trainee.adapter.zero_grad()
+        current_weights = self.trainee.copy_weights()
+        current = self.validator.measure(values.attack_steps, budget_share)
+        problem = diagnose(
+            current,
+            is_finite=math.isfinite(sum(state.losses)),
+            has_learned=state.has_learned,
+            attack_steps=values.attack_steps,
+        )
+        if problem:
+            self._record(current, budget_share, averaged=None)
+            self._recover(*problem)
+            return
+        self.trainee.load_weights(self.average)
+        averaged = self.validator.measure(values.attack_steps)
+        self._record(current, budget_share, averaged)
+        if self._is_best(averaged):
+            self._keep(self.trainee.copy_weights(), is_averaged=True)
+        if self._is_best(current):
+            self._keep(current_weights, is_averaged=False)
+        self.trainee.load_weights(current_weights)
+        self.fallback, state.fallback_updates = current_weights, state.surviving_updates
+        state.has_learned |= current.beats_guessing
+        if self.settings.max_clean_loss is not None:
+            is_within = self._is_within_clean_loss(current) or self._is_within_clean_loss(averaged)
+            state.hyperparameters = steer_budget(values, budget_share, is_within=is_within)
+
+    def _record(self, current: Outcome, budget_share: float, averaged: Outcome | None) -> None:
+        losses, is_attacked = self.state.losses, self.plan.method != "certified"
+        validation = Validation(
+            epoch=self.epoch,
+            budget_share=budget_share,
+            loss=sum(losses) / len(losses) if losses and math.isfinite(sum(losses)) else None,
+            current=current.accuracies,
+            averaged=averaged.accuracies if averaged else None,
+            under_training_attack=float(current.under_training_attack.mean())
+            if is_attacked and losses
+            else None,
+        )
+        self.state.validations.append(validation)
+        losses.clear()
+
+    def _is_within_clean_loss(self, outcome: Outcome) -> bool:
+        loss = self.state.validations[0].current.clean - outcome.accuracies.clean
+        most = self.settings.max_clean_loss
+        return most is None or loss <= most or math.isclose(loss, most)
+
+    def _is_best(self, outcome: Outcome) -> bool:
+        """A constant answer is robust on the images of its class, so it must never be the best."""
+        new, old = outcome.accuracies, self.state.best
+        is_eligible = outcome.beats_guessing and self._is_within_clean_loss(outcome)
+        return is_eligible and (new.robust, new.clean) >= (old.robust, old.clean)
+
+    def _keep(self, weights: Weights, *, is_averaged: bool) -> None:
+        self.best = weights
+        self.state.kept, self.state.is_averaged = len(self.state.validations) - 1, is_averaged
+
+    def _recover(self, problem: Problem, evidence: str) -> None:
+        state = self.state
+        is_out_of_time = state.seconds >= (self.plan.seconds or math.inf)
+        state.gave_up = is_out_of_time or len(state.recoveries) == _MOST_RECOVERIES
+        state.hyperparameters, change = remedy(problem, state.hyperparameters)
+        # Weights that collapse twice may be damaged already, although they passed a validation.
+        if problem == "collapse" and any(old.problem == problem for old in state.recoveries):
+            self.fallback, state.fallback_updates = self.original, 0
+        where = "last sound" if state.fallback_updates else "original"
+        change = f"went back to the {where} weights, and on with {change}"
+        recovery = Recovery(
+            self.epoch, problem, evidence, "ended there" if state.gave_up else change
+        )
+        state.recoveries.append(recovery)
+        self.messenger.say(recovery.description)
+        state.surviving_updates = state.fallback_updates
+        self._start_from_fallback()
+
+    def _start_from_fallback(self) -> None:
+        trainee = self.trainee
+        trainee.load_weights(self.fallback)
+        self.average = trainee.copy_weights()
+        is_certified = self.plan.method == "certified"
+        self.optimisers = make_optimisers(
+            trainee.adapter,
+            trainee.parameters,
+            _CERTIFIED_WEIGHT_DECAY if is_certified else _WEIGHT_DECAY,
+            bfloat16=has_bfloat16(trainee.device),
+        )
+
+    def _save(self, checkpoint: Path, request: dict[str, Any]) -> None:
+        weights = {"best": self.best, "fallback": self.fallback, "average": self.average}
+        content = {
+            "request": request,
+            "state": STATE.dump_python(self.state),
+            "current": self.trainee.adapter.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+        }
+        write_saved(checkpoint, content | weights)
+
+    def _status(self) -> str:
+        latest = self.state.validations[-1].current
+        accuracies = f"{latest.clean:.1%} clean, {latest.robust:.1%} robust"
+        return f"epoch {self.epoch:.1f}, validation {accuracies}"
+
+
+@lru_cache(maxsize=1)
+def _order(count: int, seed: int) -> Indices:
+    return shuffled(count, seed)

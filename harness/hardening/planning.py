@@ -1,0 +1,180 @@
+"""Choosing how to harden a model, from its size, the data and the time.
+
+The constants are our choice, made on validation images. They need only be roughly right, because
+the validations of the run notice a learning rate that is too high or an attack that is too weak.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from harness.config.settings import HardenSettings
+from harness.core.errors import ModelError, describe
+from harness.core.inference.buffers import scratch_buffers
+from harness.core.info import Recipe
+from harness.core.losses import predicted
+from harness.hardening.adversary import Adversary
+from harness.hardening.images import Images
+from harness.hardening.losses import RobustLoss
+from harness.hardening.trainee import Trainee
+from harness.hardening.validation import validation_steps
+from harness.records.hardening import Method, Plan
+from harness.runtime.environment import seed_everything
+from harness.training.augment import augment
+from harness.training.backward import BackwardPass
+from harness.training.loop import has_bfloat16
+
+_ATTACK_STEPS: dict[Method, int] = {"fast": 1, "pgd": 3, "trades": 3, "certified": 0}
+_EPOCHS, _CERTIFIED_EPOCHS, _QUICK_EPOCHS = 10, 25, 2
+_WANTED_UPDATES, _MOST_EPOCH_FACTOR = 1000, 3
+"""A small data set gets more epochs towards this many updates, up to this many times the usual."""
+_TIME_LIMIT_EPOCH_FACTOR = 10
+"""With a time limit and no `--epochs`, training may last this many times the usual epochs."""
+_RAMP, _CERTIFIED_RAMP = 0.2, 0.5
+_SMALLEST_BATCH, _LARGEST_BATCH, _LEAST_BATCHES = 16, 128, 32
+_HIGHEST_LEARNING_RATE = 0.01
+_LARGE_DATA_SET = 50_000
+_VALIDATIONS, _STEERED_VALIDATIONS = 10, 20
+"""`--max-clean-loss` changes the budget at each validation, so it needs more of them."""
+_FEWEST_VALIDATION_IMAGES, _MOST_VALIDATION_IMAGES = 32, 1000
+_VALIDATION_TIME_SHARE = 0.15
+_AUGMENTATION_TRIAL_IMAGES, _LEAST_IMAGES_OF_A_CLASS = 500, 5
+_WEIGHTS_PER_IMAGE = 10
+"""Images are shifted only for a model with more weights per image than this, which may overfit."""
+_SIDE_PER_SHIFT = 12
+
+
+def make_plan(
+    trainee: Trainee,
+    images: Images,
+    adversaries: Sequence[Adversary],
+    settings: HardenSettings,
+    deadline: float | None,
+) -> Plan:
+    """Return the plan. `deadline` is the `time.time()` by which training should end, if any."""
+    count = len(images.training)
+    weights = sum(weight.numel() for weight in trainee.parameters)
+    batch_size = min(max(count // _LEAST_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH, count)
+    method: Method = "pgd" if settings.method == "auto" else settings.method
+    is_certified = method == "certified"
+    loss = RobustLoss(trainee, adversaries, method, _ATTACK_STEPS[method], budget_share=1)
+    first_batch = images.read(images.training[:batch_size])
+    backward = backward_pass(trainee, batch_size, settings)
+    update = partial(backward.with_loss, loss, *first_batch)
+    # Interval bounds are differences of large sums, for which bfloat16 is too coarse.
+    bfloat16, channels_last = _fastest_precision(trainee, update, may_round=not is_certified)
+
+    shift = max(1, min(images.split.shape[1:]) // _SIDE_PER_SHIFT)
+    may_overfit = weights > _WEIGHTS_PER_IMAGE * count
+    shifts = may_overfit and _keeps_classes(
+        trainee, images, partial(augment, recipe=Recipe(shift=shift))
+    )
+    flips = _keeps_classes(trainee, images, lambda batch: batch.flip(3))
+
+    epochs = _usual_epochs(count // batch_size, settings, is_certified=is_certified)
+    validations = _VALIDATIONS if settings.max_clean_loss is None else _STEERED_VALIDATIONS
+    validation_images = min(len(images.validation), _MOST_VALIDATION_IMAGES)
+    seconds = None
+    if deadline is not None:
+        image_seconds = _seconds(trainee, update) / batch_size
+        seconds = max(deadline - time.time(), 1)
+        if settings.method == "auto" and seconds < image_seconds * count * epochs:
+            method = "fast"
+        if not (settings.epochs or settings.quick):
+            epochs *= _TIME_LIMIT_EPOCH_FACTOR
+        # A validation attacks both the current and the averaged weights, with more steps.
+        relative_cost = 2 * (1 + validation_steps(loss.attack_steps) / (loss.attack_steps + 2))
+        affordable = _VALIDATION_TIME_SHARE * seconds / (relative_cost * image_seconds)
+        wanted = max(int(affordable / validations), _FEWEST_VALIDATION_IMAGES)
+        validation_images = min(validation_images, wanted)
+        validations = min(validations, max(2, int(affordable / validation_images)))
+    return Plan(
+        method=method,
+        attack_steps=_ATTACK_STEPS[method],
+        learning_rate=_learning_rate(weights, count),
+        ramp=_CERTIFIED_RAMP if is_certified else _RAMP,
+        epochs=epochs,
+        seconds=seconds,
+        batch_size=batch_size,
+        validations=validations,
+        validation_images=validation_images,
+        training_images=count,
+        flip=flips,
+        shift=shift if shifts else 0,
+        bfloat16=bfloat16,
+        channels_last=channels_last,
+    )
+
+
+def backward_pass(trainee: Trainee, batch_size: int, settings: HardenSettings) -> BackwardPass:
+    """Return a backward pass that cuts a training batch into parts of at most `--batch-size`."""
+    parts = math.ceil(batch_size / (settings.batch_size or batch_size))
+    return BackwardPass(trainee.adapter, bfloat16=False, micro_batches=parts)
+
+
+def _learning_rate(weights: int, images: int) -> float:
+    """Return a rate at which an update has about the same length for a model of any size.
+
+    Few images cannot teach a model its features anew, so they get a lower rate.
+    """
+    rate = 3 / math.sqrt(weights) * min(1, images / _LARGE_DATA_SET) ** 0.25
+    return float(f"{min(rate, _HIGHEST_LEARNING_RATE):.2g}")
+
+
+def _usual_epochs(updates_per_epoch: int, settings: HardenSettings, *, is_certified: bool) -> int:
+    if settings.epochs or settings.quick:
+        return settings.epochs or _QUICK_EPOCHS
+    usual = _CERTIFIED_EPOCHS if is_certified else _EPOCHS
+    wanted = math.ceil(_WANTED_UPDATES / updates_per_epoch)
+    return min(max(usual, wanted), _MOST_EPOCH_FACTOR * usual)
+
+
+def _fastest_precision(
+    trainee: Trainee, update: Callable[[], Tensor], *, may_round: bool
+) -> tuple[bool, bool]:
+    """Return whether the model can train in bfloat16, and with its channels last in memory."""
+    precisions = [True, False] if may_round and has_bfloat16(trainee.device) else [False]
+    *faster, _ = [(bfloat16, last) for bfloat16 in precisions for last in (True, False)]
+    for bfloat16, channels_last in faster:
+        trainee.use_precision(bfloat16=bfloat16, channels_last=channels_last)
+        with suppress(Exception), scratch_buffers(trainee.adapter):
+            if update().isfinite():
+                return bfloat16, channels_last
+    trainee.use_precision(bfloat16=False, channels_last=False)
+    try:
+        with scratch_buffers(trainee.adapter):
+            update()
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"a step of training raised {describe(error)}") from error
+    return False, False
+
+
+def _seconds(trainee: Trainee, update: Callable[[], Tensor]) -> float:
+    started = time.perf_counter()
+    with scratch_buffers(trainee.adapter):
+        update().item()  # Reading the value waits for a GPU.
+    return time.perf_counter() - started
+
+
+def _keeps_classes(trainee: Trainee, images: Images, change: Callable[[Tensor], Tensor]) -> bool:
+    """Return whether the original model still knows most images of every class after a change.
+
+    A mirrored cat is a cat, but a mirrored digit or arrow has another meaning or none.
+    """
+    seed_everything(0)
+    model, known, kept = trainee.frozen, [], []
+    sample = images.training[:_AUGMENTATION_TRIAL_IMAGES]
+    for batch, labels in images.batches(sample, model.batch_size):
+        is_known = predicted(model.logits(batch)) == labels
+        known += labels[is_known].tolist()
+        kept += labels[is_known & (predicted(model.logits(change(batch))) == labels)].tolist()
+    before = np.bincount(known, minlength=1)
+    is_lost = 2 * np.bincount(kept, minlength=len(before)) < before
+    return 2 * len(kept) > len(known) and not is_lost[before >= _LEAST_IMAGES_OF_A_CLASS].any()
