@@ -259,10 +259,19 @@ class Training:
         return most is None or loss <= most or math.isclose(loss, most)
 
     def _is_best(self, outcome: Outcome) -> bool:
-        """A constant answer is robust on the images of its class, so it must never be the best."""
+        """Prefer the more robust weights, unless chance could explain their lead.
+
+        Within one standard error, the higher sum of clean and robust accuracy decides. Under
+        `--max-clean-loss` the user has said what clean accuracy is worth, so any lead counts.
+        """
+        # A constant answer is robust on the images of its class, so it must never be the best.
+        if not (outcome.beats_guessing and self._is_within_clean_loss(outcome)):
+            return False
         new, old = outcome.accuracies, self.state.best
-        is_eligible = outcome.beats_guessing and self._is_within_clean_loss(outcome)
-        return is_eligible and (new.robust, new.clean) >= (old.robust, old.clean)
+        error = math.sqrt(old.robust * (1 - old.robust) / len(outcome.robust))
+        if abs(new.robust - old.robust) > (error if self.settings.max_clean_loss is None else 0):
+            return new.robust > old.robust
+        return new.robust + new.clean >= old.robust + old.clean
 
     def _keep(self, weights: Weights, *, is_averaged: bool) -> None:
         self.best = weights

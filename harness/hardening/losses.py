@@ -6,8 +6,9 @@ trades      Zhang et al. (2019), https://arxiv.org/abs/1901.08573
 certified   Gowal et al. (2018), https://arxiv.org/abs/1810.12715
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -25,6 +26,8 @@ _FAST_STEP = 1.25
 """Wong et al. take their one step, after a random start, at this multiple of the budget."""
 _TRADES_BETA = 6
 """Zhang et al. weight the divergence by this factor for their most robust models."""
+_ATTACK_LEAD = 3
+"""In certified training, we let the attack reach the full budget in a third of the ramp."""
 
 LogitsLoss = Callable[[Tensor, Tensor], Tensor]
 """A function from logits and what they should be, to the loss of each image."""
@@ -71,11 +74,22 @@ class RobustLoss:
         return natural + _TRADES_BETA * _divergence(trainee.training_logits(attacked), clean).mean()
 
     def _certified(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Return the loss on the bounds, which takes over from adversarial training in the ramp.
+
+        Gowal et al. start from new weights. The bounds of trained weights are so wide that the
+        quickest way to narrow them is to switch most ReLUs off for good. The adversarial loss keeps
+        them in use meanwhile.
+        """
         (adversary,) = self.adversaries
         assert isinstance(adversary.threat, Ball)
         eps = self.budget_share * adversary.eps
         worst = worst_logits(self.trainee.frozen, adversary.threat, images, labels, eps)
-        return nn.functional.cross_entropy(worst, labels)
+        verified = nn.functional.cross_entropy(worst, labels)
+        if self.budget_share == 1:
+            return verified
+        weight = math.sqrt(self.budget_share)
+        attacking = replace(self, budget_share=min(1, _ATTACK_LEAD * weight))
+        return weight * verified + (1 - weight) * attacking._adversarial(images, labels)
 
     def _attack(self, images: Tensor, labels: Tensor, loss: LogitsLoss, truth: Tensor) -> Tensor:
         """Attack a part of the batch under each threat, so that several cost no more than one."""

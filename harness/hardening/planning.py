@@ -29,8 +29,8 @@ from harness.training.augment import augment
 from harness.training.backward import BackwardPass
 from harness.training.loop import has_bfloat16
 
-_ATTACK_STEPS: dict[Method, int] = {"fast": 1, "pgd": 3, "trades": 3, "certified": 0}
-_EPOCHS, _CERTIFIED_EPOCHS, _QUICK_EPOCHS = 10, 25, 2
+_ATTACK_STEPS: dict[Method, int] = {"fast": 1, "pgd": 3, "trades": 3, "certified": 1}
+_EPOCHS, _CERTIFIED_EPOCHS, _QUICK_EPOCHS = 10, 15, 2
 _WANTED_UPDATES, _MOST_EPOCH_FACTOR = 1000, 3
 """A small data set gets more epochs towards this many updates, up to this many times the usual."""
 _TIME_LIMIT_EPOCH_FACTOR = 10
