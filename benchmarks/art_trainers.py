@@ -17,7 +17,7 @@ from art.estimators.classification import PyTorchClassifier
 from numpy.typing import NDArray
 from torch import nn
 
-TRAINERS = ("Madry PGD", "Fast", "TRADES", "AWP")
+TRAINERS = ("Fast", "Madry PGD", "TRADES", "AWP")
 _TIMED_IMAGES = 1280
 
 

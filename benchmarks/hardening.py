@@ -30,9 +30,9 @@ from harness.records.hardening import WEIGHTS_FILE
 Pair = tuple[Tensor, Tensor]
 CIFAR_IMAGES = 1000
 AUTOATTACK_IMAGES = 100
-PHOTO_SIDE = 128
-PHOTO_OPTIONS = {"epochs": 30, "time_limit": "7m"}
-"""These are the default epochs for so few images. The limit cuts only the attacks short."""
+PHOTO_SIDE = 96
+PHOTO_OPTIONS = {"method": "pgd", "epochs": 30, "time_limit": "330s"}
+"""These are the default method and epochs for so few images. The limit cuts the audit short."""
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 

@@ -41,6 +41,8 @@ _WEIGHT_DECAY, _CERTIFIED_WEIGHT_DECAY = 0.05, 0.2
 """Interval bounds widen with the size of the weights, so certified training decays them faster."""
 _AVERAGED_SHARE = 0.05
 """The running average of the weights spans about this share of the training."""
+_STEERING_STARTS = 0.5
+"""`--max-clean-loss` moves the budget from here on. Earlier, the high rate is what costs accuracy."""
 _MOST_RECOVERIES = 8
 _SECONDS_BETWEEN_SAVES = 60
 
@@ -106,6 +108,7 @@ class Training:
         self.trainee, self.images, self.adversaries, self.plan = trainee, images, adversaries, plan
         self.settings, self.messenger = settings, messenger
         trainee.use_precision(bfloat16=plan.bfloat16, channels_last=plan.channels_last)
+        trainee.freezes_batch_norm = plan.freezes_batch_norm
         self.state = State(plan, Hyperparameters.of(plan))
         self.updates_per_epoch = len(images.training) // plan.batch_size
         self.backward = backward_pass(trainee, plan.batch_size, settings)
@@ -234,7 +237,7 @@ class Training:
         self.trainee.load_weights(current_weights)
         self.fallback, state.fallback_updates = current_weights, state.surviving_updates
         state.has_learned |= current.beats_guessing
-        if self.settings.max_clean_loss is not None:
+        if self.settings.max_clean_loss is not None and self.progress >= _STEERING_STARTS:
             is_within = self._is_within_clean_loss(current) or self._is_within_clean_loss(averaged)
             state.hyperparameters = steer_budget(values, budget_share, is_within=is_within)
 

@@ -5,6 +5,7 @@ the validations of the run notice a learning rate that is too high or an attack 
 """
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -35,14 +36,17 @@ _WANTED_UPDATES, _MOST_EPOCH_FACTOR = 1000, 3
 """A small data set gets more epochs towards this many updates, up to this many times the usual."""
 _TIME_LIMIT_EPOCH_FACTOR = 10
 """With a time limit and no `--epochs`, training may last this many times the usual epochs."""
+_FAST_BELOW = 0.5
+"""`auto` trains against one step if the time allows PGD less than this share of its epochs."""
 _RAMP, _CERTIFIED_RAMP = 0.2, 0.5
-_SMALLEST_BATCH, _LARGEST_BATCH, _LEAST_BATCHES = 16, 128, 32
-_HIGHEST_LEARNING_RATE = 0.01
-_LARGE_DATA_SET = 50_000
-_VALIDATIONS, _STEERED_VALIDATIONS = 10, 20
+_SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 32, 128, 32
+"""Between these two sizes, a batch is as large as leaves an epoch this many of them."""
+_UPDATE_LENGTH, _USUAL_ROW_NORM, _HIGHEST_LEARNING_RATE = 3, 2, 0.01
+_FEWEST_VALIDATIONS, _USUAL_VALIDATIONS, _STEERED_VALIDATIONS = 4, 10, 20
 """`--max-clean-loss` changes the budget at each validation, so it needs more of them."""
-_FEWEST_VALIDATION_IMAGES, _MOST_VALIDATION_IMAGES = 32, 1000
-_VALIDATION_TIME_SHARE = 0.15
+_FEWEST_VALIDATION_IMAGES, _MOST_VALIDATION_IMAGES = 50, 1000
+_VALIDATION_COST = 0.2
+"""The validations may take about this share of the passes that training takes."""
 _AUGMENTATION_TRIAL_IMAGES, _LEAST_IMAGES_OF_A_CLASS = 500, 5
 _WEIGHTS_PER_IMAGE = 10
 """Images are shifted only for a model with more weights per image than this, which may overfit."""
@@ -58,45 +62,32 @@ def make_plan(
 ) -> Plan:
     """Return the plan. `deadline` is the `time.time()` by which training should end, if any."""
     count = len(images.training)
-    weights = sum(weight.numel() for weight in trainee.parameters)
-    batch_size = min(max(count // _LEAST_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH, count)
+    batch_size = min(max(count // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH, count)
     method: Method = "pgd" if settings.method == "auto" else settings.method
     is_certified = method == "certified"
+    flip, shift = _augmentation(trainee, images)
+    epochs = _usual_epochs(count // batch_size, settings, is_certified=is_certified)
+
     loss = RobustLoss(trainee, adversaries, method, _ATTACK_STEPS[method], budget_share=1)
     first_batch = images.read(images.training[:batch_size])
-    backward = backward_pass(trainee, batch_size, settings)
-    update = partial(backward.with_loss, loss, *first_batch)
+    update = partial(backward_pass(trainee, batch_size, settings).with_loss, loss, *first_batch)
     # Interval bounds are differences of large sums, for which bfloat16 is too coarse.
     bfloat16, channels_last = _fastest_precision(trainee, update, may_round=not is_certified)
 
-    shift = max(1, min(images.split.shape[1:]) // _SIDE_PER_SHIFT)
-    may_overfit = weights > _WEIGHTS_PER_IMAGE * count
-    shifts = may_overfit and _keeps_classes(
-        trainee, images, partial(augment, recipe=Recipe(shift=shift))
-    )
-    flips = _keeps_classes(trainee, images, lambda batch: batch.flip(3))
-
-    epochs = _usual_epochs(count // batch_size, settings, is_certified=is_certified)
-    validations = _VALIDATIONS if settings.max_clean_loss is None else _STEERED_VALIDATIONS
-    validation_images = min(len(images.validation), _MOST_VALIDATION_IMAGES)
-    seconds = None
+    seconds, trained_images = None, float(count * epochs)
     if deadline is not None:
-        image_seconds = _seconds(trainee, update) / batch_size
         seconds = max(deadline - time.time(), 1)
-        if settings.method == "auto" and seconds < image_seconds * count * epochs:
+        affordable_images = seconds / _seconds(trainee, update) * batch_size
+        if settings.method == "auto" and affordable_images < _FAST_BELOW * trained_images:
             method = "fast"
         if not (settings.epochs or settings.quick):
             epochs *= _TIME_LIMIT_EPOCH_FACTOR
-        # A validation attacks both the current and the averaged weights, with more steps.
-        relative_cost = 2 * (1 + validation_steps(loss.attack_steps) / (loss.attack_steps + 2))
-        affordable = _VALIDATION_TIME_SHARE * seconds / (relative_cost * image_seconds)
-        wanted = max(int(affordable / validations), _FEWEST_VALIDATION_IMAGES)
-        validation_images = min(validation_images, wanted)
-        validations = min(validations, max(2, int(affordable / validation_images)))
+        trained_images = min(affordable_images, count * epochs)
+    validations, validation_images = _validation_size(images, settings, loss, trained_images)
     return Plan(
         method=method,
         attack_steps=_ATTACK_STEPS[method],
-        learning_rate=_learning_rate(weights, count),
+        learning_rate=_learning_rate(trainee.parameters),
         ramp=_CERTIFIED_RAMP if is_certified else _RAMP,
         epochs=epochs,
         seconds=seconds,
@@ -104,8 +95,11 @@ def make_plan(
         validations=validations,
         validation_images=validation_images,
         training_images=count,
-        flip=flips,
-        shift=shift if shifts else 0,
+        flip=flip,
+        shift=shift,
+        # Small batches give noisy statistics, and interval bounds need fixed ones.
+        freezes_batch_norm=is_certified
+        or min(batch_size, settings.batch_size or batch_size) < _LARGEST_BATCH,
         bfloat16=bfloat16,
         channels_last=channels_last,
     )
@@ -117,13 +111,44 @@ def backward_pass(trainee: Trainee, batch_size: int, settings: HardenSettings) -
     return BackwardPass(trainee.adapter, bfloat16=False, micro_batches=parts)
 
 
-def _learning_rate(weights: int, images: int) -> float:
+def _learning_rate(parameters: Sequence[Tensor]) -> float:
     """Return a rate at which an update has about the same length for a model of any size.
 
-    Few images cannot teach a model its features anew, so they get a lower rate.
+    Behind a normalisation layer, weights may be many times as large as usual and mean the same.
+    The rate then grows with them.
     """
-    rate = 3 / math.sqrt(weights) * min(1, images / _LARGE_DATA_SET) ** 0.25
+    norms = [w.detach().flatten(1).norm(dim=1).mean().item() for w in parameters if w.ndim > 1]
+    scale = max(1, statistics.median(norms or [0]) / _USUAL_ROW_NORM)
+    rate = _UPDATE_LENGTH * scale / math.sqrt(sum(weight.numel() for weight in parameters))
     return float(f"{min(rate, _HIGHEST_LEARNING_RATE):.2g}")
+
+
+def _validation_size(
+    images: Images, settings: HardenSettings, loss: RobustLoss, trained_images: float
+) -> tuple[int, int]:
+    """Return the number of validations and of their images, so that they cost little."""
+    # Both the current and the averaged weights meet training's attack and the stronger one.
+    steps = loss.attack_steps
+    relative_cost = 2 * (steps + validation_steps(steps)) / (steps + 1)
+    affordable = _VALIDATION_COST * trained_images / relative_cost
+    wanted = _USUAL_VALIDATIONS if settings.max_clean_loss is None else _STEERED_VALIDATIONS
+    count = min(len(images.validation), _MOST_VALIDATION_IMAGES)
+    # A limit on the clean loss needs all the precision that the time allows.
+    if settings.max_clean_loss is not None and not settings.time_limit:
+        return wanted, count
+    count = min(count, max(int(affordable / wanted), _FEWEST_VALIDATION_IMAGES))
+    return min(wanted, max(int(affordable / count), _FEWEST_VALIDATIONS)), count
+
+
+def _augmentation(trainee: Trainee, images: Images) -> tuple[bool, int]:
+    """Return whether to mirror the training images, and by how many pixels to shift them."""
+    weights = sum(weight.numel() for weight in trainee.parameters)
+    shift = max(1, min(images.split.shape[1:]) // _SIDE_PER_SHIFT)
+    may_overfit = weights > _WEIGHTS_PER_IMAGE * len(images.training)
+    shifted = partial(augment, recipe=Recipe(shift=shift))
+    if not (may_overfit and _keeps_classes(trainee, images, shifted)):
+        shift = 0
+    return _keeps_classes(trainee, images, lambda batch: batch.flip(3)), shift
 
 
 def _usual_epochs(updates_per_epoch: int, settings: HardenSettings, *, is_certified: bool) -> int:

@@ -9,6 +9,7 @@ from harness.records.hardening import Plan, Problem
 _MOST_ATTACK_STEPS = 24
 _LEAST_MISSED_SHARE = 0.1
 """Training's attack must miss this share of all images, so that a few survivors decide nothing."""
+_SPENT_ATTACK_SHARE = 0.75
 _LONGEST_RAMP = 0.8
 _CLEAN_WEIGHT = 0.5
 _BUDGET_CUT, _BUDGET_RISE = 0.7, 1.2
@@ -47,7 +48,11 @@ def diagnose(
     if has_learned and not now.beats_guessing:
         return "collapse", f"a clean accuracy of {now.clean.mean():.1%} was no better than guessing"
     weak, strong = now.under_training_attack.mean(), now.under_stronger_attack.mean()
-    is_fooled = strong < weak / 2 and weak - strong >= _LEAST_MISSED_SHARE
+    # The stronger attack halves a low accuracy, or doubles the errors behind a high one.
+    is_far_weaker = strong < weak / 2 or 1 - strong > 2 * (1 - weak)
+    # An attack of several steps that still breaks many images has more to teach.
+    is_spent = attack_steps == 1 or weak >= _SPENT_ATTACK_SHARE * now.clean.mean()
+    is_fooled = is_far_weaker and is_spent and weak - strong >= _LEAST_MISSED_SHARE
     if is_fooled and attack_steps < _MOST_ATTACK_STEPS:
         evidence = f"the accuracy was {weak:.1%} under training's attack and {strong:.1%} under a "
         return "catastrophic overfitting", evidence + "stronger one"

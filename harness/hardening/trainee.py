@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.core.adapter import ModelAdapter, defines
 from harness.core.inference.buffers import scratch_buffers
@@ -28,6 +29,7 @@ class Trainee:
         self.adapter: ModelAdapter = loaded.built.adapter
         self.device = loaded.device
         self.bfloat16 = False
+        self.freezes_batch_norm = False
         self.frozen = replace(loaded.model, draws=1)
         """The model for attacks, with one draw for each pass if it is random."""
         trainable = set(loaded.weights.trainable)
@@ -91,7 +93,9 @@ class Trainee:
         self.adapter.train().eval()
 
     def _in_training_mode(self, compute: Callable[[], Tensor]) -> Tensor:
-        self.adapter.train()
+        for layer in self.adapter.train().modules():
+            if self.freezes_batch_norm and isinstance(layer, _BatchNorm):
+                layer.eval()
         try:
             with self._autocast():
                 return compute()

@@ -83,6 +83,8 @@ class Plan:
     flip: bool
     shift: int
     """The most pixels by which a training image is shifted."""
+    freezes_batch_norm: bool
+    """Whether batch normalisation keeps the original's statistics."""
     bfloat16: bool
     channels_last: bool
 
