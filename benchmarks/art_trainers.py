@@ -62,7 +62,7 @@ def _fit(
         chosen = trainer.AdversarialTrainerFBFPyTorch(classifier, eps)
     elif name == "Madry PGD":
         chosen = trainer.AdversarialTrainerMadryPGD(classifier, eps=eps, eps_step=eps / 4)
-        chosen._attack.set_params(batch_size=128, verbose=False)
+        chosen.attack.set_params(batch_size=128, verbose=False)
     else:
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(classifier.optimizer, epochs)
         options["scheduler"] = schedule
