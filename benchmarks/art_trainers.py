@@ -16,9 +16,14 @@ from art.defences import trainer
 from art.estimators.classification import PyTorchClassifier
 from numpy.typing import NDArray
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, _LRScheduler
 
 TRAINERS = ("Fast", "Madry PGD", "TRADES", "AWP")
 _TIMED_IMAGES = 1280
+
+
+class _Cosine(CosineAnnealingLR, _LRScheduler):
+    """ART takes only a subclass of `_LRScheduler`, which torch's own schedules no longer are."""
 
 
 def train_for(
@@ -64,8 +69,7 @@ def _fit(
         chosen = trainer.AdversarialTrainerMadryPGD(classifier, eps=eps, eps_step=eps / 4)
         chosen.attack.set_params(batch_size=128, verbose=False)
     else:
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(classifier.optimizer, epochs)
-        options["scheduler"] = schedule
+        options["scheduler"] = _Cosine(classifier.optimizer, epochs)
         chosen = trainer.AdversarialTrainerTRADESPyTorch(classifier, attack, beta=6.0)
         if name == "AWP":
             proxy = wrap(copy.deepcopy(original))
