@@ -1,7 +1,7 @@
 """ART's adversarial trainers, each given a number of seconds.
 
-The attacks and loss weights are those of each trainer's paper. ART leaves the optimiser to its user,
-except that its fast trainer sets the learning rate of SGD itself.
+The attacks and loss weights are those of each trainer's paper. ART leaves the optimiser to its
+user, except that its fast trainer sets the learning rate of SGD itself.
 """
 
 import copy

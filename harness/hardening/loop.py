@@ -42,8 +42,9 @@ _WEIGHT_DECAY, _CERTIFIED_WEIGHT_DECAY = 0.05, 0.2
 _AVERAGED_SHARE = 0.05
 """The running average of the weights spans about this share of the training."""
 _STEERING_STARTS = 0.5
-"""`--max-clean-loss` moves the budget from here on. Earlier, the high rate is what costs accuracy."""
+"""`--max-clean-loss` acts from this point on. Before it, the high learning rate costs accuracy."""
 _MOST_RECOVERIES = 8
+_LEAST_SECONDS = 1
 _SECONDS_BETWEEN_SAVES = 60
 
 
@@ -60,6 +61,8 @@ class State:
     fallback_updates: int = 0
     """The updates that have led to the weights to fall back on."""
     seconds: float = 0
+    start_seconds: float = 0
+    """The time that passed before the first update, which the schedules leave out."""
     stretches: int = 0
     """The stretches of the training that lie behind the last validation."""
     losses: list[float] = field(default_factory=list)
@@ -136,6 +139,7 @@ class Training:
             original = self.validator.measure(self.plan.attack_steps)
             self._record(original, budget_share=0, averaged=None)
             state.has_learned = original.beats_guessing
+            state.seconds = state.start_seconds = time.monotonic() - started
         with self.messenger.progress(title, 1) as show:
             while state.stretches < self.plan.validations and not state.gave_up:
                 budget_share = self._update()
@@ -157,7 +161,10 @@ class Training:
         """The share of the training that is done, by updates or by time, whichever is more."""
         state, plan = self.state, self.plan
         by_updates = state.surviving_updates / (plan.epochs * self.updates_per_epoch)
-        return min(1, max(by_updates, state.seconds / (plan.seconds or math.inf)))
+        if plan.seconds is None:
+            return by_updates
+        allowed = max(plan.seconds - state.start_seconds, _LEAST_SECONDS)
+        return min(1, max(by_updates, (state.seconds - state.start_seconds) / allowed))
 
     @property
     def _stretches_done(self) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from harness.config.settings import HardenSettings
@@ -42,12 +42,16 @@ _RAMP, _CERTIFIED_RAMP = 0.2, 0.5
 _SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 32, 128, 32
 """Between these two sizes, a batch is as large as leaves an epoch this many of them."""
 _UPDATE_LENGTH, _USUAL_ROW_NORM, _HIGHEST_LEARNING_RATE = 3, 2, 0.01
-_FEWEST_VALIDATIONS, _USUAL_VALIDATIONS, _STEERED_VALIDATIONS = 4, 10, 20
+_USUAL_VALIDATIONS, _STEERED_VALIDATIONS = 10, 20
 """`--max-clean-loss` changes the budget at each validation, so it needs more of them."""
-_FEWEST_VALIDATION_IMAGES, _MOST_VALIDATION_IMAGES = 50, 1000
+_MOST_VALIDATION_IMAGES = 1000
+_LEAST_VALIDATION, _LEAST_VALIDATION_IN_A_HURRY = (4, 200), (2, 16)
+"""These are the fewest validations and the fewest images, without and with a time limit."""
 _VALIDATION_COST = 0.2
 """The validations may take about this share of the passes that training takes."""
-_AUGMENTATION_TRIAL_IMAGES, _LEAST_IMAGES_OF_A_CLASS = 500, 5
+_TRIAL_IMAGES, _TRIAL_IMAGES_IN_A_HURRY = 500, 100
+"""Augmentations are tried on this many images, without and with a time limit."""
+_LEAST_IMAGES_OF_A_CLASS = 5
 _WEIGHTS_PER_IMAGE = 10
 """Images are shifted only for a model with more weights per image than this, which may overfit."""
 _SIDE_PER_SHIFT = 12
@@ -65,7 +69,8 @@ def make_plan(
     batch_size = min(max(count // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH, count)
     method: Method = "pgd" if settings.method == "auto" else settings.method
     is_certified = method == "certified"
-    flip, shift = _augmentation(trainee, images)
+    trial_images = _TRIAL_IMAGES_IN_A_HURRY if deadline else _TRIAL_IMAGES
+    flip, shift = _augmentation(trainee, images, trial_images)
     epochs = _usual_epochs(count // batch_size, settings, is_certified=is_certified)
 
     loss = RobustLoss(trainee, adversaries, method, _ATTACK_STEPS[method], budget_share=1)
@@ -136,19 +141,41 @@ def _validation_size(
     # A limit on the clean loss needs all the precision that the time allows.
     if settings.max_clean_loss is not None and not settings.time_limit:
         return wanted, count
-    count = min(count, max(int(affordable / wanted), _FEWEST_VALIDATION_IMAGES))
-    return min(wanted, max(int(affordable / count), _FEWEST_VALIDATIONS)), count
+    fewest, fewest_images = (
+        _LEAST_VALIDATION_IN_A_HURRY if settings.time_limit else _LEAST_VALIDATION
+    )
+    count = min(count, max(int(affordable / wanted), fewest_images))
+    return min(wanted, max(int(affordable / count), fewest)), count
 
 
-def _augmentation(trainee: Trainee, images: Images) -> tuple[bool, int]:
-    """Return whether to mirror the training images, and by how many pixels to shift them."""
+def _augmentation(trainee: Trainee, images: Images, trial_images: int) -> tuple[bool, int]:
+    """Return whether to mirror the training images, and by how many pixels to shift them.
+
+    A mirrored cat is a cat, but a mirrored digit or arrow has another meaning or none. The original
+    model shows which is the case.
+    """
     weights = sum(weight.numel() for weight in trainee.parameters)
     shift = max(1, min(images.split.shape[1:]) // _SIDE_PER_SHIFT)
     may_overfit = weights > _WEIGHTS_PER_IMAGE * len(images.training)
-    shifted = partial(augment, recipe=Recipe(shift=shift))
-    if not (may_overfit and _keeps_classes(trainee, images, shifted)):
-        shift = 0
-    return _keeps_classes(trainee, images, lambda batch: batch.flip(3)), shift
+    changes = [partial(Tensor.flip, dims=[3]), partial(augment, recipe=Recipe(shift=shift))]
+    seed_everything(0)
+    model, known, kept = trainee.frozen, [], []
+    for batch, labels in images.batches(images.training[:trial_images], model.batch_size):
+        is_known = predicted(model.logits(batch)) == labels
+        known.append(labels[is_known])
+        kept.append(
+            torch.stack([predicted(model.logits(f(batch))) == labels for f in changes])[:, is_known]
+        )
+    may_flip, may_shift = (_keeps_classes(torch.cat(known), row) for row in torch.cat(kept, 1))
+    return may_flip, shift if may_shift and may_overfit else 0
+
+
+def _keeps_classes(labels: Tensor, is_kept: Tensor) -> bool:
+    """Return whether most images that the model knows, of every class, survive some change."""
+    counts = labels.bincount(minlength=1)
+    is_lost = 2 * labels[is_kept].bincount(minlength=len(counts)) < counts
+    is_judged = counts >= _LEAST_IMAGES_OF_A_CLASS
+    return bool(2 * is_kept.sum() > len(labels) and not is_lost[is_judged].any())
 
 
 def _usual_epochs(updates_per_epoch: int, settings: HardenSettings, *, is_certified: bool) -> int:
@@ -186,20 +213,3 @@ def _seconds(trainee: Trainee, update: Callable[[], Tensor]) -> float:
     with scratch_buffers(trainee.adapter):
         update().item()  # Reading the value waits for a GPU.
     return time.perf_counter() - started
-
-
-def _keeps_classes(trainee: Trainee, images: Images, change: Callable[[Tensor], Tensor]) -> bool:
-    """Return whether the original model still knows most images of every class after a change.
-
-    A mirrored cat is a cat, but a mirrored digit or arrow has another meaning or none.
-    """
-    seed_everything(0)
-    model, known, kept = trainee.frozen, [], []
-    sample = images.training[:_AUGMENTATION_TRIAL_IMAGES]
-    for batch, labels in images.batches(sample, model.batch_size):
-        is_known = predicted(model.logits(batch)) == labels
-        known += labels[is_known].tolist()
-        kept += labels[is_known & (predicted(model.logits(change(batch))) == labels)].tolist()
-    before = np.bincount(known, minlength=1)
-    is_lost = 2 * np.bincount(kept, minlength=len(before)) < before
-    return 2 * len(kept) > len(known) and not is_lost[before >= _LEAST_IMAGES_OF_A_CLASS].any()

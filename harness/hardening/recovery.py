@@ -9,7 +9,7 @@ from harness.records.hardening import Plan, Problem
 _MOST_ATTACK_STEPS = 24
 _LEAST_MISSED_SHARE = 0.1
 """Training's attack must miss this share of all images, so that a few survivors decide nothing."""
-_SPENT_ATTACK_SHARE = 0.75
+_SPENT_ATTACK_SHARE = 0.7
 _LONGEST_RAMP = 0.8
 _CLEAN_WEIGHT = 0.5
 _BUDGET_CUT, _BUDGET_RISE = 0.7, 1.2
@@ -50,8 +50,8 @@ def diagnose(
     weak, strong = now.under_training_attack.mean(), now.under_stronger_attack.mean()
     # The stronger attack halves a low accuracy, or doubles the errors behind a high one.
     is_far_weaker = strong < weak / 2 or 1 - strong > 2 * (1 - weak)
-    # An attack of several steps that still breaks many images has more to teach.
-    is_spent = attack_steps == 1 or weak >= _SPENT_ATTACK_SHARE * now.clean.mean()
+    # An attack that still breaks many images is merely weak, and has more to teach.
+    is_spent = weak >= _SPENT_ATTACK_SHARE * now.clean.mean()
     is_fooled = is_far_weaker and is_spent and weak - strong >= _LEAST_MISSED_SHARE
     if is_fooled and attack_steps < _MOST_ATTACK_STEPS:
         evidence = f"the accuracy was {weak:.1%} under training's attack and {strong:.1%} under a "

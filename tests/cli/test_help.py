@@ -29,7 +29,8 @@ def test_evaluate_shows_examples_then_the_common_flags_then_every_other_setting(
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "report", "reproduce", "list", "check", "compare", "gate", "verify"]
+    "command",
+    ["harden", "train", "report", "reproduce", "list", "check", "compare", "gate", "verify"],
 )
 def test_every_command_has_help_that_fits_a_narrow_terminal(capsys, monkeypatch, command):
     monkeypatch.setenv("COLUMNS", "60")

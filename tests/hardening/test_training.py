@@ -1,6 +1,7 @@
 """What the training of `harden` achieves, and how it recovers. No evaluation follows here."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -90,7 +91,8 @@ def test_a_time_limit_shortens_the_schedule_and_picks_the_fast_method(train_only
     """The clock is one that the model's passes advance."""
     ticks = []
     for name in ("time", "monotonic", "perf_counter"):
-        monkeypatch.setattr(time, name, lambda start=getattr(time, name)(): start + len(ticks))
+        start = getattr(time, name)()
+        monkeypatch.setattr(time, name, lambda start=start: start + len(ticks))
     model = Wrapped(trained_network(), lambda net, x, tick=ticks.append: tick(1) or net(x))
     record, _ = train_only(model, eps=0.1, time_limit=1000)
     assert record.plan.method == "fast"
@@ -128,7 +130,7 @@ def test_what_a_validation_shows(now, steps, problem):
 def test_a_learning_rate_that_wrecks_the_model_is_recovered_from(train_only, monkeypatch):
     schedule = loop.Hyperparameters.of
     monkeypatch.setattr(
-        loop.Hyperparameters, "of", lambda plan: loop.replace(schedule(plan), learning_rate=1)
+        loop.Hyperparameters, "of", lambda plan: replace(schedule(plan), learning_rate=1)
     )
     record, weights = train_only(trained_network(), eps=0.1, epochs=6)
     assert record.recoveries[0].problem == "collapse"
@@ -162,10 +164,10 @@ def test_the_kept_weights_stay_within_the_clean_loss(train_only):
         accuracies = kept.averaged if record.is_averaged else kept.current
         return record.validations[0].current.clean - accuracies.clean, accuracies.robust
 
-    options = {"eps": 0.25, "epochs": 8}
+    options = {"eps": 0.15, "epochs": 12}
     free, _ = train_only(trained_network(), out="free", **options)
-    limited, _ = train_only(trained_network(), max_clean_loss="3%", **options)
-    assert clean_loss(limited)[0] <= 0.03 < clean_loss(free)[0]
+    limited, _ = train_only(trained_network(), max_clean_loss="1%", **options)
+    assert clean_loss(limited)[0] <= 0.01 < clean_loss(free)[0]
     assert clean_loss(limited)[1] > limited.validations[0].current.robust
 
 
