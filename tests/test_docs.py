@@ -15,11 +15,14 @@ from harness import toolkit
 from harness.analysis.findings.rules import RULES
 from harness.cli.main import main, parse_arguments
 from harness.cli.options import read_settings
+from harness.config.settings import HardenSettings, Settings
 from harness.core.registry import MODELS
 from tests.support import KNOWN_DATA, ROOT, known_model, task_for
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
 PREFIX = "python -m harness "
+KINDS = {"harden": HardenSettings}
+TUTORIAL_SAMPLES = {"evaluate": ["--samples", "4"], "harden": ["--samples", "30"]}
 
 
 def blocks(page):
@@ -40,14 +43,14 @@ def test_commands_work(page, monkeypatch):
         for line in text.replace("\\\n", "").splitlines():
             words = shlex.split(line.partition(PREFIX)[2], comments=True)
             if language == "sh" and words:
-                if page.name == "tutorial.md":
-                    words += ["--samples", "4"]  # all of its images would take minutes
+                if page.name == "tutorial.md":  # all of its images would take minutes
+                    words += TUTORIAL_SAMPLES.get(words[0], [])
                 assert main(words) == 0, line
             elif language == "sh":
                 with MODELS.temporary():  # a user runs the script in a process of its own
                     runpy.run_path(line.removeprefix("python "))
             elif words and language != "python":
-                read_settings(parse_arguments(words))
+                read_settings(parse_arguments(words), KINDS.get(words[0], Settings))
 
 
 def anchors(page):

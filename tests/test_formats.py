@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import harness
 from harness.config.files import read_config
 from harness.data.splits import ArraySplit
+from harness.loading.checkpoints.hardened import read_hardening
 from harness.training import cache
 from harness.training.loop import TrainingJob
 from tests.support import KNOWN_COUNTS, ROOT, json_counts, record_files, results_json, write_known
@@ -135,3 +137,14 @@ def test_format_1_weights_are_found_under_the_same_name_and_load(monkeypatch):
     safetensors.torch.save_file({"layer.weight": torch.tensor([[1.0], [2.0]])}, path, metadata)
     assert cache.load(model, path) == [{"epoch": 1}]
     assert model.layer.weight.tolist() == [[1], [2]]
+
+
+def test_hardened_weights_of_format_1_open_and_a_later_format_is_refused():
+    def write(record):
+        save_file({}, "hardened.safetensors", {"advharness_hardening": json.dumps(record)})
+        return Path("hardened.safetensors")
+
+    record = json.loads((FORMATS / "hardening-1.json").read_text())
+    assert json.loads(read_hardening(write(record)).as_json()) == record
+    with pytest.raises(harness.InputError, match="Upgrade advharness"):
+        read_hardening(write(record | {"format": 2}))

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+FORMAT = 1
 WEIGHTS_FILE = "hardened.safetensors"
 MODEL_FOLDER = "hardened"
 CHECKPOINT_FILE = "hardening.checkpoint"
@@ -106,6 +107,7 @@ class Hardening:
     is_averaged: bool
     """Whether the kept weights are the running average."""
     seconds: float
+    format: int = FORMAT
 
     @property
     def hardened(self) -> str:

@@ -82,7 +82,9 @@ def class_table(view: View) -> Iterator[Table]:
     titles = (
         f"{kind} {when}" for kind in ("Clean", "Robust") for when in ("before", "after", "change")
     )
-    caption = f"Hardening by class, for {which}. Robust accuracy is {setting}. {_PAIRED}"
+    caption = (
+        f"Accuracy before and after hardening, for {which}. Robust accuracy is {setting}. {_PAIRED}"
+    )
     yield Table(view.file("hardening-by-class"), caption, ["Class", "Images", *titles], rows)
 
 

@@ -58,6 +58,6 @@ def _selection(hardening: Hardening) -> str:
             "the budget of training while they lost more"
         )
     return (
-        f"We kept {kept if hardening.kept else 'the original weights'}, which were the most robust "
+        f"We kept {kept if hardening.kept else 'the original weights'}, which did best "
         f"on {hardening.plan.validation_images:,} other images of the training split{limit}."
     )

@@ -1,5 +1,6 @@
 """Reading the weights file that `harden` wrote, with the record of its training."""
 
+import json
 from pathlib import Path
 
 import safetensors.torch
@@ -7,7 +8,8 @@ from torch import nn
 
 from harness.core.adapter import ModelAdapter
 from harness.core.errors import InputError, describe
-from harness.records.hardening import Hardening
+from harness.core.storage import require_format
+from harness.records.hardening import FORMAT, Hardening
 
 RECORD_KEY = "advharness_hardening"
 """The record is stored in the file's metadata under this key."""
@@ -26,7 +28,11 @@ def read_hardening(path: Path) -> Hardening:
         raise InputError(f"The hardened weights {path} are not a file. Check the path.")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return Hardening.from_json(file.metadata()[RECORD_KEY])
+            record = file.metadata()[RECORD_KEY]
+        require_format(json.loads(record)["format"], FORMAT, path)
+        return Hardening.from_json(record)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"{path} is damaged, or was not written by harden. Copy it again. Other checkpoints go "
