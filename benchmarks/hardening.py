@@ -31,8 +31,8 @@ Pair = tuple[Tensor, Tensor]
 CIFAR_IMAGES = 1000
 AUTOATTACK_IMAGES = 100
 PHOTO_SIDE = 96
-PHOTO_OPTIONS = {"method": "pgd", "epochs": 30, "time_limit": "330s"}
-"""These are the default method and epochs for so few images. The limit cuts the audit short."""
+PHOTO_OPTIONS = {"epochs": 30, "time_limit": "330s"}
+"""These are the default epochs for so few images. The limit cuts the audit short."""
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -71,7 +71,8 @@ def summarise(results: harness.Results) -> str:
         if len(table)
     ]
     problems = [recovery.problem for recovery in hardening.recoveries]
-    training = f"{hardening.seconds:.0f} s of {hardening.plan.method}, recoveries {problems}"
+    switch = f"PGD from epoch {hardening.switched_to_pgd}"
+    training = f"{hardening.seconds:.0f} s of training, {switch}, recoveries {problems}"
     return f"{', '.join(changes)} on {worst['n'].iloc[0]:,} images; {training}"
 
 

@@ -1,14 +1,15 @@
 """The `harden` command that a bad verdict suggests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.analysis.findings.model import why_degenerate
 from harness.analysis.next_steps import NextStep, change_command
 from harness.analysis.units import format_eps
+from harness.config.readers import as_list
 from harness.config.settings import NOT_FOR_HARDEN
-from harness.core.input_spec import PARTS
+from harness.core.input_spec import FROM_TRANSFORM, PARTS
 from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import WORST_CASE
@@ -16,6 +17,15 @@ from harness.records.schema import WORST_CASE
 _BAD_SHARE = 0.5
 """A verdict is bad if attacks break over this share of the correct images. It is our choice."""
 _BY_MODEL = ("weights", "weights_key", "logits", *PARTS)
+_READING = (
+    "classes",
+    "label_column",
+    "split_column",
+    "class_order",
+    "layout",
+    "channels",
+    "white_level",
+)
 _DROPPED = (*NOT_FOR_HARDEN, "attacks", "certify", "epochs", "surrogate", "norm", "eps")
 _EXPORTS = (".onnx", ".pt2")
 
@@ -45,11 +55,31 @@ def suggest_hardening(
         words = f"To train a more robust {first.entry.model}, add training images and run:"
     units = manifest.eps_units if manifest.eps_units != "pixel" else None
     if not manifest.command:
-        in_units = f", eps_units={units!r}" if units else ""
-        return NextStep(words, f"harness.harden(model, data, threats={threats!r}{in_units})")
+        return NextStep(words, _python_call(manifest, first, threats=threats, eps_units=units))
     changes = dict.fromkeys(_DROPPED) | _only_this_pair(manifest, first, text)
     changes |= {"threats": threats, "eps_units": units}
     return NextStep(words, change_command(manifest, **changes).replace(" evaluate", " harden", 1))
+
+
+def _python_call(manifest: Manifest, model: ModelRecords, **threat_options: Any) -> str:
+    """Return a call with every option by which the run loaded this model and read the data."""
+    settings, prefix = manifest.settings, f"{model.entry.model}="
+    options = {name: settings.get(name) for name in _READING}
+    for name in _BY_MODEL:
+        options[name] = next(
+            (text.removeprefix(prefix) for text in _own(settings, name, prefix)), None
+        )
+    given = [f"{name}={value!r}" for name, value in (options | threat_options).items() if value]
+    has_transform = FROM_TRANSFORM in model.entry.preprocessing
+    return (
+        f"harness.harden(model, data, {', '.join(['transform=transform'] * has_transform + given)})"
+    )
+
+
+def _own(settings: Mapping[str, Any], option: str, prefix: str) -> list[str]:
+    """Return the values of a `[NAME=]VALUE...` option that apply to the model with this prefix."""
+    texts = map(str, as_list(settings.get(option, ())))
+    return [text for text in texts if text.startswith(prefix) or "=" not in text]
 
 
 def _smallest_bad_budget(model: ModelRecords, least_eps: float) -> float | None:
@@ -76,15 +106,7 @@ def _only_this_pair(manifest: Manifest, model: ModelRecords, text: str) -> dict[
     if len(manifest.models) > 1 or settings.get("surrogate"):
         changes["models"] = text
         for option in settings.keys() & set(_BY_MODEL):
-            values = (
-                settings[option]
-                if isinstance(settings[option], list | tuple)
-                else [settings[option]]
-            )
-            own = [
-                v for v in map(str, values) if v.startswith(f"{model.entry.model}=") or "=" not in v
-            ]
-            changes[option] = own or None
+            changes[option] = _own(settings, option, f"{model.entry.model}=") or None
     names = [data.name for data in manifest.distinct_datasets]
     if len(names) > 1 and len(names) == len(settings["dataset"]):
         changes["dataset"] = settings["dataset"][names.index(model.dataset.name)]

@@ -343,7 +343,7 @@ class HardenSettings(Settings):
         one_of("auto", "fast", "pgd", "trades", "certified"),
         "auto|fast|pgd|trades|certified",
         "train against one attack step, against PGD, by TRADES, or on interval bounds (default: "
-        "auto, which is pgd, or fast if the time is short)",
+        "auto, which starts as fast, and turns to pgd if one step proves too weak)",
     )
     max_clean_loss: float | None = _option(
         None,
@@ -372,7 +372,7 @@ class HardenSettings(Settings):
         (), readers.names, "NAME...", "evaluate with these attacks as well as with standard"
     )
     epochs: int | None = _option(
-        None, integer(1), "N", "harden for N epochs (default: 10, or more for few images)"
+        None, integer(1), "N", "harden for N epochs (default: 15, or more for few images)"
     )
     time_limit: float | None = _option(
         None,

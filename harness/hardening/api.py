@@ -47,8 +47,8 @@ def harden(
         threats: In place of `eps`, threat models with their budgets, such as `["l2:1", "patch:4"]`.
             Training is against all of them.
         method: "fast" trains against one attack step, "pgd" against several, "trades" by TRADES,
-            and "certified" on interval bounds. "auto" is "pgd", or "fast" if the time is short.
-        epochs: The number of epochs. The default is 10, or more for few images.
+            and "certified" on interval bounds. "auto" turns from "fast" to "pgd" where needed.
+        epochs: The number of epochs. The default is 15, or more for few images.
         time_limit: End within this time: seconds, or text such as "10m". Training gets 70% of it.
         max_clean_loss: Keep the most robust weights that lose at most this much clean accuracy on
             the validation images, such as "3%" or 0.03.

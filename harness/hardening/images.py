@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from harness.data.splits import Indices, Split, hold_out, shuffled
@@ -12,6 +13,8 @@ from harness.loading.loaded_model import LoadedModel
 
 _WANTED_VALIDATION_IMAGES = 100
 """A small split gives up to a fifth of its images towards this number, which is our choice."""
+_IMAGES_OF_EACH_CLASS = 5
+"""We hold out at least this many images of each class, or a third of a smaller class."""
 _QUICK_TRAINING_IMAGES = 5000
 """`--quick` trains on at most this many images. We chose it to take seconds on a small model."""
 
@@ -22,7 +25,7 @@ class Images:
     split: Split
     training: Indices
     validation: Indices
-    """Both sets of indices are in a fixed random order, so their first part is a fair sample."""
+    """Both are in a fixed random order, but `validation` starts with a few images of each class."""
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> "Images":
@@ -30,7 +33,14 @@ class Images:
         assert loaded.data.train is not None
         split = loaded.view(loaded.data.train)
         count = max(len(hold_out(split)[1]), min(_WANTED_VALIDATION_IMAGES, len(split) // 5))
-        validation, training = np.split(shuffled(len(split), 0), [count])
+        order = shuffled(len(split), 0)
+        # Without images of a rare class, no validation could see the model give that class up.
+        by_class = pd.Series(order).groupby(split.labels[order])
+        quota = np.minimum(_IMAGES_OF_EACH_CLASS, by_class.transform("size") // 3)
+        is_in_quota = (by_class.cumcount() < quota).to_numpy()
+        is_in_sample = np.arange(len(order)) < count
+        validation = np.concatenate([order[is_in_quota], order[is_in_sample & ~is_in_quota]])
+        training = order[~(is_in_quota | is_in_sample)]
         most = _QUICK_TRAINING_IMAGES if loaded.settings.quick else None
         return cls(loaded, split, training[:most], validation)
 

@@ -24,7 +24,8 @@ from harness.training.checkpoints import read_saved
 
 _TRAINING_TIME_SHARE = 0.7
 """Training ends at this share of `--time-limit`. We chose it to leave time for the attacks."""
-_OPTIONS = ("method", "epochs", "time_limit", "max_clean_loss", "eps_units", "seed", "quick")
+_OPTIONS = ("method", "epochs", "max_clean_loss", "eps_units", "seed", "quick")
+"""A repeated command must keep these options. It may give the attacks another time limit."""
 _HASHED_PARTS = {
     "weights": "it started from other weights",
     "model": "its model or preprocessing differs",
@@ -60,8 +61,10 @@ class Job:
         """Make sure that the folder, which must be locked, holds the hardened weights."""
         weights, checkpoint = folder.path / WEIGHTS_FILE, folder.path / CHECKPOINT_FILE
         say = self.journal.messenger.say
-        # An attempt after a crash must keep the work of the attempt before it.
+        # If a model crashes, `crashes.supervise` runs the command again, which must keep the work.
         if self.settings.fresh and not crashes.recall("fresh"):
+            if checkpoint.exists():
+                say("--fresh discards the unfinished training, which would otherwise be resumed.")
             _start_afresh(folder)
             crashes.post("fresh", "done")
         if weights.exists():
@@ -90,7 +93,9 @@ class Job:
         if saved:
             training.resume(saved)
             messenger.say(f"Resuming at epoch {training.epoch:.1f}")
-        state = training.run(checkpoint, self.request, f"Hardening {loaded.name} ({plan.method})")
+        state = training.run(
+            checkpoint, self.request, f"Hardening {loaded.name} ({settings.method})"
+        )
         hardening = Hardening(
             model=loaded.name,
             dataset=loaded.data.info.name,
@@ -102,6 +107,7 @@ class Job:
             kept=state.kept,
             is_averaged=state.is_averaged,
             seconds=state.seconds,
+            switched_to_pgd=state.switched_to_pgd,
         )
         save_hardened(loaded, hardening, checkpoint.parent)
         messenger.say(f"Wrote {checkpoint.with_name(WEIGHTS_FILE)}")

@@ -8,7 +8,7 @@ problem sends training back to the previous one, with changed hyperparameters.
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,14 @@ from harness.hardening.images import Images
 from harness.hardening.losses import RobustLoss
 from harness.hardening.optimiser import make_optimisers
 from harness.hardening.planning import backward_pass
-from harness.hardening.recovery import Hyperparameters, diagnose, remedy, steer_budget
+from harness.hardening.recovery import (
+    PGD_STEPS,
+    Hyperparameters,
+    diagnose,
+    is_one_step_too_weak,
+    remedy,
+    steer_budget,
+)
 from harness.hardening.trainee import Trainee, Weights
 from harness.hardening.validation import Outcome, Validator
 from harness.records.hardening import Accuracies, Plan, Problem, Recovery, Validation
@@ -37,8 +44,6 @@ from harness.training.loop import has_bfloat16
 # These constants are our choice.
 _WARM_UP = 0.1
 """The learning rate rises over this share of the training, and then falls linearly to 0."""
-_WEIGHT_DECAY, _CERTIFIED_WEIGHT_DECAY = 0.05, 0.2
-"""Interval bounds widen with the size of the weights, so certified training decays them faster."""
 _AVERAGED_SHARE = 0.05
 """The running average of the weights spans about this share of the training."""
 _STEERING_STARTS = 0.5
@@ -74,14 +79,12 @@ class State:
     kept: int = 0
     """The index of the validation with the best weights so far."""
     is_averaged: bool = False
+    switched_to_pgd: float | None = None
     gave_up: bool = False
 
     @property
     def best(self) -> Accuracies:
-        validation = self.validations[self.kept]
-        return (
-            validation.averaged if self.is_averaged and validation.averaged else validation.current
-        )
+        return self.validations[self.kept].accuracies(is_averaged=self.is_averaged)
 
 
 STATE = TypeAdapter(State)
@@ -197,6 +200,7 @@ class Training:
             values.attack_steps,
             budget_share,
             values.clean_weight,
+            progress=done,
         )
         state.losses.append(self.backward.with_loss(loss, images, labels).item())
         for optimiser in self.optimisers:
@@ -247,6 +251,15 @@ class Training:
         if self.settings.max_clean_loss is not None and self.progress >= _STEERING_STARTS:
             is_within = self._is_within_clean_loss(current) or self._is_within_clean_loss(averaged)
             state.hyperparameters = steer_budget(values, budget_share, is_within=is_within)
+        may_switch = (
+            self.settings.method == "auto" and values.attack_steps == 1 and self.progress < 1
+        )
+        if may_switch and is_one_step_too_weak(current):
+            state.hyperparameters = replace(state.hyperparameters, attack_steps=PGD_STEPS)
+            state.switched_to_pgd = self.epoch
+            self.messenger.say(
+                f"One attack step is too weak, so PGD takes over at epoch {self.epoch:.3g}."
+            )
 
     def _record(self, current: Outcome, budget_share: float, averaged: Outcome | None) -> None:
         losses, is_attacked = self.state.losses, self.plan.method != "certified"
@@ -278,6 +291,8 @@ class Training:
         if not (outcome.beats_guessing and self._is_within_clean_loss(outcome)):
             return False
         new, old = outcome.accuracies, self.state.best
+        if new.robust <= self.state.validations[0].current.robust:
+            return False
         error = math.sqrt(old.robust * (1 - old.robust) / len(outcome.robust))
         if abs(new.robust - old.robust) > (error if self.settings.max_clean_loss is None else 0):
             return new.robust > old.robust
@@ -309,11 +324,10 @@ class Training:
         trainee = self.trainee
         trainee.load_weights(self.fallback)
         self.average = trainee.copy_weights()
-        is_certified = self.plan.method == "certified"
         self.optimisers = make_optimisers(
             trainee.adapter,
             trainee.parameters,
-            _CERTIFIED_WEIGHT_DECAY if is_certified else _WEIGHT_DECAY,
+            self.plan.weight_decay,
             bfloat16=has_bfloat16(trainee.device),
         )
 

@@ -26,6 +26,8 @@ _FAST_STEP = 1.25
 """Wong et al. take their one step, after a random start, at this multiple of the budget."""
 _TRADES_BETA = 6
 """Zhang et al. weight the divergence by this factor for their most robust models."""
+_FINAL_Q = 0.5
+"""We let q rise from 0 to this value. With a high q early on, whole classes are given up."""
 _ATTACK_LEAD = 3
 """In certified training, we let the attack reach the full budget in a third of the ramp."""
 
@@ -49,6 +51,8 @@ class RobustLoss:
     budget_share: float
     clean_weight: float = 0
     """The weight of the loss on clean images, beside 1 − `clean_weight` on the method's loss."""
+    progress: float = 0
+    """The share of the training that is done."""
 
     def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
         losses = {"certified": self._certified, "trades": self._trades}
@@ -59,7 +63,20 @@ class RobustLoss:
         return (1 - self.clean_weight) * loss + self.clean_weight * clean
 
     def _adversarial(self, images: Tensor, labels: Tensor) -> Tensor:
-        return self.trainee.training_loss(self._attack(images, labels, log_odds, labels), labels)
+        """Return the loss on attacked images, which gives less and less weight to hopeless ones.
+
+        A model cannot be robust on every image, and cross-entropy pulls hardest on those where it
+        is furthest from that. Weighting each image by p^q, where p is the probability of its label,
+        gives the gradient of generalised cross-entropy (Zhang and Sabuncu, 2018,
+        https://arxiv.org/abs/1805.07836).
+        """
+        attacked = self._attack(images, labels, log_odds, labels)
+        if self.trainee.has_own_loss:
+            return self.trainee.training_loss(attacked, labels)
+        logits = self.trainee.training_logits(attacked)
+        losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+        weights = (-_FINAL_Q * self.progress * losses.detach()).softmax(0)
+        return (weights * losses).sum()
 
     def _trades(self, images: Tensor, labels: Tensor) -> Tensor:
         trainee = self.trainee
@@ -83,12 +100,12 @@ class RobustLoss:
         (adversary,) = self.adversaries
         assert isinstance(adversary.threat, Ball)
         eps = self.budget_share * adversary.eps
-        worst = worst_logits(self.trainee.frozen, adversary.threat, images, labels, eps)
+        worst = worst_logits(self.trainee.eval_model, adversary.threat, images, labels, eps)
         verified = nn.functional.cross_entropy(worst, labels)
         if self.budget_share == 1:
             return verified
         weight = math.sqrt(self.budget_share)
-        attacking = replace(self, budget_share=min(1, _ATTACK_LEAD * weight))
+        attacking = replace(self, budget_share=min(1, _ATTACK_LEAD * weight), progress=0)
         return weight * verified + (1 - weight) * attacking._adversarial(images, labels)
 
     def _attack(self, images: Tensor, labels: Tensor, loss: LogitsLoss, truth: Tensor) -> Tensor:
@@ -101,7 +118,7 @@ class RobustLoss:
         # The order is random, since a small batch may not have an image for every threat.
         order = (self.adversaries[index] for index in torch.randperm(count).tolist())
         parts = zip(order, *(each.chunk(count) for each in (images, labels, truth)), strict=False)
-        model, share = self.trainee.frozen, self.budget_share
+        model, share = self.trainee.eval_model, self.budget_share
         return torch.cat(
             [
                 adversary.attack(model, partial(objective, part), x, y, share, sizes)

@@ -22,6 +22,7 @@ from harness.core.losses import predicted
 from harness.hardening.adversary import Adversary
 from harness.hardening.images import Images
 from harness.hardening.losses import RobustLoss
+from harness.hardening.recovery import PGD_STEPS
 from harness.hardening.trainee import Trainee
 from harness.hardening.validation import validation_steps
 from harness.records.hardening import Method, Plan
@@ -30,14 +31,18 @@ from harness.training.augment import augment
 from harness.training.backward import BackwardPass
 from harness.training.loop import has_bfloat16
 
-_ATTACK_STEPS: dict[Method, int] = {"fast": 1, "pgd": 3, "trades": 3, "certified": 1}
-_EPOCHS, _CERTIFIED_EPOCHS, _QUICK_EPOCHS = 10, 15, 2
-_WANTED_UPDATES, _MOST_EPOCH_FACTOR = 1000, 3
-"""A small data set gets more epochs towards this many updates, up to this many times the usual."""
+_ATTACK_STEPS: dict[Method, int] = {
+    "fast": 1,
+    "pgd": PGD_STEPS,
+    "trades": PGD_STEPS,
+    "certified": 1,
+}
+_EPOCHS, _QUICK_EPOCHS = 15, 2
+_WANTED_UPDATES, _MOST_EPOCHS = 1000, 30
+"""A small data set gets more epochs towards this many updates, up to this limit."""
 _TIME_LIMIT_EPOCH_FACTOR = 10
 """With a time limit and no `--epochs`, training may last this many times the usual epochs."""
-_FAST_BELOW = 0.5
-"""`auto` trains against one step if the time allows PGD less than this share of its epochs."""
+_WEIGHT_DECAY = 0.2
 _RAMP, _CERTIFIED_RAMP = 0.2, 0.5
 _SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 32, 128, 32
 """Between these two sizes, a batch is as large as leaves an epoch this many of them."""
@@ -67,11 +72,11 @@ def make_plan(
     """Return the plan. `deadline` is the `time.time()` by which training should end, if any."""
     count = len(images.training)
     batch_size = min(max(count // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH, count)
-    method: Method = "pgd" if settings.method == "auto" else settings.method
+    method: Method = "fast" if settings.method == "auto" else settings.method
     is_certified = method == "certified"
     trial_images = _TRIAL_IMAGES_IN_A_HURRY if deadline else _TRIAL_IMAGES
     flip, shift = _augmentation(trainee, images, trial_images)
-    epochs = _usual_epochs(count // batch_size, settings, is_certified=is_certified)
+    epochs = _usual_epochs(count // batch_size, settings)
 
     loss = RobustLoss(trainee, adversaries, method, _ATTACK_STEPS[method], budget_share=1)
     first_batch = images.read(images.training[:batch_size])
@@ -83,16 +88,17 @@ def make_plan(
     if deadline is not None:
         seconds = max(deadline - time.time(), 1)
         affordable_images = seconds / _seconds(trainee, update) * batch_size
-        if settings.method == "auto" and affordable_images < _FAST_BELOW * trained_images:
-            method = "fast"
         if not (settings.epochs or settings.quick):
             epochs *= _TIME_LIMIT_EPOCH_FACTOR
         trained_images = min(affordable_images, count * epochs)
     validations, validation_images = _validation_size(images, settings, loss, trained_images)
+    # Small batches give noisy statistics, and interval bounds need fixed ones.
+    has_small_batches = min(batch_size, settings.batch_size or batch_size) < _LARGEST_BATCH
     return Plan(
         method=method,
         attack_steps=_ATTACK_STEPS[method],
         learning_rate=_learning_rate(trainee.parameters),
+        weight_decay=_WEIGHT_DECAY,
         ramp=_CERTIFIED_RAMP if is_certified else _RAMP,
         epochs=epochs,
         seconds=seconds,
@@ -102,9 +108,8 @@ def make_plan(
         training_images=count,
         flip=flip,
         shift=shift,
-        # Small batches give noisy statistics, and interval bounds need fixed ones.
-        freezes_batch_norm=is_certified
-        or min(batch_size, settings.batch_size or batch_size) < _LARGEST_BATCH,
+        reweights=method in ("fast", "pgd") and not trainee.has_own_loss,
+        freezes_batch_norm=trainee.has_batch_norm and (is_certified or has_small_batches),
         bfloat16=bfloat16,
         channels_last=channels_last,
     )
@@ -131,7 +136,11 @@ def _learning_rate(parameters: Sequence[Tensor]) -> float:
 def _validation_size(
     images: Images, settings: HardenSettings, loss: RobustLoss, trained_images: float
 ) -> tuple[int, int]:
-    """Return the number of validations and of their images, so that they cost little."""
+    """Return the number of validations and of their images, so that they cost little.
+
+    Say that training sees 110,000 images with one step each. Validating an image costs as much as
+    training on 11, so a fifth of the cost pays for 2,000, or 10 validations of 200 images.
+    """
     # Both the current and the averaged weights meet training's attack and the stronger one.
     steps = loss.attack_steps
     relative_cost = 2 * (steps + validation_steps(steps)) / (steps + 1)
@@ -159,7 +168,7 @@ def _augmentation(trainee: Trainee, images: Images, trial_images: int) -> tuple[
     may_overfit = weights > _WEIGHTS_PER_IMAGE * len(images.training)
     changes = [partial(Tensor.flip, dims=[3]), partial(augment, recipe=Recipe(shift=shift))]
     seed_everything(0)
-    model, known, kept = trainee.frozen, [], []
+    model, known, kept = trainee.eval_model, [], []
     for batch, labels in images.batches(images.training[:trial_images], model.batch_size):
         is_known = predicted(model.logits(batch)) == labels
         known.append(labels[is_known])
@@ -178,12 +187,11 @@ def _keeps_classes(labels: Tensor, is_kept: Tensor) -> bool:
     return bool(2 * is_kept.sum() > len(labels) and not is_lost[is_judged].any())
 
 
-def _usual_epochs(updates_per_epoch: int, settings: HardenSettings, *, is_certified: bool) -> int:
+def _usual_epochs(updates_per_epoch: int, settings: HardenSettings) -> int:
     if settings.epochs or settings.quick:
         return settings.epochs or _QUICK_EPOCHS
-    usual = _CERTIFIED_EPOCHS if is_certified else _EPOCHS
     wanted = math.ceil(_WANTED_UPDATES / updates_per_epoch)
-    return min(max(usual, wanted), _MOST_EPOCH_FACTOR * usual)
+    return min(max(_EPOCHS, wanted), _MOST_EPOCHS)
 
 
 def _fastest_precision(

@@ -6,10 +6,11 @@ from harness.hardening.validation import Outcome
 from harness.records.hardening import Plan, Problem
 
 # These constants are our choice. A false alarm only costs the training since the last validation.
-_MOST_ATTACK_STEPS = 24
+PGD_STEPS, _MOST_ATTACK_STEPS = 3, 24
 _LEAST_MISSED_SHARE = 0.1
 """Training's attack must miss this share of all images, so that a few survivors decide nothing."""
 _SPENT_ATTACK_SHARE = 0.7
+_TOLERATED_ERROR_RATIO, _TOLERATED_MISSES = 1.5, 3
 _LONGEST_RAMP = 0.8
 _CLEAN_WEIGHT = 0.5
 _BUDGET_CUT, _BUDGET_RISE = 0.7, 1.2
@@ -59,10 +60,20 @@ def diagnose(
     return None
 
 
+def is_one_step_too_weak(now: Outcome) -> bool:
+    """Return whether the stronger attack finds so much more that PGD is worth its cost."""
+    weak, strong = now.under_training_attack, now.under_stronger_attack
+    finds_more = (~strong).sum() > _TOLERATED_ERROR_RATIO * (~weak).sum()
+    return bool(
+        (finds_more or 2 * strong.sum() < weak.sum())
+        and weak.sum() - strong.sum() > _TOLERATED_MISSES
+    )
+
+
 def remedy(problem: Problem, old: Hyperparameters) -> tuple[Hyperparameters, str]:
     """Return the values to go on with, and words for the change."""
     if problem == "catastrophic overfitting":
-        steps = max(3, 2 * old.attack_steps)
+        steps = max(PGD_STEPS, 2 * old.attack_steps)
         return replace(old, attack_steps=steps), f"an attack of {steps} steps"
     if problem == "divergence":
         return replace(old, learning_rate=old.learning_rate / 4), "a quarter of the learning rate"

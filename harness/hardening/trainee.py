@@ -30,8 +30,8 @@ class Trainee:
         self.device = loaded.device
         self.bfloat16 = False
         self.freezes_batch_norm = False
-        self.frozen = replace(loaded.model, draws=1)
-        """The model for attacks, with one draw for each pass if it is random."""
+        self.eval_model = replace(loaded.model, draws=1)
+        """The adapter as attacks call it. A `FrozenModel` copies no weights, so it sees updates."""
         trainable = set(loaded.weights.trainable)
         self.parameters = [
             weight.requires_grad_()
@@ -39,13 +39,16 @@ class Trainee:
             if weight.is_floating_point() and (weight in trainable or weight.numel() > _CHANNELS)
         ]
         # Batch normalisation must see a whole batch, unless the model takes only one batch size.
-        takes_one_size = self.frozen.smallest_batch == self.frozen.batch_size
-        self._learning = replace(
-            self.frozen, batch_size=self.frozen.batch_size if takes_one_size else training_images
+        takes_one_size = self.eval_model.smallest_batch == self.eval_model.batch_size
+        self._train_model = replace(
+            self.eval_model,
+            batch_size=self.eval_model.batch_size if takes_one_size else training_images,
         )
         # Some models end in a softmax only in eval mode.
         with scratch_buffers(self.adapter.train()):
-            self._learning.output = discover_output_kind(self._learning, loaded.probe_images()[0])
+            self._train_model.output = discover_output_kind(
+                self._train_model, loaded.probe_images()[0]
+            )
         self.adapter.eval()
         self.unwrapped.start_training(training_images)
 
@@ -55,6 +58,10 @@ class Trainee:
         inner = self.adapter._inner if self.adapter._is_wrapper else self.adapter
         assert isinstance(inner, ModelAdapter)
         return inner
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(layer, _BatchNorm) for layer in self.adapter.modules())
 
     def use_precision(self, *, bfloat16: bool, channels_last: bool) -> None:
         """Choose how training computes. Validation is always in full precision."""
@@ -67,17 +74,17 @@ class Trainee:
     def attacked_logits(self, images: Tensor) -> Tensor:
         """Return the logits in eval mode, for the attack that training uses."""
         with self._autocast():
-            return self.frozen._logits_with_graph(images)
+            return self.eval_model._logits_with_graph(images)
 
     def training_logits(self, images: Tensor) -> Tensor:
-        return self._in_training_mode(lambda: self._learning._logits_with_graph(images))
+        return self._in_training_mode(lambda: self._train_model._logits_with_graph(images))
 
     def training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         """Return the model's own mean loss if it defines one, and otherwise cross-entropy."""
         if not self.has_own_loss:
             return nn.functional.cross_entropy(self.training_logits(images), labels)
         return self._in_training_mode(
-            lambda: self._learning._call(self.adapter.training_loss, images, labels)
+            lambda: self._train_model._call(self.adapter.training_loss, images, labels)
         )
 
     @property

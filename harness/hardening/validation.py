@@ -52,6 +52,8 @@ class Outcome:
         put the bar out of reach, so halfway from chance to 100% is enough too.
         """
         classes, counts = np.unique(self.labels, return_counts=True)
+        if len(classes) == 1:
+            return bool(self.clean.mean() > 0.5)
         mean = np.mean([self.clean[self.labels == label].mean() for label in classes])
         chance = 1 / len(classes)
         error = math.sqrt(chance * (1 - chance) * (1 / counts).sum()) / len(classes)
@@ -69,14 +71,14 @@ class Validator:
     def measure(self, attack_steps: int, budget_share: float = 1) -> Outcome:
         """Measure the trainee's present weights, given how training now attacks."""
         seed_everything(0)  # All weights meet the same random starts.
-        batches = self.images.batches(self.indices, self.trainee.frozen.batch_size)
+        batches = self.images.batches(self.indices, self.trainee.eval_model.batch_size)
         parts = [self._measure_batch(x, y, attack_steps, budget_share) for x, y in batches]
         return Outcome(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
 
     def _measure_batch(
         self, images: Tensor, labels: Tensor, attack_steps: int, budget_share: float
     ) -> tuple[Tensor, ...]:
-        clean = predicted(self.trainee.frozen.logits(images)) == labels
+        clean = predicted(self.trainee.eval_model.logits(images)) == labels
         if self.method == "certified":
             return labels, clean, clean & self._verified(images, labels), clean, clean
 
@@ -85,7 +87,7 @@ class Validator:
             for adversary in self.adversaries:
                 if len(rows := among.nonzero()[:, 0]):
                     x, y = images[rows], labels[rows]
-                    model, objective = self.trainee.frozen, self._objective(loss, y)
+                    model, objective = self.trainee.eval_model, self._objective(loss, y)
                     attacked = adversary.attack(model, objective, x, y, share, sizes)
                     among[rows] = predicted(model.logits(attacked)) == y
             return among
@@ -99,11 +101,13 @@ class Validator:
         return labels, clean, robust, weak, strong
 
     def _objective(self, loss: LogitsLoss, labels: Tensor) -> Callable[[Tensor], Tensor]:
-        return lambda images: loss(self.trainee.frozen._logits_with_graph(images), labels)
+        return lambda images: loss(self.trainee.eval_model._logits_with_graph(images), labels)
 
     @torch.no_grad()
     def _verified(self, images: Tensor, labels: Tensor) -> Tensor:
         (adversary,) = self.adversaries
         assert isinstance(adversary.threat, Ball)
-        worst = worst_logits(self.trainee.frozen, adversary.threat, images, labels, adversary.eps)
+        worst = worst_logits(
+            self.trainee.eval_model, adversary.threat, images, labels, adversary.eps
+        )
         return margin(worst, labels) < 0

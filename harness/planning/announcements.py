@@ -24,7 +24,9 @@ def announce_training(inputs: RunInputs, groups: Groups, messenger: Messenger) -
         for loaded in group.all_models
         for step in _try_estimates(loaded, training_time(loaded, group.protocol))
     )
-    if seconds:
+    if seconds and inputs.settings.hardened:  # There, --epochs would mean the hardening's.
+        messenger.say(f"Training for the evaluation will take about {duration(seconds)}.")
+    elif seconds:
         shorter = "--epochs N" if inputs.settings.quick else "--quick or --epochs N"
         messenger.say(
             f"Training will take about {duration(seconds)}, and {shorter} shortens it. The time "

@@ -48,6 +48,9 @@ class Validation:
     under_training_attack: float | None
     """The accuracy under the attack that training uses, at the budget that training has reached."""
 
+    def accuracies(self, *, is_averaged: bool) -> Accuracies:
+        return self.averaged if is_averaged and self.averaged else self.current
+
 
 @dataclass(frozen=True)
 class Recovery:
@@ -72,6 +75,7 @@ class Plan:
     method: Method
     attack_steps: int
     learning_rate: float
+    weight_decay: float
     ramp: float
     """The share of the training over which the budget rises from 0."""
     epochs: int
@@ -84,6 +88,8 @@ class Plan:
     flip: bool
     shift: int
     """The most pixels by which a training image is shifted."""
+    reweights: bool
+    """Whether the loss is generalised cross-entropy, which gives hopeless images less weight."""
     freezes_batch_norm: bool
     """Whether batch normalisation keeps the original's statistics."""
     bfloat16: bool
@@ -107,11 +113,17 @@ class Hardening:
     is_averaged: bool
     """Whether the kept weights are the running average."""
     seconds: float
+    switched_to_pgd: float | None
+    """The epoch at which `auto` found the single step too weak, if it did."""
     format: int = FORMAT
 
     @property
     def hardened(self) -> str:
         return hardened_name(self.model)
+
+    @property
+    def kept_original(self) -> bool:
+        return self.kept == 0
 
     def as_json(self) -> str:
         return _ADAPTER.dump_json(self).decode()

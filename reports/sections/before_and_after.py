@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from harness.analysis.hardening import BeforeAndAfter, Change
 from harness.analysis.statistics import SIGNIFICANCE
+from harness.records.hardening import Hardening
 from harness.reports.document import Table, Text
 from harness.reports.render.formatting import percent, plural
 from harness.reports.sections.all_threats import joint_ranking
@@ -31,7 +32,7 @@ def verdict(view: View, eps: float | None) -> list[Text]:
         *unranked(view, ranking),
     ]
     texts = [Text(" ".join(sentences), "verdict")]
-    if not hardening.kept:
+    if hardening.kept_original:
         within = (
             " within --max-clean-loss" if hardening.request["max_clean_loss"] is not None else ""
         )
@@ -41,10 +42,23 @@ def verdict(view: View, eps: float | None) -> list[Text]:
         )
         texts.insert(0, Text(why, "notice", "Hardening gained nothing."))
     texts.append(Text(" ".join(_class_sentences(pair, robust)), lead="By class."))
-    if hardening.recoveries:
-        events = " ".join(recovery.description for recovery in hardening.recoveries)
-        texts.append(Text(events, lead="What happened in training."))
+    events = [recovery.description for recovery in hardening.recoveries]
+    if events := [*events, *_cost_of_the_limit(hardening)]:
+        texts.append(Text(" ".join(events), lead="What happened in training."))
     return texts
+
+
+def _cost_of_the_limit(hardening: Hardening) -> Iterator[str]:
+    """Say so if `--max-clean-loss` ruled out weights that were more robust than the kept ones."""
+    seen = (a for v in hardening.validations for a in (v.current, v.averaged) if a)
+    most_robust = max(seen, key=lambda accuracies: accuracies.robust)
+    kept = hardening.validations[hardening.kept].accuracies(is_averaged=hardening.is_averaged)
+    if hardening.request["max_clean_loss"] is not None and most_robust.robust > kept.robust:
+        yield (
+            f"--max-clean-loss ruled out weights that were {percent(most_robust.robust)} robust "
+            f"and {percent(most_robust.clean)} accurate on the validation images, where the kept "
+            f"ones are {percent(kept.robust)} and {percent(kept.clean)}."
+        )
 
 
 def overall_table(view: View) -> Iterator[Table]:
@@ -112,7 +126,9 @@ def _moved(change: Change, measure: str) -> str:
     if before == after:
         return f"left the {measure} at {percent(after)}"
     verb = "raised" if after > before else "lowered"
-    chance = "" if test.p < SIGNIFICANCE else ", which could be chance"
+    chance = (
+        "" if test.p < SIGNIFICANCE else f", which could be chance (McNemar's p = {test.p:.2f})"
+    )
     return (
         f"{verb} the {measure} from {percent(before)} to {percent(after)} "
         f"({_points(test.difference)} points, 95% interval {_interval(change)}){chance}"
@@ -131,7 +147,8 @@ def _class_sentences(pair: BeforeAndAfter, robust: Change) -> Iterator[str]:
     else:
         yield "No class lost clean accuracy."
     name, mask = min(pair.classes, key=lambda item: robust.after[item[1]].mean())
-    yield f"The least robust is now “{name}”, at {percent(robust.after[mask].mean())}."
+    images = plural(int(mask.sum()), "image")
+    yield f"The least robust is now “{name}”, at {percent(robust.after[mask].mean())} of {images}."
 
 
 def _cells(change: Change) -> list[str]:

@@ -29,6 +29,7 @@ def blocks(hardening: Hardening | None) -> Iterator[Block]:
 
 
 def _line_names(hardening: Hardening) -> list[str]:
+    """Return what the solid, the dashed and any dotted line stand for, in the order of `Line`."""
     if hardening.plan.method == "certified":
         return ["verified by interval bounds", "clean"]
     return ["under the validation attack", "clean", "under training's attack"]

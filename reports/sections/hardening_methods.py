@@ -29,23 +29,37 @@ def sentences(manifest: Manifest, cite: Cite) -> Iterator[str]:
     units = " standard deviations" if hardening.request["eps_units"] == "normalized" else ""
     steps = f", with an attack of {plan.attack_steps} steps" if plan.attack_steps > 1 else ""
     yield (
-        f"{hardening.hardened} is {hardening.model} after {hardening.validations[-1].epoch:.3g} "
-        f"epochs of {cite(*_METHODS[plan.method])} on {plan.training_images:,} training images of "
-        f"{hardening.dataset}, against {listing(threats, None)}{units}{steps}."
+        f"We made {hardening.hardened} from {hardening.model} by {cite(*_METHODS[plan.method])} on "
+        f"{plan.training_images:,} training images of {hardening.dataset}, against "
+        f"{listing(threats, None)}{units}{steps}."
     )
-    changes = ["mirrored"] * plan.flip + [f"shifted by up to {plural(plan.shift, 'pixel')}"] * bool(
-        plan.shift
-    )
+    discarded = ", counting what recoveries discarded" if hardening.recoveries else ""
+    yield f"Training ended at epoch {hardening.validations[-1].epoch:.3g}{discarded}."
+    if hardening.switched_to_pgd is not None:
+        pgd = cite("three steps of PGD", "madry2018towards")
+        yield f"From epoch {hardening.switched_to_pgd:.3g}, the attack took {pgd}."
+    yield from _optimisation(hardening, cite)
+    yield from (recovery.description for recovery in hardening.recoveries)
+    yield _selection(hardening)
+
+
+def _optimisation(hardening: Hardening, cite: Cite) -> Iterator[str]:
+    plan = hardening.plan
+    if plan.reweights:
+        loss = cite("generalised cross-entropy", "zhang2018generalized")
+        yield f"The loss was {loss}, with q rising from 0 to 0.5."
     yield (
-        f"We used {cite('Muon', 'jordan2024muon')} for the hidden layers and AdamW for the rest, "
-        f"with batches of {plan.batch_size}, a peak learning rate of {plan.learning_rate:g}"
+        f"We used AdamW, and {cite('Muon', 'jordan2024muon')} for any layers between the first and "
+        f"the last, with batches of {plan.batch_size}, a peak learning rate of "
+        f"{plan.learning_rate:g}, a weight decay of {plan.weight_decay:g}"
         f"{', bfloat16' if plan.bfloat16 else ''} and the seed {hardening.request['seed']}. The "
         f"budget rose from 0 over the first {plan.ramp:.0%} of the training."
     )
-    if changes:
-        yield f"Training images were {listing(changes)} at random."
-    yield from (recovery.description for recovery in hardening.recoveries)
-    yield _selection(hardening)
+    if plan.freezes_batch_norm:
+        yield "Batch normalisation kept the original's statistics."
+    changes = {"mirrored": plan.flip, f"shifted by up to {plural(plan.shift, 'pixel')}": plan.shift}
+    if used := [words for words, is_used in changes.items() if is_used]:
+        yield f"Training images were {listing(used)} at random."
 
 
 def _selection(hardening: Hardening) -> str:
@@ -54,10 +68,10 @@ def _selection(hardening: Hardening) -> str:
     limit = ""
     if (most := hardening.request["max_clean_loss"]) is not None:
         limit = (
-            f" among those that lost at most {100 * most:g} points of clean accuracy, and lowered "
-            "the budget of training while they lost more"
+            f" among those that kept clean accuracy within {100 * most:g}% of the original's, and "
+            "lowered the budget of training while it was lower"
         )
     return (
-        f"We kept {kept if hardening.kept else 'the original weights'}, which did best "
+        f"We kept {'the original weights' if hardening.kept_original else kept}, which did best "
         f"on {hardening.plan.validation_images:,} other images of the training split{limit}."
     )

@@ -1,5 +1,6 @@
 """`harden` from end to end: its files, its report, and the commands around it."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -50,10 +51,10 @@ def test_the_report_gives_the_exact_gain_of_a_linear_model():
     assert [f"{x[threes].mean():.1%}" for x in (before, after)] == [
         c.strip() for c in row.split("|")[6:8]
     ]
-    assert "m-hardened is m after 8 epochs of adversarial" in " ".join(
+    assert "We made m-hardened from m by single-step adversarial" in " ".join(
         Path("run/methods.tex").read_text().split()
     )
-    assert "madry2018towards" in Path("run/methods.bib").read_text()
+    assert "wong2020fast" in Path("run/methods.bib").read_text()
     assert Path("run/figures/hardening-curves.pdf").exists()
     assert harness.load("run").manifest.hardening == results.manifest.hardening
     assert results_json("run")["hardening"]["budgets"] == {"linf": 0.1}
@@ -71,6 +72,20 @@ def test_the_command_that_a_bad_verdict_prints_leads_to_a_gate_that_passes(cli, 
     assert "harness harden" not in Path("run/report.md").read_text()
 
 
+def test_the_call_that_a_bad_verdict_prints_in_python_loads_the_same_model(files):
+    options = {"weights": "best.pt", "mean": 0.01, "std": 1.5, "samples": 20}
+    first_run = harness.evaluate(small_network(), digits(), eps=0.2, attacks="fgsm", **options)
+    (call,) = re.findall(
+        r"^harness.harden.*", first_run.report.with_suffix(".md").read_text(), re.MULTILINE
+    )
+    names = {"harness": harness, "model": small_network(), "data": digits()}
+    second_run = eval(f"{call[:-1]}, quick=True, samples=8, surrogate='Sequential')", names)
+    first_hash, second_hash = (
+        run.manifest.entries[0].weights_hash for run in (first_run, second_run)
+    )
+    assert first_hash == second_hash
+
+
 def test_a_good_verdict_suggests_no_hardening(cli, files):
     assert "harden" not in cli(f"evaluate {files} --eps 0.01 --samples 20 --attacks pgd").out
 
@@ -83,7 +98,7 @@ def test_a_folder_is_resumed_extended_and_never_overwritten(cli, files):
     )
     assert cli(line).status == 0
     content = weights.read_bytes()
-    assert "finished already" in cli(line).err
+    assert "finished already" in cli(f"{line} --time-limit 1h").err
     assert "net-hardened" in cli("verify run").out
     assert cli("verify run").status == 0
     assert cli("evaluate --config run/config.toml --out run --eps 0.05 0.1").status == 0

@@ -123,7 +123,7 @@ def test_every_parameter_has_exactly_one_optimiser():
 class Plain:
     """A trainee that only calls its network."""
 
-    has_own_loss, frozen = False, None
+    has_own_loss, eval_model = False, None
 
     def __init__(self, network):
         self.attacked_logits = self.training_logits = network
@@ -147,3 +147,16 @@ def test_the_trades_loss_is_the_papers():
         x = (x.detach() + eps / 2 * gradient.sign()).clamp(low, high)
     expected = functional.cross_entropy(network(IMAGES), LABELS) + 6 * divergence(x)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+
+
+def test_the_adversarial_loss_has_the_gradient_of_generalised_cross_entropy():
+    network, q = trained_network(), 0.25
+    loss = RobustLoss(
+        Plain(network), [Adversary(Linf(), 0)], "pgd", 1, budget_share=1, progress=0.5
+    )
+    p = network(IMAGES).softmax(1)[range(len(LABELS)), LABELS.roll(1)]
+    ours, theirs = (
+        functional.normalize(torch.autograd.grad(value, network[0].weight)[0].flatten(), dim=0)
+        for value in (loss(IMAGES, LABELS.roll(1)), ((1 - p**q) / q).sum())
+    )
+    torch.testing.assert_close(ours, theirs)

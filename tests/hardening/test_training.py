@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import harness
-from harness.hardening import loop
-from harness.hardening.recovery import diagnose
+from harness.data.splits import shuffled
+from harness.hardening import loop, losses
+from harness.hardening.recovery import diagnose, is_one_step_too_weak
 from harness.hardening.validation import Outcome
 from tests.hardening.conftest import small_network, trained_network
 from tests.support import ROOT, Wrapped, digits, first
@@ -87,7 +88,7 @@ def test_a_killed_training_resumes_to_the_same_weights(train_only, monkeypatch):
     torch.testing.assert_close(resumed_weights, weights, rtol=0, atol=0)
 
 
-def test_a_time_limit_shortens_the_schedule_and_picks_the_fast_method(train_only, monkeypatch):
+def test_a_time_limit_shortens_the_schedule(train_only, monkeypatch):
     """The clock is one that the model's passes advance."""
     ticks = []
     for name in ("time", "monotonic", "perf_counter"):
@@ -95,7 +96,6 @@ def test_a_time_limit_shortens_the_schedule_and_picks_the_fast_method(train_only
         monkeypatch.setattr(time, name, lambda start=start: start + len(ticks))
     model = Wrapped(trained_network(), lambda net, x, tick=ticks.append: tick(1) or net(x))
     record, _ = train_only(model, eps=0.1, time_limit=1000)
-    assert record.plan.method == "fast"
     assert 600 < len(ticks) < 800
     assert record.validations[-1].budget_share == 1
     assert record.kept
@@ -125,6 +125,44 @@ def outcome(clean, weak, strong, labels=None):
 def test_what_a_validation_shows(now, steps, problem):
     found = diagnose(now, is_finite=True, has_learned=True, attack_steps=steps)
     assert (found and found[0]) == problem
+
+
+@pytest.mark.parametrize(
+    ("weak", "strong", "switches"),
+    [(36, 28, False), (90, 80, True), (30, 10, True), (100, 99, False)],
+)
+def test_when_auto_turns_to_pgd(weak, strong, switches):
+    assert is_one_step_too_weak(outcome(100, weak, strong)) == switches
+
+
+def test_auto_trains_with_pgd_once_one_step_is_too_weak(train_only, monkeypatch):
+    steps, usual = [], losses.step_sizes
+    monkeypatch.setattr(losses, "step_sizes", lambda count: steps.append(count) or usual(count))
+    monkeypatch.setattr(loop, "is_one_step_too_weak", lambda outcome: True)
+    record, _ = train_only(trained_network(), eps=0.1, epochs=2)
+    assert record.switched_to_pgd == record.validations[1].epoch
+    assert (steps[0], steps[-1]) == (1, 3)
+    assert (
+        train_only(trained_network(), out="b", eps=0.1, epochs=1, method="fast")[0].switched_to_pgd
+        is None
+    )
+
+
+def test_weights_that_give_up_a_rare_class_are_never_kept(train_only):
+    """The usual held-out tenth has no image of that class."""
+    images, labels = digits()["train"]
+    rows = np.flatnonzero(labels != 8)[:500]
+    rows[shuffled(500, 0)[-15:]] = np.flatnonzero(labels == 8)[:15]
+    data = {"train": (images[rows], 1 * (labels[rows] == 8)), "test": (TEST[0], 1 * (TEST[1] == 8))}
+
+    def is_eight(network, x):
+        logits = network(x)
+        return logits[:, 8] - logits[:, [*range(8), 9]].logsumexp(1)
+
+    model = Wrapped(trained_network(), is_eight)
+    _, weights = train_only(model, data, eps=0.3, epochs=10)
+    eights = torch.as_tensor(TEST[0][TEST[1] == 8]).float()
+    assert (with_weights(weights, model)(eights) > 0).float().mean() > 0.3
 
 
 def test_a_learning_rate_that_wrecks_the_model_is_recovered_from(train_only, monkeypatch):

@@ -268,6 +268,9 @@ def _warn(trial: _Trial, found: Changes, better: Changes) -> str:
         f"{trial.images_in_words} right. With {_as_flags(better)} it gets "
         f"{trial.accuracy_in_words(better)}, which fits clearly better."
     )
+    fit, better_fit = trial.fit(found), trial.fit(better)
+    if fit and better_fit and better_fit.accuracy <= fit.accuracy:
+        warning += " That is judged by the loss, with all classes weighted equally."
     spec = _as_spec(better)
     if spec.mean == (0,) and spec.std == (1,):
         warning += " It may normalise its images itself."
