@@ -45,9 +45,10 @@ def test_commands_work(page, monkeypatch):
             if language == "sh" and words:
                 if page.name == "tutorial.md":  # all of its images would take minutes
                     words += TUTORIAL_SAMPLES.get(words[0], [])
-                assert main(words) == 0, line
+                with MODELS.temporary():  # each command has a process of its own
+                    assert main(words) == 0, line
             elif language == "sh":
-                with MODELS.temporary():  # a user runs the script in a process of its own
+                with MODELS.temporary():  # and so has a script
                     runpy.run_path(line.removeprefix("python "))
             elif words and language != "python":
                 read_settings(parse_arguments(words), KINDS.get(words[0], Settings))

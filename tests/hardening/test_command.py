@@ -73,7 +73,7 @@ def test_the_command_that_a_bad_verdict_prints_leads_to_a_gate_that_passes(cli, 
 
 
 def test_the_call_that_a_bad_verdict_prints_in_python_loads_the_same_model(files):
-    options = {"weights": "best.pt", "mean": 0.01, "std": 1.5, "samples": 20}
+    options = {"weights": "best.pt", "mean": 0.01, "std": 0.9, "samples": 20}
     first_run = harness.evaluate(small_network(), digits(), eps=0.2, attacks="fgsm", **options)
     (call,) = re.findall(
         r"^harness.harden.*", first_run.report.with_suffix(".md").read_text(), re.MULTILINE
