@@ -5,8 +5,10 @@ run.py              The command from end to end: load, train, save, and evaluate
 refusals.py         The models, data and threats that cannot be hardened.
 job.py              Decides whether the run folder holds this training already, in part or whole.
 images.py           Splits the training images, and reads them.
-planning.py         Chooses the method, the learning rate, the length and the augmentation.
+planning.py         Chooses the method, the learning rate, the length and the precision.
+augmentation.py     Chooses whether to mirror and shift the training images.
 loop.py             The training loop, which validates, goes back after a problem, and resumes.
+state.py            Holds the progress and the validations, and picks the best weights.
 recovery.py         Recognises divergence, collapse and catastrophic overfitting, and remedies them.
 validation.py       Measures weights on the validation images.
 losses.py           The training loss of each method.

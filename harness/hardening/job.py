@@ -9,9 +9,10 @@ from harness.core.errors import InputError, ModelError
 from harness.core.storage import digest, file_digest
 from harness.hardening.adversary import Adversary
 from harness.hardening.images import Images
-from harness.hardening.loop import STATE, Training
+from harness.hardening.loop import Training
 from harness.hardening.planning import make_plan
 from harness.hardening.saving import save_hardened
+from harness.hardening.state import STATE
 from harness.hardening.trainee import Trainee
 from harness.loading.checkpoints.hardened import read_hardening
 from harness.loading.loaded_model import LoadedModel
@@ -92,7 +93,7 @@ class Job:
         training = Training(trainee, self.images, self.adversaries, plan, settings, messenger)
         if saved:
             training.resume(saved)
-            messenger.say(f"Resuming at epoch {training.epoch:.1f}")
+            messenger.say(f"Resuming at epoch {training.state.epoch:.1f}")
         state = training.run(
             checkpoint, self.request, f"Hardening {loaded.name} ({settings.method})"
         )

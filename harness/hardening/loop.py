@@ -8,13 +8,12 @@ problem sends training back to the previous one, with changed hyperparameters.
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from harness.config.settings import HardenSettings
 from harness.core.info import Recipe
@@ -32,9 +31,10 @@ from harness.hardening.recovery import (
     remedy,
     steer_budget,
 )
+from harness.hardening.state import STATE, State
 from harness.hardening.trainee import Trainee, Weights
 from harness.hardening.validation import Outcome, Validator
-from harness.records.hardening import Accuracies, Plan, Problem, Recovery, Validation
+from harness.records.hardening import Plan, Problem, Recovery
 from harness.runtime.environment import seed_everything
 from harness.runtime.progress import Messenger
 from harness.training.augment import augment
@@ -49,45 +49,7 @@ _AVERAGED_SHARE = 0.05
 _STEERING_STARTS = 0.5
 """`--max-clean-loss` acts from this point on. Before it, the high learning rate costs accuracy."""
 _MOST_RECOVERIES = 8
-_LEAST_SECONDS = 1
 _SECONDS_BETWEEN_SAVES = 60
-
-
-@dataclass
-class State:
-    """All that a checkpoint holds beside tensors."""
-
-    plan: Plan
-    hyperparameters: Hyperparameters
-    updates: int = 0
-    """All updates so far, including those that a recovery has discarded."""
-    surviving_updates: int = 0
-    """The updates that have led to the current weights."""
-    fallback_updates: int = 0
-    """The updates that have led to the weights to fall back on."""
-    seconds: float = 0
-    start_seconds: float = 0
-    """The time that passed before the first update, which the schedules leave out."""
-    stretches: int = 0
-    """The stretches of the training that lie behind the last validation."""
-    losses: list[float] = field(default_factory=list)
-    """The training losses since the last validation."""
-    has_learned: bool = False
-    """Whether any validated weights were better than guessing."""
-    validations: list[Validation] = field(default_factory=list)
-    recoveries: list[Recovery] = field(default_factory=list)
-    kept: int = 0
-    """The index of the validation with the best weights so far."""
-    is_averaged: bool = False
-    switched_to_pgd: float | None = None
-    gave_up: bool = False
-
-    @property
-    def best(self) -> Accuracies:
-        return self.validations[self.kept].accuracies(is_averaged=self.is_averaged)
-
-
-STATE = TypeAdapter(State)
 
 
 class Training:
@@ -115,8 +77,7 @@ class Training:
         self.settings, self.messenger = settings, messenger
         trainee.use_precision(bfloat16=plan.bfloat16, channels_last=plan.channels_last)
         trainee.freezes_batch_norm = plan.freezes_batch_norm
-        self.state = State(plan, Hyperparameters.of(plan))
-        self.updates_per_epoch = len(images.training) // plan.batch_size
+        self.state = State(plan, Hyperparameters.of(plan), settings.max_clean_loss)
         self.backward = backward_pass(trainee, plan.batch_size, settings)
         validation = images.validation[: plan.validation_images]
         self.validator = Validator(trainee, adversaries, plan.method, images, validation)
@@ -140,54 +101,37 @@ class Training:
         earlier_seconds = state.seconds
         if not state.validations:
             original = self.validator.measure(self.plan.attack_steps)
-            self._record(original, budget_share=0, averaged=None)
+            state.record(original, budget_share=0, averaged=None)
             state.has_learned = original.beats_guessing
+            state.fallback_robust = original.accuracies.robust
             state.seconds = state.start_seconds = time.monotonic() - started
         with self.messenger.progress(title, 1) as show:
             while state.stretches < self.plan.validations and not state.gave_up:
                 budget_share = self._update()
                 state.seconds = earlier_seconds + time.monotonic() - started
                 has_diverged = not math.isfinite(state.losses[-1])
-                is_due = has_diverged or self._stretches_done > state.stretches
+                is_due = has_diverged or state.stretches_done > state.stretches
                 if is_due:
                     self._validate(budget_share)
-                    state.stretches = self._stretches_done
+                    state.stretches = state.stretches_done
                 if is_due or time.monotonic() - last_save > _SECONDS_BETWEEN_SAVES:
                     self._save(checkpoint, request)
                     last_save = time.monotonic()
-                show(self.progress, self._status())
+                show(state.progress, self._status())
         self.trainee.load_weights(self.best)
         return state
-
-    @property
-    def progress(self) -> float:
-        """The share of the training that is done, by updates or by time, whichever is more."""
-        state, plan = self.state, self.plan
-        by_updates = state.surviving_updates / (plan.epochs * self.updates_per_epoch)
-        if plan.seconds is None:
-            return by_updates
-        allowed = max(plan.seconds - state.start_seconds, _LEAST_SECONDS)
-        return min(1, max(by_updates, (state.seconds - state.start_seconds) / allowed))
-
-    @property
-    def _stretches_done(self) -> int:
-        return math.floor(self.progress * self.plan.validations)
-
-    @property
-    def epoch(self) -> float:
-        return self.state.updates / self.updates_per_epoch
 
     def _update(self) -> float:
         """Train on one batch, and return the share of the budget at which it was attacked."""
         state, plan, values = self.state, self.plan, self.state.hyperparameters
         # The schedules are read at the middle of the update, so that none has a rate of 0.
-        done = min(1, self.progress + 0.5 / (plan.epochs * self.updates_per_epoch))
+        done = min(1, state.progress + 0.5 / (plan.epochs * state.updates_per_epoch))
         rate = values.learning_rate * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
         # Interval bounds of an ordinary model are vast at even a small budget, so it starts slowly.
         exponent = 2 if plan.method == "certified" else 1
         budget_share = min((done / values.ramp) ** exponent, values.most_budget)
 
-        epoch, index = divmod(state.updates, self.updates_per_epoch)
+        epoch, index = divmod(state.updates, state.updates_per_epoch)
         order = _order(len(self.images.training), self._seed(epoch))
         batch = order[index * plan.batch_size : (index + 1) * plan.batch_size]
         images, labels = self.images.read(self.images.training[batch])
@@ -216,7 +160,7 @@ class Training:
         return int(np.random.SeedSequence([self.settings.seed, number]).generate_state(1)[0])
 
     def _update_average(self) -> None:
-        span = _AVERAGED_SHARE * self.state.surviving_updates / self.progress
+        span = _AVERAGED_SHARE * self.state.surviving_updates / self.state.progress
         for key, value in self.trainee.adapter.state_dict().items():
             if value.is_floating_point():
                 self.average[key].lerp_(value, min(1, 1 / span))
@@ -232,71 +176,41 @@ class Training:
             current,
             is_finite=math.isfinite(sum(state.losses)),
             has_learned=state.has_learned,
+            last_robust=state.fallback_robust,
             attack_steps=values.attack_steps,
         )
         if problem:
-            self._record(current, budget_share, averaged=None)
+            state.record(current, budget_share, averaged=None)
             self._recover(*problem)
             return
         self.trainee.load_weights(self.average)
         averaged = self.validator.measure(values.attack_steps)
-        self._record(current, budget_share, averaged)
-        if self._is_best(averaged):
+        state.record(current, budget_share, averaged)
+        if state.is_best(averaged):
             self._keep(self.trainee.copy_weights(), is_averaged=True)
-        if self._is_best(current):
+        if state.is_best(current):
             self._keep(current_weights, is_averaged=False)
         self.trainee.load_weights(current_weights)
         self.fallback, state.fallback_updates = current_weights, state.surviving_updates
+        state.fallback_robust = current.accuracies.robust
         state.has_learned |= current.beats_guessing
-        if self.settings.max_clean_loss is not None and self.progress >= _STEERING_STARTS:
-            is_within = self._is_within_clean_loss(current) or self._is_within_clean_loss(averaged)
+        self._adapt(current, averaged, budget_share)
+
+    def _adapt(self, current: Outcome, averaged: Outcome, budget_share: float) -> None:
+        """Change the budget or the attack, if a sound validation calls for that."""
+        state, values = self.state, self.state.hyperparameters
+        if state.max_clean_loss is not None and state.progress >= _STEERING_STARTS:
+            is_within = state.is_within_clean_loss(current) or state.is_within_clean_loss(averaged)
             state.hyperparameters = steer_budget(values, budget_share, is_within=is_within)
         may_switch = (
-            self.settings.method == "auto" and values.attack_steps == 1 and self.progress < 1
+            self.settings.method == "auto" and values.attack_steps == 1 and state.progress < 1
         )
         if may_switch and is_one_step_too_weak(current):
             state.hyperparameters = replace(state.hyperparameters, attack_steps=PGD_STEPS)
-            state.switched_to_pgd = self.epoch
+            state.switched_to_pgd = state.epoch
             self.messenger.say(
-                f"One attack step is too weak, so PGD takes over at epoch {self.epoch:.3g}."
+                f"One attack step is too weak, so PGD takes over at epoch {state.epoch:.3g}."
             )
-
-    def _record(self, current: Outcome, budget_share: float, averaged: Outcome | None) -> None:
-        losses, is_attacked = self.state.losses, self.plan.method != "certified"
-        validation = Validation(
-            epoch=self.epoch,
-            budget_share=budget_share,
-            loss=sum(losses) / len(losses) if losses and math.isfinite(sum(losses)) else None,
-            current=current.accuracies,
-            averaged=averaged.accuracies if averaged else None,
-            under_training_attack=float(current.under_training_attack.mean())
-            if is_attacked and losses
-            else None,
-        )
-        self.state.validations.append(validation)
-        losses.clear()
-
-    def _is_within_clean_loss(self, outcome: Outcome) -> bool:
-        loss = self.state.validations[0].current.clean - outcome.accuracies.clean
-        most = self.settings.max_clean_loss
-        return most is None or loss <= most or math.isclose(loss, most)
-
-    def _is_best(self, outcome: Outcome) -> bool:
-        """Prefer the more robust weights, unless chance could explain their lead.
-
-        Within one standard error, the higher sum of clean and robust accuracy decides. Under
-        `--max-clean-loss` the user has said what clean accuracy is worth, so any lead counts.
-        """
-        # A constant answer is robust on the images of its class, so it must never be the best.
-        if not (outcome.beats_guessing and self._is_within_clean_loss(outcome)):
-            return False
-        new, old = outcome.accuracies, self.state.best
-        if new.robust <= self.state.validations[0].current.robust:
-            return False
-        error = math.sqrt(old.robust * (1 - old.robust) / len(outcome.robust))
-        if abs(new.robust - old.robust) > (error if self.settings.max_clean_loss is None else 0):
-            return new.robust > old.robust
-        return new.robust + new.clean >= old.robust + old.clean
 
     def _keep(self, weights: Weights, *, is_averaged: bool) -> None:
         self.best = weights
@@ -310,10 +224,11 @@ class Training:
         # Weights that collapse twice may be damaged already, although they passed a validation.
         if problem == "collapse" and any(old.problem == problem for old in state.recoveries):
             self.fallback, state.fallback_updates = self.original, 0
+            state.fallback_robust = state.validations[0].current.robust
         where = "last sound" if state.fallback_updates else "original"
         change = f"went back to the {where} weights, and on with {change}"
         recovery = Recovery(
-            self.epoch, problem, evidence, "ended there" if state.gave_up else change
+            state.epoch, problem, evidence, "ended there" if state.gave_up else change
         )
         state.recoveries.append(recovery)
         self.messenger.say(recovery.description)
@@ -344,7 +259,7 @@ class Training:
     def _status(self) -> str:
         latest = self.state.validations[-1].current
         accuracies = f"{latest.clean:.1%} clean, {latest.robust:.1%} robust"
-        return f"epoch {self.epoch:.1f}, validation {accuracies}"
+        return f"epoch {self.state.epoch:.1f}, validation {accuracies}"
 
 
 @lru_cache(maxsize=1)

@@ -11,23 +11,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from harness.config.settings import HardenSettings
 from harness.core.errors import ModelError, describe
 from harness.core.inference.buffers import scratch_buffers
-from harness.core.info import Recipe
-from harness.core.losses import predicted
 from harness.hardening.adversary import Adversary
+from harness.hardening.augmentation import choose_augmentation
 from harness.hardening.images import Images
 from harness.hardening.losses import RobustLoss
 from harness.hardening.recovery import PGD_STEPS
 from harness.hardening.trainee import Trainee
 from harness.hardening.validation import validation_steps
 from harness.records.hardening import Method, Plan
-from harness.runtime.environment import seed_everything
-from harness.training.augment import augment
 from harness.training.backward import BackwardPass
 from harness.training.loop import has_bfloat16
 
@@ -50,16 +46,10 @@ _UPDATE_LENGTH, _USUAL_ROW_NORM, _HIGHEST_LEARNING_RATE = 3, 2, 0.01
 _USUAL_VALIDATIONS, _STEERED_VALIDATIONS = 10, 20
 """`--max-clean-loss` changes the budget at each validation, so it needs more of them."""
 _MOST_VALIDATION_IMAGES = 1000
-_LEAST_VALIDATION, _LEAST_VALIDATION_IN_A_HURRY = (4, 200), (2, 16)
-"""These are the fewest validations and the fewest images, without and with a time limit."""
+_LEAST_VALIDATION, _LEAST_VALIDATION_IN_A_HURRY = (4, 200), (2, 32)
+"""These are the fewest validations and the fewest images: usually, and if the time is too short."""
 _VALIDATION_COST = 0.2
 """The validations may take about this share of the passes that training takes."""
-_TRIAL_IMAGES, _TRIAL_IMAGES_IN_A_HURRY = 500, 100
-"""Augmentations are tried on this many images, without and with a time limit."""
-_LEAST_IMAGES_OF_A_CLASS = 5
-_WEIGHTS_PER_IMAGE = 10
-"""Images are shifted only for a model with more weights per image than this, which may overfit."""
-_SIDE_PER_SHIFT = 12
 
 
 def make_plan(
@@ -74,8 +64,7 @@ def make_plan(
     batch_size = min(max(count // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH, count)
     method: Method = "fast" if settings.method == "auto" else settings.method
     is_certified = method == "certified"
-    trial_images = _TRIAL_IMAGES_IN_A_HURRY if deadline else _TRIAL_IMAGES
-    flip, shift = _augmentation(trainee, images, trial_images)
+    flip, shift = choose_augmentation(trainee, images, is_hurried=deadline is not None)
     epochs = _usual_epochs(count // batch_size, settings)
 
     loss = RobustLoss(trainee, adversaries, method, _ATTACK_STEPS[method], budget_share=1)
@@ -84,14 +73,15 @@ def make_plan(
     # Interval bounds are differences of large sums, for which bfloat16 is too coarse.
     bfloat16, channels_last = _fastest_precision(trainee, update, may_round=not is_certified)
 
-    seconds, trained_images = None, float(count * epochs)
+    seconds, affordable_images = None, math.inf
     if deadline is not None:
         seconds = max(deadline - time.time(), 1)
         affordable_images = seconds / _seconds(trainee, update) * batch_size
         if not (settings.epochs or settings.quick):
             epochs *= _TIME_LIMIT_EPOCH_FACTOR
-        trained_images = min(affordable_images, count * epochs)
-    validations, validation_images = _validation_size(images, settings, loss, trained_images)
+    validations, validation_images = _validation_size(
+        images, settings, loss, epochs, affordable_images
+    )
     # Small batches give noisy statistics, and interval bounds need fixed ones.
     has_small_batches = min(batch_size, settings.batch_size or batch_size) < _LARGEST_BATCH
     return Plan(
@@ -134,9 +124,15 @@ def _learning_rate(parameters: Sequence[Tensor]) -> float:
 
 
 def _validation_size(
-    images: Images, settings: HardenSettings, loss: RobustLoss, trained_images: float
+    images: Images,
+    settings: HardenSettings,
+    loss: RobustLoss,
+    epochs: int,
+    affordable_images: float,
 ) -> tuple[int, int]:
     """Return the number of validations and of their images, so that they cost little.
+
+    `affordable_images` is the number of images that training could see within the time limit.
 
     Say that training sees 110,000 images with one step each. Validating an image costs as much as
     training on 11, so a fifth of the cost pays for 2,000, or 10 validations of 200 images.
@@ -144,47 +140,16 @@ def _validation_size(
     # Both the current and the averaged weights meet training's attack and the stronger one.
     steps = loss.attack_steps
     relative_cost = 2 * (steps + validation_steps(steps)) / (steps + 1)
+    trained_images = min(len(images.training) * epochs, affordable_images)
     affordable = _VALIDATION_COST * trained_images / relative_cost
-    wanted = _USUAL_VALIDATIONS if settings.max_clean_loss is None else _STEERED_VALIDATIONS
     count = min(len(images.validation), _MOST_VALIDATION_IMAGES)
-    # A limit on the clean loss needs all the precision that the time allows.
-    if settings.max_clean_loss is not None and not settings.time_limit:
-        return wanted, count
-    fewest, fewest_images = (
-        _LEAST_VALIDATION_IN_A_HURRY if settings.time_limit else _LEAST_VALIDATION
-    )
+    wanted, (fewest, fewest_images) = _USUAL_VALIDATIONS, _LEAST_VALIDATION
+    if settings.max_clean_loss is not None:  # That limit needs all the precision there is.
+        wanted, fewest, fewest_images = _STEERED_VALIDATIONS, _STEERED_VALIDATIONS, count
+    if fewest * min(count, fewest_images) * relative_cost > _VALIDATION_COST * affordable_images:
+        fewest, fewest_images = _LEAST_VALIDATION_IN_A_HURRY
     count = min(count, max(int(affordable / wanted), fewest_images))
     return min(wanted, max(int(affordable / count), fewest)), count
-
-
-def _augmentation(trainee: Trainee, images: Images, trial_images: int) -> tuple[bool, int]:
-    """Return whether to mirror the training images, and by how many pixels to shift them.
-
-    A mirrored cat is a cat, but a mirrored digit or arrow has another meaning or none. The original
-    model shows which is the case.
-    """
-    weights = sum(weight.numel() for weight in trainee.parameters)
-    shift = max(1, min(images.split.shape[1:]) // _SIDE_PER_SHIFT)
-    may_overfit = weights > _WEIGHTS_PER_IMAGE * len(images.training)
-    changes = [partial(Tensor.flip, dims=[3]), partial(augment, recipe=Recipe(shift=shift))]
-    seed_everything(0)
-    model, known, kept = trainee.eval_model, [], []
-    for batch, labels in images.batches(images.training[:trial_images], model.batch_size):
-        is_known = predicted(model.logits(batch)) == labels
-        known.append(labels[is_known])
-        kept.append(
-            torch.stack([predicted(model.logits(f(batch))) == labels for f in changes])[:, is_known]
-        )
-    may_flip, may_shift = (_keeps_classes(torch.cat(known), row) for row in torch.cat(kept, 1))
-    return may_flip, shift if may_shift and may_overfit else 0
-
-
-def _keeps_classes(labels: Tensor, is_kept: Tensor) -> bool:
-    """Return whether most images that the model knows, of every class, survive some change."""
-    counts = labels.bincount(minlength=1)
-    is_lost = 2 * labels[is_kept].bincount(minlength=len(counts)) < counts
-    is_judged = counts >= _LEAST_IMAGES_OF_A_CLASS
-    return bool(2 * is_kept.sum() > len(labels) and not is_lost[is_judged].any())
 
 
 def _usual_epochs(updates_per_epoch: int, settings: HardenSettings) -> int:

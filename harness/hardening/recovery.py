@@ -7,8 +7,8 @@ from harness.records.hardening import Plan, Problem
 
 # These constants are our choice. A false alarm only costs the training since the last validation.
 PGD_STEPS, _MOST_ATTACK_STEPS = 3, 24
-_LEAST_MISSED_SHARE = 0.1
-"""Training's attack must miss this share of all images, so that a few survivors decide nothing."""
+_LEAST_MISSED_SHARE, _LEAST_MISSED_IMAGES = 0.1, 8
+"""Training's attack must miss this share and this number of images, or chance may explain it."""
 _SPENT_ATTACK_SHARE = 0.7
 _TOLERATED_ERROR_RATIO, _TOLERATED_MISSES = 1.5, 3
 _LONGEST_RAMP = 0.8
@@ -34,7 +34,7 @@ class Hyperparameters:
 
 
 def diagnose(
-    now: Outcome, *, is_finite: bool, has_learned: bool, attack_steps: int
+    now: Outcome, *, is_finite: bool, has_learned: bool, last_robust: float, attack_steps: int
 ) -> tuple[Problem, str] | None:
     """Return the problem that a validation shows with a clause on the evidence, or None.
 
@@ -42,6 +42,7 @@ def diagnose(
         now: The result of the validation.
         is_finite: Whether the training loss has stayed finite.
         has_learned: Whether earlier weights were better than guessing.
+        last_robust: The robust accuracy at the last sound validation.
         attack_steps: The steps of the attack that training uses.
     """
     if not is_finite:
@@ -51,9 +52,10 @@ def diagnose(
     weak, strong = now.under_training_attack.mean(), now.under_stronger_attack.mean()
     # The stronger attack halves a low accuracy, or doubles the errors behind a high one.
     is_far_weaker = strong < weak / 2 or 1 - strong > 2 * (1 - weak)
-    # An attack that still breaks many images is merely weak, and has more to teach.
-    is_spent = weak >= _SPENT_ATTACK_SHARE * now.clean.mean()
-    is_fooled = is_far_weaker and is_spent and weak - strong >= _LEAST_MISSED_SHARE
+    # An attack that still breaks many images, or still adds robustness, has more to teach.
+    is_spent = weak >= _SPENT_ATTACK_SHARE * now.clean.mean() and now.robust.mean() <= last_robust
+    least_missed = max(_LEAST_MISSED_SHARE, _LEAST_MISSED_IMAGES / len(now.clean))
+    is_fooled = is_far_weaker and is_spent and weak - strong >= least_missed
     if is_fooled and attack_steps < _MOST_ATTACK_STEPS:
         evidence = f"the accuracy was {weak:.1%} under training's attack and {strong:.1%} under a "
         return "catastrophic overfitting", evidence + "stronger one"

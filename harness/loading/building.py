@@ -58,6 +58,10 @@ def build(source: ModelSource, data: Dataset, settings: Settings) -> BuiltModel:
     bare, code, notes = _build_bare(source, data.info, settings.seed)
     adapter, framing, input_notes = prepare_for_data(bare, source, data)
     notes += input_notes
+    if source.weights and adapter.recipe() and (settings.epochs or not source.is_built_in):
+        notes += (
+            f"{source.name} has --weights, so its recipe is not run. harden trains it further.",
+        )
     recipe = None if source.weights or source.hardened else adapter.recipe()
     if recipe is None:
         return BuiltModel(source.name, adapter, code, None, source, notes, framing, bare)

@@ -165,3 +165,13 @@ def test_cpu_and_gpu_agree_on_weights_trained_on_the_gpu(model):
     gpu, cpu = (measure(model, "digits", device=device, **options) for device in ("cuda", "cpu"))
     assert gpu.clean["correct"].item() == cpu.clean["correct"].item() > 85
     assert abs(counts(gpu)[0] - counts(cpu)[0]) <= 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", ["auto", "trades", "certified"])
+def test_hardening_on_the_gpu_gains_robustness(method):
+    options = {"eps": 0.1, "epochs": 8, "samples": 100, "quiet": True}
+    results = harness.harden(linear_model(), digits(), method=method, device="cuda", **options)
+    before, after = counts(results)
+    assert after > before + 10
+    assert next(results.model.parameters()).is_cpu

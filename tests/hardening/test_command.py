@@ -163,7 +163,7 @@ def test_catastrophic_overfitting_ends_with_a_robust_model_and_is_reported(cli, 
     printed = cli(f"harden {files} --eps 0.1 --method fast --samples 60 --surrogate net --out run")
     for text in (printed.err, printed.out, Path("run/report.md").read_text()):
         assert "there was catastrophic overfitting" in text
-        assert "went back to the original weights, and on with an attack of 3 steps" in text
+        assert "weights, and on with an attack of 3 steps" in text
     before, after = harness.load("run").robustness.query("attack == 'worst-case'")["accuracy"]
     assert after > 0.5 > 2 * before
 

@@ -116,6 +116,7 @@ def outcome(clean, weak, strong, labels=None):
         (outcome(80, 90, 0), 1, "catastrophic overfitting"),
         (outcome(99, 94, 68), 1, "catastrophic overfitting"),
         (outcome(99, 98, 94), 1, None),
+        (outcome(99, 94, 75), 1, None),
         (outcome(100, 57, 24), 3, None),
         (outcome(100, 90, 24), 3, "catastrophic overfitting"),
         (outcome(11, 10, 10), 3, "collapse"),
@@ -123,7 +124,7 @@ def outcome(clean, weak, strong, labels=None):
     ],
 )
 def test_what_a_validation_shows(now, steps, problem):
-    found = diagnose(now, is_finite=True, has_learned=True, attack_steps=steps)
+    found = diagnose(now, is_finite=True, has_learned=True, last_robust=0.7, attack_steps=steps)
     assert (found and found[0]) == problem
 
 

@@ -282,3 +282,11 @@ def test_a_lone_probability_is_validated_at_one_half(cli, epochs, zeros_and_ones
 
     harness.register_model("sigmoid", Sigmoid)
     assert "100.00%" in cli("train --models sigmoid --dataset two.npz").out
+
+
+def test_a_recipe_that_weights_replace_is_not_skipped_in_silence(cli, epochs, zeros_and_ones):
+    harness.register_model("net", ZeroOrOne)
+    torch.save(torch.nn.Linear(144, 1).state_dict(), "best.pt")
+    printed = cli("train --models net --weights best.pt --dataset two.npz")
+    assert "its recipe is not run. harden trains it further" in printed.err
+    assert not epochs
