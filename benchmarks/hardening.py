@@ -71,8 +71,10 @@ def summarise(results: harness.Results) -> str:
         if len(table)
     ]
     problems = [recovery.problem for recovery in hardening.recoveries]
-    switch = f"PGD from epoch {hardening.switched_to_pgd}"
-    training = f"{hardening.seconds:.0f} s of training, {switch}, recoveries {problems}"
+    steps = {round(longer.epoch, 1): longer.steps for longer in hardening.longer_attacks}
+    training = (
+        f"{hardening.seconds:.0f} s of training, steps from epoch {steps}, recoveries {problems}"
+    )
     return f"{', '.join(changes)} on {worst['n'].iloc[0]:,} images; {training}"
 
 

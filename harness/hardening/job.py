@@ -108,7 +108,7 @@ class Job:
             kept=state.kept,
             is_averaged=state.is_averaged,
             seconds=state.seconds,
-            switched_to_pgd=state.switched_to_pgd,
+            longer_attacks=state.longer_attacks,
         )
         save_hardened(loaded, hardening, checkpoint.parent)
         messenger.say(f"Wrote {checkpoint.with_name(WEIGHTS_FILE)}")

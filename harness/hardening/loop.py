@@ -24,17 +24,16 @@ from harness.hardening.losses import RobustLoss
 from harness.hardening.optimiser import make_optimisers
 from harness.hardening.planning import backward_pass
 from harness.hardening.recovery import (
-    PGD_STEPS,
     Hyperparameters,
+    auto_attack_steps,
     diagnose,
-    is_one_step_too_weak,
     remedy,
     steer_budget,
 )
 from harness.hardening.state import STATE, State
 from harness.hardening.trainee import Trainee, Weights
 from harness.hardening.validation import Outcome, Validator
-from harness.records.hardening import Plan, Problem, Recovery
+from harness.records.hardening import LongerAttack, Plan, Problem, Recovery
 from harness.runtime.environment import seed_everything
 from harness.runtime.progress import Messenger
 from harness.training.augment import augment
@@ -202,15 +201,11 @@ class Training:
         if state.max_clean_loss is not None and state.progress >= _STEERING_STARTS:
             is_within = state.is_within_clean_loss(current) or state.is_within_clean_loss(averaged)
             state.hyperparameters = steer_budget(values, budget_share, is_within=is_within)
-        may_switch = (
-            self.settings.method == "auto" and values.attack_steps == 1 and state.progress < 1
-        )
-        if may_switch and is_one_step_too_weak(current):
-            state.hyperparameters = replace(state.hyperparameters, attack_steps=PGD_STEPS)
-            state.switched_to_pgd = state.epoch
-            self.messenger.say(
-                f"One attack step is too weak, so PGD takes over at epoch {state.epoch:.3g}."
-            )
+        steps = auto_attack_steps(current, values.attack_steps)
+        if self.settings.method == "auto" and steps > values.attack_steps and state.progress < 1:
+            state.hyperparameters = replace(state.hyperparameters, attack_steps=steps)
+            state.longer_attacks.append(LongerAttack(state.epoch, steps))
+            self.messenger.say(state.longer_attacks[-1].description)
 
     def _keep(self, weights: Weights, *, is_averaged: bool) -> None:
         self.best = weights

@@ -6,11 +6,12 @@ from harness.hardening.validation import Outcome
 from harness.records.hardening import Plan, Problem
 
 # These constants are our choice. A false alarm only costs the training since the last validation.
-PGD_STEPS, _MOST_ATTACK_STEPS = 3, 24
+PGD_STEPS, _MOST_AUTO_STEPS, _MOST_ATTACK_STEPS = 3, 6, 24
+"""Only catastrophic overfitting takes the attack beyond `_MOST_AUTO_STEPS`."""
 _LEAST_MISSED_SHARE, _LEAST_MISSED_IMAGES = 0.1, 8
 """Training's attack must miss this share and this number of images, or chance may explain it."""
 _SPENT_ATTACK_SHARE = 0.7
-_TOLERATED_ERROR_RATIO, _TOLERATED_MISSES = 1.5, 3
+_TOLERATED_ERROR_RATIO = 1.5
 _LONGEST_RAMP = 0.8
 _CLEAN_WEIGHT = 0.5
 _BUDGET_CUT, _BUDGET_RISE = 0.7, 1.2
@@ -62,20 +63,26 @@ def diagnose(
     return None
 
 
-def is_one_step_too_weak(now: Outcome) -> bool:
-    """Return whether the stronger attack finds so much more that PGD is worth its cost."""
+def auto_attack_steps(now: Outcome, steps: int) -> int:
+    """Return more steps if the stronger attack finds enough more to be worth their cost."""
     weak, strong = now.under_training_attack, now.under_stronger_attack
     finds_more = (~strong).sum() > _TOLERATED_ERROR_RATIO * (~weak).sum()
-    return bool(
-        (finds_more or 2 * strong.sum() < weak.sum())
-        and weak.sum() - strong.sum() > _TOLERATED_MISSES
-    )
+    # A single step is often too weak, so it is given up on less evidence.
+    least_missed = _LEAST_MISSED_IMAGES // 2 if steps == 1 else _LEAST_MISSED_IMAGES
+    is_too_weak = finds_more or 2 * strong.sum() < weak.sum()
+    if is_too_weak and weak.sum() - strong.sum() >= least_missed and steps < _MOST_AUTO_STEPS:
+        return _more_steps(steps)
+    return steps
+
+
+def _more_steps(steps: int) -> int:
+    return max(PGD_STEPS, 2 * steps)
 
 
 def remedy(problem: Problem, old: Hyperparameters) -> tuple[Hyperparameters, str]:
     """Return the values to go on with, and words for the change."""
     if problem == "catastrophic overfitting":
-        steps = max(PGD_STEPS, 2 * old.attack_steps)
+        steps = _more_steps(old.attack_steps)
         return replace(old, attack_steps=steps), f"an attack of {steps} steps"
     if problem == "divergence":
         return replace(old, learning_rate=old.learning_rate / 4), "a quarter of the learning rate"

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from harness.hardening.recovery import Hyperparameters
 from harness.hardening.validation import Outcome
-from harness.records.hardening import Accuracies, Plan, Recovery, Validation
+from harness.records.hardening import Accuracies, LongerAttack, Plan, Recovery, Validation
 
 
 @dataclass
@@ -39,7 +39,7 @@ class State:
     kept: int = 0
     """The index of the validation with the best weights so far."""
     is_averaged: bool = False
-    switched_to_pgd: float | None = None
+    longer_attacks: list[LongerAttack] = field(default_factory=list)
     gave_up: bool = False
 
     @property

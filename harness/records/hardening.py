@@ -69,6 +69,18 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class LongerAttack:
+    """A point at which `auto` found its attack too weak, and gave it more steps."""
+
+    epoch: float
+    steps: int
+
+    @property
+    def description(self) -> str:
+        return f"From epoch {self.epoch:.3g}, the attack was PGD with {self.steps} steps."
+
+
+@dataclass(frozen=True)
 class Plan:
     """The choices that are made before training. A recovery may change some of them later."""
 
@@ -113,8 +125,7 @@ class Hardening:
     is_averaged: bool
     """Whether the kept weights are the running average."""
     seconds: float
-    switched_to_pgd: float | None
-    """The epoch at which `auto` found the single step too weak, if it did."""
+    longer_attacks: list[LongerAttack]
     format: int = FORMAT
 
     @property

@@ -35,9 +35,8 @@ def sentences(manifest: Manifest, cite: Cite) -> Iterator[str]:
     )
     discarded = ", counting what recoveries discarded" if hardening.recoveries else ""
     yield f"Training ended at epoch {hardening.validations[-1].epoch:.3g}{discarded}."
-    if hardening.switched_to_pgd is not None:
-        pgd = cite("three steps of PGD", "madry2018towards")
-        yield f"From epoch {hardening.switched_to_pgd:.3g}, the attack took {pgd}."
+    for longer in hardening.longer_attacks:
+        yield cite(longer.description.removesuffix("."), "madry2018towards") + "."
     yield from _optimisation(hardening, cite)
     yield from (recovery.description for recovery in hardening.recoveries)
     yield _selection(hardening)

@@ -11,7 +11,7 @@ from torch import nn
 import harness
 from harness.data.splits import shuffled
 from harness.hardening import loop, losses
-from harness.hardening.recovery import diagnose, is_one_step_too_weak
+from harness.hardening.recovery import auto_attack_steps, diagnose
 from harness.hardening.validation import Outcome
 from tests.hardening.conftest import small_network, trained_network
 from tests.support import ROOT, Wrapped, digits, first
@@ -129,24 +129,29 @@ def test_what_a_validation_shows(now, steps, problem):
 
 
 @pytest.mark.parametrize(
-    ("weak", "strong", "switches"),
-    [(36, 28, False), (90, 80, True), (30, 10, True), (100, 99, False)],
+    ("weak", "strong", "before", "after"),
+    [
+        (36, 28, 1, 1),
+        (90, 80, 1, 3),
+        (30, 10, 1, 3),
+        (100, 99, 1, 1),
+        (91, 85, 3, 6),
+        (90, 70, 6, 6),
+    ],
 )
-def test_when_auto_turns_to_pgd(weak, strong, switches):
-    assert is_one_step_too_weak(outcome(100, weak, strong)) == switches
+def test_when_auto_takes_more_steps(weak, strong, before, after):
+    assert auto_attack_steps(outcome(100, weak, strong), before) == after
 
 
-def test_auto_trains_with_pgd_once_one_step_is_too_weak(train_only, monkeypatch):
+def test_only_auto_trains_with_more_steps_once_one_is_too_weak(train_only, monkeypatch):
     steps, usual = [], losses.step_sizes
     monkeypatch.setattr(losses, "step_sizes", lambda count: steps.append(count) or usual(count))
-    monkeypatch.setattr(loop, "is_one_step_too_weak", lambda outcome: True)
+    monkeypatch.setattr(loop, "auto_attack_steps", lambda outcome, steps: 3)
     record, _ = train_only(trained_network(), eps=0.1, epochs=2)
-    assert record.switched_to_pgd == record.validations[1].epoch
+    assert [longer.epoch for longer in record.longer_attacks] == [record.validations[1].epoch]
     assert (steps[0], steps[-1]) == (1, 3)
-    assert (
-        train_only(trained_network(), out="b", eps=0.1, epochs=1, method="fast")[0].switched_to_pgd
-        is None
-    )
+    train_only(trained_network(), out="b", eps=0.1, epochs=1, method="fast")
+    assert steps[-1] == 1
 
 
 def test_weights_that_give_up_a_rare_class_are_never_kept(train_only):
