@@ -109,6 +109,11 @@ def mnist(options: argparse.Namespace, method: Any) -> Iterator[str]:
     yield summarise(results)
     yield f"{passes[0] / len(splits['train'][0]):.0f} passes for each training image"
     yield confirm(results, test, 0.3)
+    if method == "certified":  # The attacks are slow on such a model, and the bounds are not.
+        bounds: dict[str, Any] = {"eps": 0.3, "attacks": "none", "certify": "linear"}
+        whole = harness.evaluate(results.model, tensors(data.test), out=f"{out}-all", **bounds)
+        clean, certified = (table["accuracy"].item() for table in (whole.clean, whole.certified))
+        yield f"on all test images, clean {clean:.2%} and certified {certified:.2%}"
 
 
 def cifar(options: argparse.Namespace, levels: int) -> Iterator[str]:

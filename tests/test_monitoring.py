@@ -119,7 +119,8 @@ def test_a_failure_gives_no_figure():
         ({"attacks": "fgsm-transfer"}, "trains nothing"),
     ],
 )
-def test_refusals(options, message):
+def test_refusals(options, message, monkeypatch):
+    monkeypatch.setenv("HARNESS_CACHE", "cache")  # Another test may have trained the surrogate.
     given = {"model": linear_model(), "data": digits(), "eps": 0.1, "samples": 4} | options
     with pytest.raises(harness.InputError, match=message):
         harness.robust_accuracy(**given)

@@ -98,7 +98,7 @@ def make_plan(
         training_images=count,
         flip=flip,
         shift=shift,
-        reweights=method in ("fast", "pgd") and not trainee.has_own_loss,
+        reweights=method not in ("trades", "certified") and not trainee.has_own_loss,
         freezes_batch_norm=trainee.has_batch_norm and (is_certified or has_small_batches),
         bfloat16=bfloat16,
         channels_last=channels_last,

@@ -6,8 +6,7 @@ from harness.hardening.validation import Outcome
 from harness.records.hardening import Plan, Problem
 
 # These constants are our choice. A false alarm only costs the training since the last validation.
-PGD_STEPS, _MOST_AUTO_STEPS, _MOST_ATTACK_STEPS = 3, 6, 24
-"""Only catastrophic overfitting takes the attack beyond `_MOST_AUTO_STEPS`."""
+PGD_STEPS, _MOST_ATTACK_STEPS = 3, 24
 _LEAST_MISSED_SHARE, _LEAST_MISSED_IMAGES = 0.1, 8
 """Training's attack must miss this share and this number of images, or chance may explain it."""
 _SPENT_ATTACK_SHARE = 0.7
@@ -64,25 +63,19 @@ def diagnose(
 
 
 def auto_attack_steps(now: Outcome, steps: int) -> int:
-    """Return more steps if the stronger attack finds enough more to be worth their cost."""
+    """Turn from one step to PGD if the stronger attack finds enough more to be worth the cost."""
     weak, strong = now.under_training_attack, now.under_stronger_attack
     finds_more = (~strong).sum() > _TOLERATED_ERROR_RATIO * (~weak).sum()
-    # A single step is often too weak, so it is given up on less evidence.
-    least_missed = _LEAST_MISSED_IMAGES // 2 if steps == 1 else _LEAST_MISSED_IMAGES
     is_too_weak = finds_more or 2 * strong.sum() < weak.sum()
-    if is_too_weak and weak.sum() - strong.sum() >= least_missed and steps < _MOST_AUTO_STEPS:
-        return _more_steps(steps)
-    return steps
-
-
-def _more_steps(steps: int) -> int:
-    return max(PGD_STEPS, 2 * steps)
+    # No training is discarded here, so less evidence will do than for a recovery.
+    is_clear = weak.sum() - strong.sum() >= _LEAST_MISSED_IMAGES // 2
+    return max(steps, PGD_STEPS) if is_too_weak and is_clear else steps
 
 
 def remedy(problem: Problem, old: Hyperparameters) -> tuple[Hyperparameters, str]:
     """Return the values to go on with, and words for the change."""
     if problem == "catastrophic overfitting":
-        steps = _more_steps(old.attack_steps)
+        steps = max(PGD_STEPS, 2 * old.attack_steps)
         return replace(old, attack_steps=steps), f"an attack of {steps} steps"
     if problem == "divergence":
         return replace(old, learning_rate=old.learning_rate / 4), "a quarter of the learning rate"
