@@ -26,7 +26,7 @@ from harness.records.schema import CLEAN, UNION, WORST_CASE, Array
 
 RecordsByThreat = Sequence[ModelRecords]
 """The records of one model on one data set, with an item for each threat."""
-_READING_OPTIONS = (
+READING_OPTIONS = (
     "image_size",
     "channels",
     "white_level",
@@ -247,7 +247,7 @@ def _reading_mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
         # A size in the form NAME=N belongs to that model, and leaves the data as it is.
         return next((text for text in values if "=" not in text), "none")
 
-    for option in _READING_OPTIONS:
+    for option in READING_OPTIONS:
         if (first := stated(one, option)) != (second := stated(other, option)):
             fix = "give both the same"
             if option == "image_size":

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.analysis.comparison import READING_OPTIONS
 from harness.analysis.findings.model import why_degenerate
 from harness.analysis.next_steps import NextStep, change_command
 from harness.analysis.units import format_eps
@@ -17,15 +18,6 @@ from harness.records.schema import WORST_CASE
 _BAD_SHARE = 0.5
 """A verdict is bad if attacks break over this share of the correct images. It is our choice."""
 _BY_MODEL = ("weights", "weights_key", "logits", *PARTS)
-_READING = (
-    "classes",
-    "label_column",
-    "split_column",
-    "class_order",
-    "layout",
-    "channels",
-    "white_level",
-)
 _DROPPED = (*NOT_FOR_HARDEN, "attacks", "certify", "epochs", "surrogate", "norm", "eps")
 _EXPORTS = (".onnx", ".pt2")
 
@@ -64,7 +56,7 @@ def suggest_hardening(
 def _python_call(manifest: Manifest, model: ModelRecords, **threat_options: Any) -> str:
     """Return a call with every option by which the run loaded this model and read the data."""
     settings, prefix = manifest.settings, f"{model.entry.model}="
-    options = {name: settings.get(name) for name in _READING}
+    options = {name: settings.get(name) for name in ("classes", *READING_OPTIONS)}
     for name in _BY_MODEL:
         options[name] = next(
             (text.removeprefix(prefix) for text in _own(settings, name, prefix)), None

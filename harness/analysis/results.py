@@ -71,7 +71,7 @@ _MODEL_FIELDS = ("dataset", "weights_hash", "code_hash", "parameters", "history"
 class Results:
     """A run's results. The tables have the columns of the lists in `results.json`.
 
-    Only the tables, `images`, `path`, `report`, `adversarial` and `metrics` are public.
+    Only the tables, `images`, `path`, `report`, `adversarial`, `metrics` and `model` are public.
     """
 
     clean: pd.DataFrame

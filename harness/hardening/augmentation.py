@@ -13,16 +13,19 @@ from harness.runtime.environment import seed_everything
 from harness.training.augment import augment
 
 # These constants are our choice.
-_TRIAL_IMAGES, _TRIAL_IMAGES_IN_A_HURRY = 500, 100
+_TRIAL_IMAGES, _TRIAL_IMAGES_UNDER_A_TIME_LIMIT = 500, 100
 """Augmentations are tried on this many images, without and with a time limit."""
 _LEAST_IMAGES_OF_A_CLASS = 5
+"""A class with fewer correct images in the trial cannot rule an augmentation out."""
 _WEIGHTS_PER_IMAGE = 10
 """Images are shifted only for a model with more weights per image than this, which may overfit."""
 _SIDE_PER_SHIFT = 12
 """The largest shift is the shorter side divided by this number."""
 
 
-def choose_augmentation(trainee: Trainee, images: Images, *, is_hurried: bool) -> tuple[bool, int]:
+def choose_augmentation(
+    trainee: Trainee, images: Images, *, has_time_limit: bool
+) -> tuple[bool, int]:
     """Return whether to mirror the training images, and by how many pixels to shift them.
 
     A mirrored cat is a cat, but a mirrored digit or arrow has another meaning or none. The original
@@ -33,7 +36,7 @@ def choose_augmentation(trainee: Trainee, images: Images, *, is_hurried: bool) -
     may_overfit = weights > _WEIGHTS_PER_IMAGE * len(images.training)
     changes = [partial(Tensor.flip, dims=[3]), partial(augment, recipe=Recipe(shift=shift))]
     seed_everything(0)
-    trial_images = _TRIAL_IMAGES_IN_A_HURRY if is_hurried else _TRIAL_IMAGES
+    trial_images = _TRIAL_IMAGES_UNDER_A_TIME_LIMIT if has_time_limit else _TRIAL_IMAGES
     model, known, kept = trainee.eval_model, [], []
     for batch, labels in images.batches(images.training[:trial_images], model.batch_size):
         is_known = predicted(model.logits(batch)) == labels

@@ -38,7 +38,7 @@ from harness.runtime.environment import seed_everything
 from harness.runtime.progress import Messenger
 from harness.training.augment import augment
 from harness.training.checkpoints import write_saved
-from harness.training.loop import has_bfloat16
+from harness.training.loop import has_bfloat16, one_cycle
 
 # These constants are our choice.
 _WARM_UP = 0.1
@@ -125,7 +125,7 @@ class Training:
         state, plan, values = self.state, self.plan, self.state.hyperparameters
         # The schedules are read at the middle of the update, so that none has a rate of 0.
         done = min(1, state.progress + 0.5 / (plan.epochs * state.updates_per_epoch))
-        rate = values.learning_rate * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+        rate = values.learning_rate * one_cycle(done, _WARM_UP)
         # Interval bounds of an ordinary model are vast at even a small budget, so it starts slowly.
         exponent = 2 if plan.method == "certified" else 1
         budget_share = min((done / values.ramp) ** exponent, values.most_budget)

@@ -40,13 +40,15 @@ _TIME_LIMIT_EPOCH_FACTOR = 10
 """With a time limit and no `--epochs`, training may last this many times the usual epochs."""
 _WEIGHT_DECAY = 0.2
 _RAMP, _CERTIFIED_RAMP = 0.2, 0.5
+"""The budget rises from 0 over this share of the training."""
 _SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 32, 128, 32
-"""Between these two sizes, a batch is as large as leaves an epoch this many of them."""
+"""The batch size is chosen to give an epoch the wanted number of batches, within these sizes."""
 _UPDATE_LENGTH, _USUAL_ROW_NORM, _HIGHEST_LEARNING_RATE = 3, 2, 0.01
+"""The rate is `_UPDATE_LENGTH` / √parameters, and more if weight rows exceed the usual norm."""
 _USUAL_VALIDATIONS, _STEERED_VALIDATIONS = 10, 20
 """`--max-clean-loss` changes the budget at each validation, so it needs more of them."""
 _MOST_VALIDATION_IMAGES = 1000
-_LEAST_VALIDATION, _LEAST_VALIDATION_IN_A_HURRY = (4, 200), (2, 32)
+_LEAST_VALIDATION, _LEAST_VALIDATION_IF_TIME_IS_SHORT = (4, 200), (2, 32)
 """These are the fewest validations and the fewest images: usually, and if the time is too short."""
 _VALIDATION_COST = 0.2
 """The validations may take about this share of the passes that training takes."""
@@ -64,7 +66,7 @@ def make_plan(
     batch_size = min(max(count // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH, count)
     method: Method = "fast" if settings.method == "auto" else settings.method
     is_certified = method == "certified"
-    flip, shift = choose_augmentation(trainee, images, is_hurried=deadline is not None)
+    flip, shift = choose_augmentation(trainee, images, has_time_limit=deadline is not None)
     epochs = _usual_epochs(count // batch_size, settings)
 
     loss = RobustLoss(trainee, adversaries, method, _ATTACK_STEPS[method], budget_share=1)
@@ -147,7 +149,7 @@ def _validation_size(
     if settings.max_clean_loss is not None:  # That limit needs all the precision there is.
         wanted, fewest, fewest_images = _STEERED_VALIDATIONS, _STEERED_VALIDATIONS, count
     if fewest * min(count, fewest_images) * relative_cost > _VALIDATION_COST * affordable_images:
-        fewest, fewest_images = _LEAST_VALIDATION_IN_A_HURRY
+        fewest, fewest_images = _LEAST_VALIDATION_IF_TIME_IS_SHORT
     count = min(count, max(int(affordable / wanted), fewest_images))
     return min(wanted, max(int(affordable / count), fewest)), count
 

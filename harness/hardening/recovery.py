@@ -7,12 +7,17 @@ from harness.records.hardening import Plan, Problem
 
 # These constants are our choice. A false alarm only costs the training since the last validation.
 PGD_STEPS, _MOST_ATTACK_STEPS = 3, 24
+"""PGD starts with the first number of steps, and recoveries may double them up to the second."""
 _LEAST_MISSED_SHARE, _LEAST_MISSED_IMAGES = 0.1, 8
 """Training's attack must miss this share and this number of images, or chance may explain it."""
-_SPENT_ATTACK_SHARE = 0.7
+_OVERFITTED_SHARE = 0.7
+"""A model may have overfitted to an attack once this share of its correct images survives it."""
 _TOLERATED_ERROR_RATIO = 1.5
+"""`auto` keeps the single step until a stronger attack causes this many times as many errors."""
 _LONGEST_RAMP = 0.8
+"""After a collapse, the budget may rise over at most this share of the training."""
 _CLEAN_WEIGHT = 0.5
+"""After a collapse, the loss on clean images has this weight."""
 _BUDGET_CUT, _BUDGET_RISE = 0.7, 1.2
 """These are the factors by which `--max-clean-loss` moves the budget of training."""
 
@@ -53,9 +58,9 @@ def diagnose(
     # The stronger attack halves a low accuracy, or doubles the errors behind a high one.
     is_far_weaker = strong < weak / 2 or 1 - strong > 2 * (1 - weak)
     # An attack that still breaks many images, or still adds robustness, has more to teach.
-    is_spent = weak >= _SPENT_ATTACK_SHARE * now.clean.mean() and now.robust.mean() <= last_robust
+    has_stalled = weak >= _OVERFITTED_SHARE * now.clean.mean() and now.robust.mean() <= last_robust
     least_missed = max(_LEAST_MISSED_SHARE, _LEAST_MISSED_IMAGES / len(now.clean))
-    is_fooled = is_far_weaker and is_spent and weak - strong >= least_missed
+    is_fooled = is_far_weaker and has_stalled and weak - strong >= least_missed
     if is_fooled and attack_steps < _MOST_ATTACK_STEPS:
         evidence = f"the accuracy was {weak:.1%} under training's attack and {strong:.1%} under a "
         return "catastrophic overfitting", evidence + "stronger one"

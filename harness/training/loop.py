@@ -137,8 +137,12 @@ def _learning_rate(recipe: Recipe, done: float) -> float:
     """Return the learning rate once the share `done` of the steps is over."""
     if recipe.schedule == "constant":
         return recipe.learning_rate
-    # Our one-cycle schedule rises linearly for 15% of the steps, and then falls linearly to zero.
-    return recipe.learning_rate * min(done / 0.15, (1 - done) / 0.85)
+    return recipe.learning_rate * one_cycle(done, warm_up=0.15)  # The share is our choice.
+
+
+def one_cycle(done: float, warm_up: float) -> float:
+    """Return a factor that rises linearly to 1 over the share `warm_up`, and then falls to 0."""
+    return min(done / warm_up, (1 - done) / (1 - warm_up))
 
 
 def _optimizer(model: ModelAdapter, recipe: Recipe) -> torch.optim.Optimizer:
