@@ -33,6 +33,7 @@ def evaluate(
     models: Any = None,
     dataset: Any = None,
     *,
+    task: Literal["classification", "multi-label", "segmentation", "detection"] | None = None,
     weights: ByName[FilePath | Sequence[FilePath]] | None = None,
     eps: float | str | Sequence[float | str] | ArrayLike | None = None,
     threats: Names | None = None,
@@ -47,6 +48,7 @@ def evaluate(
     norm: Literal["linf", "l2"] | None = None,
     eps_units: Literal["pixel", "normalized"] | None = None,
     target: int | str | None = None,
+    universal: bool = False,
     full_budget: bool = False,
     surrogate: Any = None,
     draws: int | None = None,
@@ -60,6 +62,8 @@ def evaluate(
     head_activation: ByName[str] | None = None,
     logits: ByName[str | int] | None = None,
     classes: FilePath | Sequence[str] | None = None,
+    prompt: Names | None = None,
+    score_threshold: float | None = None,
     transform: Any = None,
     mean: ByName[ArrayLike] | None = None,
     std: ByName[ArrayLike] | None = None,
@@ -69,6 +73,7 @@ def evaluate(
     transparency: ByName[Literal["white", "drop"]] | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
+    ignore_value: int | None = None,
     class_order: Literal["number", "text"] | None = None,
     layout: Literal["nchw", "nhwc"] | None = None,
     channels: Literal[1, 3] | None = None,
@@ -100,6 +105,7 @@ def evaluate(
         dataset: A name or a path, or a list of these; `(images, labels)`; a torch or Hugging Face
             `Dataset`; a `DataLoader`; a dict with such data under "test" and "train"; or a
             `DatasetDict`. Two paths of `.npy` files are images and labels. The default is "mnist".
+        task: What the models do. It is needed only where neither the data nor the model says.
         weights: The checkpoint to load into a model. A pattern such as "ckpt/*.pt", or several
             files, gives a series.
         eps: The budgets, such as `0.1` or `["4/255", "8/255"]`, for images in [0, 1]. By default
@@ -121,6 +127,8 @@ def evaluate(
         eps_units: Whether budgets are in pixel values or in standard deviations of the data.
         target: Run targeted attacks, towards the class with this name or index. "random" chooses
             a wrong class for each image.
+        universal: Fit one perturbation or patch on training images, and apply it to all test
+            images.
         full_budget: Make attacks use the whole budget, even after an image is misclassified.
         surrogate: The model on which transfer attacks are computed, in any form that `models`
             takes. Several form an ensemble. The default is "cnn".
@@ -135,6 +143,10 @@ def evaluate(
         head_activation: The activation between the layers of a fine-tuned head, such as "relu".
         logits: The index or key of the output that holds the logits.
         classes: The model's class names in the order of its outputs, or a file that lists them.
+        prompt: Classify with a CLIP-like model by this text, such as "a photo of a {}", where {}
+            stands for a class name. Several are averaged.
+        score_threshold: The lowest score at which an object detector reports an object. The
+            default is 0.5, or 0.25 for YOLO.
         transform: Your torchvision evaluation transform. Its resizing and cropping are applied to
             image files, and its normalisation goes inside the model.
         mean: The mean to subtract from the images: one value, or one for each channel.
@@ -146,6 +158,7 @@ def evaluate(
         label_column: The column of a table that holds the labels.
         split_column: "NAME" or "NAME=VALUE" for the column that marks a table's test rows.
             "none" uses every row.
+        ignore_value: A value in segmentation masks that is not scored, as 255 is not.
         class_order: Whether numbered classes are sorted by value, or as text like `ImageFolder`.
         layout: The order of the axes of image arrays, if their shape does not show it.
         channels: Read the images as grey (1) or as colour (3).

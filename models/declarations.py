@@ -15,13 +15,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from harness import Framing, InputError, ModelAdapter
+from harness import DatasetInfo, Framing, InputError, ModelAdapter
 from harness.toolkit import DECLARED, InputSpec
 
 DETECTION = "object detection"
 SEGMENTATION = "segmentation"
 EMBEDDING = "embedding images, with no classification head"
 MULTI_LABEL = "multi-label classification"
+
+_SUPPORTED = {DETECTION: "detection", SEGMENTATION: "segmentation", MULTI_LABEL: "multi-label"}
+"""The value of `--task` for each of the declared tasks that can be evaluated."""
 
 _TASKS = {
     "(.*for.*)?(object)?detect(ion)?|obb": DETECTION,
@@ -84,8 +87,14 @@ class Declaration:
     other_task: str | None = None
     """This describes the model's task, unless that is single-label classification."""
 
-    def require_classifier(self, model_name: str) -> None:
-        if self.other_task:
+    @property
+    def task(self) -> str | None:
+        """The value of `--task` that the model calls for, unless that is classification."""
+        return _SUPPORTED.get(self.other_task or "")
+
+    def require_task(self, model_name: str, dataset: DatasetInfo) -> None:
+        """Refuse a model that declares another task than the data is for."""
+        if self.other_task and self.task != dataset.task:
             raise unsupported_task(model_name, self.other_task)
 
     def apply_to(self, adapter: ModelAdapter) -> None:
@@ -102,10 +111,16 @@ class Declaration:
 
 
 def unsupported_task(model_name: str, task: str) -> InputError:
-    fix = "Give a classifier that picks one class for each image."
+    """Return the refusal of a model for a task that is not the run's, or cannot be evaluated."""
+    if task not in _SUPPORTED:
+        return InputError(
+            f"{model_name} is a model for {task}. This task is not supported. Give a classifier, "
+            "a segmenter or an object detector."
+        )
+    fix = f"Give data for that task, with --task {_SUPPORTED[task]}."
     if task == MULTI_LABEL:
-        fix = "If each image has one class, set its problem_type to single_label_classification."
-    return InputError(f"{model_name} is a model for {task}. This task is not supported. {fix}")
+        fix += " If it picks one class, set its problem_type to single_label_classification."
+    return InputError(f"{model_name} is a model for {task}, and this run is not. {fix}")
 
 
 def parse_declaration(metadata: Mapping[Any, Any], *, takes_bytes: bool = False) -> Declaration:
@@ -171,7 +186,7 @@ def task_of_outputs(shapes: Mapping[str, Sequence[int]]) -> str | None:
         if names & _EMBEDDING_OUTPUTS and "logits" not in names:
             return EMBEDDING
         if any(len(shape) == 4 for shape in shapes.values()):
-            return f"{SEGMENTATION} or feature maps, since it returns N×C×H×W"
+            return SEGMENTATION
     return None
 
 

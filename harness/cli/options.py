@@ -13,12 +13,12 @@ from harness.core.errors import InputError
 
 Kind = TypeVar("Kind", bound=Settings, default=Settings)
 _COMMON = "models dataset weights eps threats attacks certify samples time_limit quick out"
-_MODELS = "plugin weights_key head_activation logits classes"
+_MODELS = "task plugin weights_key head_activation logits classes prompt score_threshold"
 _PREPROCESSING = "mean std image_size resize channel_order transparency"
-_DATA = "label_column split_column class_order layout channels white_level"
+_DATA = "label_column split_column ignore_value class_order layout channels white_level"
 _GROUPS = {
     "common options": _COMMON,
-    "attacks": "preset norm eps_units target full_budget surrogate draws max_queries",
+    "attacks": "preset norm eps_units target universal full_budget surrogate draws max_queries",
     "detection": "detectors ood no_detection",
     "loading a model": f"{_MODELS} hardened",
     "preprocessing (a value is for all models, and NAME=VALUE for one)": _PREPROCESSING,

@@ -50,6 +50,13 @@ def names(value: Any) -> tuple[str, ...]:
     return texts([name for group in groups for name in group if name.strip()])
 
 
+def prompts(value: Any) -> tuple[str, ...]:
+    given = texts(value)
+    if any("{}" not in prompt for prompt in given):
+        raise ValueError("a text with {} in place of the class name, such as 'a photo of a {}'")
+    return given
+
+
 def boolean(value: Any) -> bool:
     return bool(convert(value, bool))
 

@@ -15,6 +15,7 @@ from harness.config.readers import Reader, by_name, integer, one_of
 from harness.core.errors import InputError, suggest
 from harness.core.input_spec import ACTIVATIONS
 from harness.core.registry import canonical_name
+from harness.core.task_names import TASKS
 
 DEFAULT_SURROGATE = "cnn"
 PRESETS = ("standard", "paper")
@@ -51,6 +52,12 @@ class Settings:
         "NAME_OR_PATH...",
         "a name from `list`, a folder of images, a CSV, .npz or Parquet file, or X.npy Y.npy "
         "(default: mnist)",
+    )
+    task: str | None = _option(
+        None,
+        one_of(*TASKS),
+        "|".join(TASKS),
+        "what the models do; needed only where neither the data nor the model says",
     )
     preset: str | None = _option(
         None,
@@ -94,6 +101,9 @@ class Settings:
         readers.target,
         "CLASS|random",
         "run targeted attacks, towards this class or towards a random wrong class for each image",
+    )
+    universal: bool = _switch(
+        "fit one perturbation or patch on training images, and apply it to all test images"
     )
     full_budget: bool = _switch(
         "make attacks use the whole budget, even after an image is misclassified"
@@ -221,6 +231,20 @@ class Settings:
         "FILE_OR_NAME...",
         "the model's class names in the order of its outputs, or a file that lists them",
     )
+    prompt: tuple[str, ...] = _option(
+        (),
+        readers.prompts,
+        "TEXT...",
+        "classify with a CLIP-like model by this text, such as 'a photo of a {}', where {} stands "
+        "for a class name; several are averaged",
+    )
+    score_threshold: float | None = _option(
+        None,
+        readers.share,
+        "S",
+        "the lowest score at which an object detector reports an object (default: 0.5, or 0.25 for "
+        "YOLO)",
+    )
     channels: int | None = _option(
         None,
         readers.channel_count,
@@ -238,6 +262,9 @@ class Settings:
         readers.text,
         "NAME[=VALUE]|none",
         "the column and value that mark a table's test rows; none uses every row",
+    )
+    ignore_value: int | None = _option(
+        None, integer(0), "N", "a value in segmentation masks that is not scored, as 255 is not"
     )
     class_order: str | None = _option(
         None,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from harness.core.errors import InputError, suggest
+from harness.core.task_names import CLASSIFICATION
 
 Access = Literal["gradients", "scores", "labels"]
 ACCESS: tuple[Access, ...] = get_args(Access)
@@ -20,7 +21,7 @@ class DatasetInfo:
     name: str
     """The name of the data set in the run."""
     shape: tuple[int, int, int]
-    """The channels, the height and the width of one image."""
+    """The channels, the height and the width of one image, or the largest if the sizes vary."""
     classes: int
     """The number of classes."""
     mean: tuple[float, ...]
@@ -29,6 +30,8 @@ class DatasetInfo:
     """The standard deviation of each channel, in pixel units."""
     class_names: tuple[str, ...] = ()
     """The name of each class, in the order of the labels. The tuple is empty if none are known."""
+    task: str = CLASSIFICATION
+    """What the data is for: "classification", "multi-label", "segmentation" or "detection"."""
 
 
 @dataclass(frozen=True)

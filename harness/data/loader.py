@@ -38,6 +38,9 @@ class Loader(ReadingOptions):
         if source is None:
             refuse_split_column("MNIST", self.split_column)
             data = self._load_default()
+        elif isinstance(source, paths.FileGroup):
+            with _refusing_os_errors("--dataset"):
+                data = paths.read_group(source, self)
         elif not isinstance(source, str):
             data = self._from_objects(source)
         elif named := find_named(source):
@@ -50,13 +53,8 @@ class Loader(ReadingOptions):
         return self._apply_options(data)
 
     def load_each(self, texts: Sequence[str]) -> Iterator[Dataset]:
-        """Yield the data sets that --dataset names. Several files may make up one."""
-        with _refusing_os_errors("--dataset"):
-            for source in paths.group_files(texts):
-                if isinstance(source, str):
-                    yield self.load(source)
-                else:
-                    yield self._apply_options(paths.read_group(source, self))
+        """Yield the data sets that --dataset names."""
+        return map(self.load, data_sources(texts))
 
     def _apply_options(self, data: Dataset) -> Dataset:
         return convert_channels(replace(data, stated_order=self.class_order), self.channels)
@@ -96,6 +94,13 @@ class Loader(ReadingOptions):
         files = {k: (Path(x).expanduser(), Path(y).expanduser()) for k, (x, y) in splits.items()}
         with _refusing_os_errors("the arrays"):
             return from_npy("arrays", files, self)
+
+
+def data_sources(texts: Sequence[str]) -> list[str | paths.FileGroup]:
+    """Return a source for each data set that --dataset names. Several files may make up one."""
+    with _refusing_os_errors("--dataset"):
+        groups = paths.group_files(texts)
+    return [group if isinstance(group, str) else paths.FileGroup(group) for group in groups]
 
 
 def _is_pair(part: Any) -> bool:

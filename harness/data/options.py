@@ -14,3 +14,4 @@ class ReadingOptions:
     label_column: str | None = None
     class_order: str | None = None
     split_column: str | None = None
+    ignore_value: int | None = None

@@ -22,6 +22,10 @@ from harness.data.splits import Dataset
 from harness.data.text import printable, require_utf8
 
 
+class FileGroup(list[Path]):
+    """Files that make up one data set, such as X.npy and Y.npy, or the shards of a table."""
+
+
 def group_files(texts: Sequence[str]) -> list[str | list[Path]]:
     """Return one entry for each data set, in which its .npy files or its shards are grouped."""
     tables = [Path(text) for text in texts if Path(text).suffix.lower() in TABLE_SUFFIXES]

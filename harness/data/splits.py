@@ -29,10 +29,12 @@ SLICE_VALUES = 2**22
 
 
 class Split(ABC):
-    """A split holds labelled images of one C×H×W shape."""
+    """A split holds labelled images."""
 
     labels: Indices
+    """The class of each image. Multi-label data has N × labels of 0 or 1, and −1 if unknown."""
     shape: tuple[int, int, int]
+    """The C×H×W shape of the images, or the largest height and width if their sizes vary."""
     framing: Framing | None = None
     """The framing says how image files are resized and cropped. Arrays have none."""
 
@@ -41,7 +43,24 @@ class Split(ABC):
 
     @abstractmethod
     def read(self, indices: Indices) -> Tensor:
-        """Return these images as an N×C×H×W float32 tensor in [0, 1]."""
+        """Return these images, which have one size, as an N×C×H×W float32 tensor in [0, 1]."""
+
+    def truth(self, indices: Indices) -> Tensor:
+        """Return the true answers for images of one size, in the form that their task takes."""
+        return torch.from_numpy(self.labels[indices])
+
+    def sizes(self, indices: Indices) -> Indices:
+        """Return the height and the width of each of these images, as N×2."""
+        return np.tile(self.shape[1:], (len(indices), 1))
+
+    def same_size_groups(self, indices: Indices) -> list[Indices]:
+        """Group the positions in `indices` by image size, in the order of first occurrence."""
+        _, firsts, groups = np.unique(self.sizes(indices), True, True, axis=0)
+        return [np.flatnonzero(groups == group) for group in np.argsort(firsts)]
+
+    def class_sources(self) -> Mapping[int, str] | None:
+        """For each class that occurs, name a file that has it. None means that all may occur."""
+        return None
 
     @abstractmethod
     def content_hash(self) -> str:

@@ -196,6 +196,7 @@ def _load_data(
         label_column=settings.label_column,
         class_order=settings.class_order,
         split_column=settings.split_column,
+        ignore_value=settings.ignore_value,
     )
     datasets: dict[str, Dataset] = {}
     is_named = objects.data is None and settings.dataset

@@ -13,6 +13,7 @@ from harness.core.errors import InputError
 from harness.core.info import DatasetInfo
 from harness.core.input_spec import InputSpec
 from harness.core.registry import MODELS, require_options
+from harness.core.task_names import task_part
 from harness.loading.checkpoints.files import is_torchscript
 from harness.loading.checkpoints.series import Series
 from harness.records.hardening import hardened_name
@@ -105,12 +106,12 @@ def named_source(text: str, offline: bool) -> ModelSource:
         return ModelSource(choice.name, partial(factory, **choice.options), defined_by=factory)
     # The text has matched a pattern, such as `timm:*` or `*.onnx`.
     file = path if choice.entry.is_file_format else None
-    if "offline" in inspect.signature(factory).parameters:
-        factory = partial(factory, offline=offline)
-    require_options(choice, factory, "dataset", "identifier")
+    require_options(choice, _with_offline(factory, offline), "dataset", "identifier")
 
     def load(dataset: DatasetInfo, *tuning: object) -> Any:
-        return factory(dataset, file or choice.matched, *tuning, **choice.options)
+        loaders = task_part(dataset.task, "inputs").loaders if choice.entry.is_built_in else {}
+        chosen = _with_offline(loaders.get(choice.entry.name, factory), offline)
+        return chosen(dataset, file or choice.matched, *tuning, **choice.options)
 
     # What a built-in loader loads is not built in, so it must pass a replay like any user's model.
     defined_by = None if choice.entry.is_built_in else choice.entry.load()
@@ -120,6 +121,11 @@ def named_source(text: str, offline: bool) -> ModelSource:
         name = Path(os.path.abspath(path)).name  # noqa: PTH100
     folder = hub_folder(full_text) if hub else None
     return ModelSource(name, load, defined_by, file, hub=hub, folder=folder)
+
+
+def _with_offline(factory: Callable[..., Any], offline: bool) -> Callable[..., Any]:
+    takes_it = "offline" in inspect.signature(factory).parameters
+    return partial(factory, offline=offline) if takes_it else factory
 
 
 def _explain_unusable_file(path: Path, text: str) -> str:

@@ -76,7 +76,7 @@ def load(
         network, notes = _load_lora(auto_class, config, lora, load_options)
         classes = network.config.num_labels
     else:
-        declared.require_classifier(title)
+        declared.require_task(title, dataset)
         network, info = auto_class.from_pretrained(source, output_loading_info=True, **load_options)
         if missing := _missing_weights(info):
             raise InputError(
@@ -88,7 +88,7 @@ def load(
         notes = _unused_weight_notes(title, network, unused)
     names = None
     if classes == declared_classes:  # The config describes only the head that it was saved with.
-        declared.require_classifier(title)
+        declared.require_task(title, dataset)
         names = declared.class_names
 
     channels = getattr(network.config, "num_channels", 3)

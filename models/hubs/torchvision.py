@@ -38,7 +38,7 @@ def load(
     name, _, version = identifier.lower().partition(".")
     # The subpackage of a builder, such as "detection", gives its task.
     family = torchvision.models.get_model_builder(name).__module__.split(".")[2]
-    parse_declaration({"task": family}).require_classifier(title)
+    parse_declaration({"task": family}).require_task(title, dataset)
     weights = torchvision.models.get_model_weights(name)[version.upper() or "DEFAULT"]
     file = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
     if offline and not settings.tensors_for and not file.exists():

@@ -47,7 +47,7 @@ class OnnxModel(ModelAdapter):
     def __init__(self, dataset: DatasetInfo, model: Proto) -> None:
         super().__init__(dataset)
         metadata = {entry.key: entry.value for entry in model.metadata_props}
-        parse_declaration(metadata).require_classifier("it")
+        parse_declaration(metadata).require_task("it", dataset)
         if normalises_inside(model.graph):  # A mean in the metadata may only describe that step.
             metadata = {key: v for key, v in metadata.items() if not key.lower().endswith("mean")}
         self._low_precision = low_precision(model)

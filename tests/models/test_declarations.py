@@ -156,7 +156,8 @@ def test_a_checkpoints_normalisation_is_applied_once(is_inside, scale):
 
 
 def assert_unsupported(model, task, **options):
-    with pytest.raises(harness.InputError, match=f"model for {task}.* task is not supported"):
+    refusal = f"model for {task}.*(task is not supported|and this run is not)"
+    with pytest.raises(harness.InputError, match=refusal):
         measure(model, DATA, attacks="none", **options)
 
 

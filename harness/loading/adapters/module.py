@@ -43,7 +43,7 @@ def adapter_for(model: Any, dataset: DatasetInfo) -> ModelAdapter:
     if isinstance(model, nn.Module):
         declared = module_declaration(model)
         adapter = ModuleAdapter(dataset, model)
-        declared.require_classifier(f"The {type(model).__name__}")
+        declared.require_task(f"The {type(model).__name__}", dataset)
         declared.apply_to(adapter)
         return adapter
     if not is_model(model):

@@ -54,7 +54,7 @@ def load_weights(
         raise InputError(f"{path} does not fit {name}. {explanation}")
     _require_one_set(chosen, allowed, path, name)
     declared = find_declaration(content, chosen.nest)
-    declared.require_classifier(str(path))
+    declared.require_task(str(path), model.dataset)
     _load(chosen, path, name)
     apply_declaration(model, declared)
     for child_name, child in model.named_children():

@@ -55,7 +55,7 @@ def test_a_huge_file_is_not_read():
         ("(float[N,7] x) => (float[] y) { y = Neg(x) }", r"\?×7, which holds no"),
         ("(float[N,3,9,4,6] x) => (float[] y) { y = Neg(x) }", "holds no grey or colour image"),
         ("(float[N,1,4,6] x) => (float[] y) { y = Flatten(x) }", "--channels 1"),
-        ("(float[N,3,4,6] x) => (float[] y) { y = Neg(x) }", "segmentation.*not supported"),
+        ("(float[N,3,4,6] x) => (float[] y) { y = Neg(x) }", "segmentation, and this run is not"),
         ("(float[N,72] x) => (float[] y) { y = MatMul(x, nothing) }", "refuses it.*nothing"),
         ("(float[N,3,H,W] x) => (float[] y) { f = Flatten(x) y = MatMul(f, w) }", "--image-size"),
         ("(float[1,3,99999,99999] x) => (float[] y) { y = Flatten(x) }", "too large"),

@@ -1,0 +1,16 @@
+"""The names of the tasks, and the import of a task's parts on first use."""
+
+import importlib
+from typing import Any, Literal
+
+CLASSIFICATION = "classification"
+TASKS = (CLASSIFICATION, "multi-label", "segmentation", "detection")
+
+
+def task_part(task: str, part: Literal["inputs", "task", "scoring"]) -> Any:
+    """Return what `harness/tasks/TASK/PART.py` exports under the part's name in capitals.
+
+    The parts are imported apart, because a report needs the scoring and must not import torch.
+    """
+    module = importlib.import_module(f"harness.tasks.{task.replace('-', '_')}.{part}")
+    return getattr(module, part.upper())

@@ -1,0 +1,1 @@
+"""Classification: each image has one class, which is its only unit."""

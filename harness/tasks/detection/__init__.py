@@ -1,0 +1,1 @@
+"""Object detection: each true object is a unit."""

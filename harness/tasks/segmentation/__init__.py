@@ -1,0 +1,1 @@
+"""Semantic segmentation: each labelled pixel is a unit."""
