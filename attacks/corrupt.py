@@ -15,7 +15,7 @@ from harness.threats.corruptions import Corruption
 class Corrupt(Attack):
     """Propose a seed for each image, made from the run's seed and the image's index in the data."""
 
-    traits = Traits(needs=(), threats=(Corruption,))
+    traits = Traits(needs=(), threats=(Corruption,), any_task=True)
     passes = 0
 
     def perturb(self, task: AttackTask[Corruption], eps: float) -> Tensor:

@@ -8,7 +8,7 @@ from harness import Attack, AttackTask, Ball, Proposal, Traits
 class Noise(Attack):
     """One random direction for each image, at the full size of each budget."""
 
-    traits = Traits(needs=(), threats=(Ball,))
+    traits = Traits(needs=(), threats=(Ball,), any_task=True)
     passes = 0
 
     def sweep(self, task: AttackTask, budgets: Sequence[float]) -> Iterator[Proposal]:

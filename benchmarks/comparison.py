@@ -26,7 +26,7 @@ from harness.loading.models import build_models, probe_models, train_models
 from harness.loading.run_inputs import RunInputs, UserObjects, read_inputs
 from harness.planning.plan import Plan, make_plan
 from harness.records.folder import RunFolder
-from harness.records.model_records import open_records
+from harness.records.opening import open_records
 from harness.records.schema import Array
 from harness.runtime.journal import Journal
 from harness.runtime.progress import Messenger

@@ -59,6 +59,14 @@ ATTACKS.add_built_ins(
             "gradient.short_search:ShortSearch",
             "A short gradient attack (`standard` runs it first)",
         ),
+        "multi-loss": (
+            "gradient.multi_loss:MultiLoss",
+            "PGD on each loss that suits the task (for labels, pixels and objects)",
+        ),
+        "short-multi-loss": (
+            "gradient.multi_loss:ShortMultiLoss",
+            "Ten steps of PGD on a loss that suits the task",
+        ),
         "short-bpda": ("adaptive.auto_bpda:ShortBPDA", "A short run of auto-bpda"),
         "fab-fmn": ("gradient.fab_fmn:FABThenFMN", "A short run of FAB, continued by FMN"),
         "fab": (
@@ -117,6 +125,11 @@ ATTACKS.add_built_ins(
             "The reference AutoAttack, from pyautoattack",
         ),
     },
+)
+
+ATTACKS.add_built_ins(
+    "harness.training",
+    {"universal": ("universal:Universal", "One perturbation for all images (see --universal)")},
 )
 
 THREATS.add_built_ins(

@@ -8,6 +8,7 @@ import torch
 from harness.analysis.findings.collecting import make_finding, probe_findings
 from harness.analysis.findings.model import describe_near_chance
 from harness.core.losses import predicted
+from harness.core.scoring import CORRECT, UNITS
 from harness.loading.loaded_model import LoadedModel
 from harness.loading.models import build_models
 from harness.loading.run_inputs import RunInputs
@@ -51,6 +52,9 @@ def check_contract(inputs: RunInputs, journal: Journal) -> Iterator[tuple[str, l
 def _check_model(loaded: LoadedModel, protocol: Protocol) -> Iterator[CheckResult]:
     trained = loaded.weights.load_cached()
     loaded.fit_and_probe(protocol.threats)
+    if not loaded.scoring.has_one_class:
+        yield from _check_several_units(loaded)
+        return
     view = loaded.view(protocol.data.test)
     indices = protocol.indices[:_IMAGES]
     images = view.read(indices).to(loaded.device)
@@ -92,3 +96,18 @@ def _check_model(loaded: LoadedModel, protocol: Protocol) -> Iterator[CheckResul
     )
     passed = f"{correct.mean():.1%} of {len(correct)} images"
     yield "clean accuracy", "FAIL" if faults else "ok", faults or passed
+
+
+def _check_several_units(loaded: LoadedModel) -> Iterator[CheckResult]:
+    """The probe of such a model has already refused wrong shapes, randomness and no gradients."""
+    yield "shapes", "ok", f"{loaded.settings.task} with {len(loaded.classes.names)} classes"
+    findings = {found.code: found.message for found in probe_findings(loaded.diagnosis)}
+    for name, (codes, passed) in _CHECKS.items():
+        faults = " ".join(findings[code] for code in codes if code in findings)
+        if name != "outputs":
+            yield name, "FAIL" if faults else "ok", faults or passed
+    images, truth = loaded.labelled_probe_images()
+    counts = loaded.model.task.score(loaded.model.logits(images), truth)
+    right, units = int(counts[CORRECT].sum()), int(counts[UNITS].sum())
+    detail = f"{right:,} of {units:,} {loaded.scoring.unit}s in {len(images)} images"
+    yield f"clean {loaded.scoring.measure}", "FAIL" if units and not right else "ok", detail

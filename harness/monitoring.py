@@ -24,7 +24,8 @@ from harness.loading.run_inputs import RunInputs, UserObjects, read_inputs
 from harness.planning.plan import make_plan
 from harness.records.completeness import gaps
 from harness.records.memory import MemoryFolder
-from harness.records.model_records import ModelRecords, open_records
+from harness.records.model_records import ModelRecords
+from harness.records.opening import open_records
 from harness.records.schema import WORST_CASE
 from harness.runtime.environment import isolated
 from harness.runtime.journal import Journal
@@ -124,7 +125,7 @@ def robust_accuracy(
         sources = tuple(replace(source, checks_stated_input=False) for source in inputs.sources)
         records = _attack(replace(inputs, sources=sources), journal)
     correct = union_correct(records) if len(records) > 1 else records[0].correct(WORST_CASE)[0]
-    return int(correct.sum()) / len(correct)
+    return float(records[0].accuracy(correct))
 
 
 def _require_one_figure(inputs: RunInputs) -> None:

@@ -31,6 +31,7 @@ from harness.planning.announcements import announce_attacks, announce_training
 from harness.planning.budget_search import reuse_found_budgets, search_budgets
 from harness.planning.estimate import Estimate, estimate
 from harness.planning.plan import Plan, make_plan
+from harness.planning.universal import fit_universal
 from harness.protocol.attack_choice import choose_attacks
 from harness.protocol.data_protocol import make_protocol
 from harness.records.folder import RunFolder
@@ -60,8 +61,8 @@ def run_on(inputs: RunInputs, journal: Journal) -> Results:
     taken = time.time() - journal.started
     if settings.time_limit and taken > _TOLERATED_OVERRUN * settings.time_limit:
         journal.messenger.say(
-            f"The run took {duration(taken)}, which is over --time-limit. The start, 8 images and "
-            "the report are never cut short."
+            f"The run took {duration(taken)}, which is over --time-limit. The start, the first "
+            "images and the report are never cut short."
         )
     return results
 
@@ -172,6 +173,7 @@ def _prepare(
     groups = for_each_model(groups, journal, stored.replay_model)
     if plan is None or len(journal.failures) > failures:
         plan = make_plan(inputs, groups, journal)
+    plan = fit_universal(plan, folder, journal)
     earlier = folder.earlier_manifest()
     if is_fresh or not (earlier and earlier.complete):  # A finished run stays readable.
         _save(folder, manifest)

@@ -166,6 +166,8 @@ class Card:
     title: str
     pictures: list[Picture]
     budgets: Sequence[float] | None = None
+    is_wide: bool = False
+    """True if the card takes a whole row, because its pictures have boxes or masks to read."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.analysis.harden_command import suggest_hardening
 from harness.analysis.results import Results
@@ -31,10 +32,13 @@ from harness.reports.sections import (
     methods,
     model_tables,
     tables,
+    task_metrics,
     threat_model,
     trust,
+    universal,
     verdict,
 )
+from harness.reports.sections.drawings import DrawnAlbum
 from harness.reports.sections.paper_tables import beside_the_paper
 from harness.reports.sections.pictures import Album
 from harness.reports.sections.run_settings import settings
@@ -58,6 +62,27 @@ _NO_DETECTOR = (
     "No model has a detector, so these figures use only signals that any classifier has, such as "
     "its confidence. To add a detector, give --detectors."
 )
+
+
+class _Parts(NamedTuple):
+    """The sections that depend on whether an image has one class or several units."""
+
+    album: Callable[[View, int], Album | DrawnAlbum]
+    classes: _Builder
+    metrics: _Builder = lambda _: ()
+    clean_summary: _Builder = lambda _: ()
+    joint_fragile: _Builder = lambda _: ()
+    joint_classes: _Builder = lambda _: ()
+
+
+_FOR_ONE_CLASS = _Parts(
+    Album,
+    classes.blocks,
+    clean_summary=tables.clean_summary,
+    joint_fragile=Album.fragile_under_all_threats,
+    joint_classes=classes.under_all_threats,
+)
+_FOR_SEVERAL_UNITS = _Parts(DrawnAlbum, task_metrics.by_class, metrics=task_metrics.table)
 
 
 def threat_views(results: Results) -> list[View]:
@@ -87,7 +112,8 @@ def run_document(results: Results) -> Document:
     views, datasets = threat_views(results), dataset_views(results)
     joint = [view for view in datasets if view.is_joint]
     largest = fgsm_views or datasets
-    albums = {view: Album(view, len(views)) for view in views}
+    parts = _FOR_ONE_CLASS if manifest.scoring.has_one_class else _FOR_SEVERAL_UNITS
+    albums = {view: parts.album(view, len(views)) for view in views}
     with figure_style():
         sections: dict[str, list[Block]] = {
             "Verdict": [
@@ -103,17 +129,25 @@ def run_document(results: Results) -> Document:
             "Checkpoints": _by_choice([*joint, *views], checkpoints.blocks),
             "Findings": trust.findings_by_choice(results, datasets, views),
             "About the run": [*trust.notes(results)],
-            "All threats": _by_choice(joint, all_threats.figures),
+            "All threats": [
+                *_by_choice(joint, all_threats.figures),
+                *_by_choice(joint, all_threats.metrics_table),
+            ],
             "Corruptions": _by_choice(joint, corruptions.blocks),
-            "Accuracy": _by_choice(views, _accuracy) + _by_dataset(largest, tables.clean_summary),
+            "Accuracy": [
+                *_by_choice(views, parts.metrics),
+                *_by_choice(views, _accuracy),
+                *_by_dataset(largest, parts.clean_summary),
+            ],
+            "Universal perturbation": _by_choice(views, universal.blocks),
             "Certificates": _by_choice(views, certificates.blocks),
             "Fragile images": [
-                *_by_choice(joint, Album.fragile_under_all_threats),
+                *_by_choice(joint, parts.joint_fragile),
                 *_by_choice(views, lambda view: albums[view].fragile()),
             ],
             "Classes": [
-                *_by_choice(joint, classes.under_all_threats),
-                *_by_choice(views, classes.blocks),
+                *_by_choice(joint, parts.joint_classes),
+                *_by_choice(views, parts.classes),
             ],
             "Detection": [
                 *_by_choice(views, lambda view: _detection(view, fgsm_views)),
@@ -199,14 +233,14 @@ def _choice(view: View) -> Choice:
     return Choice(view.dataset.name, view.dataset.threat, view.units.label, budgets, view.eps)
 
 
-def _verdict(view: View, album: Album) -> Iterator[Block]:
+def _verdict(view: View, album: Album | DrawnAlbum) -> Iterator[Block]:
     for eps in view.budgets:
         yield from (replace(text, budgets=[eps]) for text in _verdict_texts(view, eps))
     yield from album.example(view.budgets)
     yield from model_tables.ranking_table(view)
 
 
-def _joint_verdict(view: View, albums: dict[View, Album]) -> Iterator[Block]:
+def _joint_verdict(view: View, albums: dict[View, Album | DrawnAlbum]) -> Iterator[Block]:
     yield from _verdict_texts(view, None)
     # The picture comes from the first threat's largest budget, and shows at any choice of budget.
     if first := next((v for v in albums if v.dataset.name == view.dataset.name), None):

@@ -10,8 +10,9 @@ import pandas as pd
 from harness.analysis.results import Results, select
 from harness.analysis.tables.per_image import FirstBreaks, attacks_on_all_images, first_breaks
 from harness.analysis.units import Units
+from harness.core.scoring import Scoring
 from harness.core.traits import Kind
-from harness.records.manifest import DatasetEntry
+from harness.records.manifest import DatasetEntry, Manifest
 from harness.records.model_records import ModelRecords, group_by_model
 from harness.records.schema import WORST_CASE, Array
 from harness.reports.document import ALL_THREATS, Scope, slug
@@ -67,6 +68,24 @@ class View:
         """A view of this data set under each of the run's threats."""
         entries = (d for d in self.results.manifest.datasets if d.name == self.dataset.name)
         return [part for entry in entries if (part := View(self.results, entry)).models]
+
+    @property
+    def scoring(self) -> Scoring:
+        return self.results.manifest.scoring
+
+    @property
+    def measure(self) -> str:
+        """The task's word for the share of the units that are right, such as "pixel accuracy"."""
+        return self.scoring.measure
+
+    @property
+    def rule(self) -> str:
+        """A sentence that says what the worst case counts."""
+        return counting_rule(self.results.manifest)
+
+    @property
+    def is_universal(self) -> bool:
+        return self.results.manifest.threats[self.dataset.threat].universal
 
     @property
     def is_targeted(self) -> bool:
@@ -182,6 +201,12 @@ class View:
     @property
     def _names_its_threat(self) -> bool:
         return self.results.manifest.norm is None and not self.is_joint
+
+
+def counting_rule(manifest: Manifest) -> str:
+    if manifest.settings.get("universal"):
+        return "All images are scored under one perturbation, which was fitted on other images."
+    return manifest.scoring.rule
 
 
 def ranked(ranking: list[Row]) -> list[Row]:

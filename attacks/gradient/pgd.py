@@ -34,7 +34,7 @@ class PGD(SearchAttack):
         loss: "cross-entropy", or "training" for the model's own `training_loss`.
     """
 
-    traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True)
+    traits = Traits({"gradients"}, (Ball,), iterative=True, may_stop_early=True, any_task=True)
     _is_by_image = True
 
     def __init__(self, steps: int = 40, restarts: int = 2, loss: Loss = "cross-entropy") -> None:

@@ -21,7 +21,8 @@ from harness.core.errors import InputError, short_list
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import DatasetEntry, Manifest
-from harness.records.model_records import ModelRecords, group_by_model, is_correct, open_all_records
+from harness.records.model_records import ModelRecords, group_by_model
+from harness.records.opening import open_all_records
 from harness.records.schema import CLEAN, UNION, WORST_CASE, Array
 
 RecordsByThreat = Sequence[ModelRecords]
@@ -34,6 +35,7 @@ READING_OPTIONS = (
     "class_order",
     "label_column",
     "split_column",
+    "ignore_value",
 )
 """These options change the pixels or labels that are read from the same files."""
 
@@ -114,10 +116,13 @@ def unequal_attacks_caveat(one: ModelRecords, other: ModelRecords) -> str:
     sentences = []
     for model, counterpart in ((one, other), (other, one)):
         extra = [name for name in model.attacks if name not in counterpart.attacks]
-        if broken := int(model.broken_only_by(extra).sum(1).max()):
+        others = [name for name in model.attacks if name not in extra]
+        lost = model.left_by(others).sum(1) - model.left_by(model.attacks).sum(1)
+        if extra and (broken := int(lost.max())) > 0:
+            total = len(model.clean) if model.unit_counts is None else model.unit_counts.sum()
             sentences.append(
                 f"Only {model.entry.model} in {model.folder.path} faced {short_list(extra)}, which "
-                f"lowered its worst case by up to {broken:,} of {len(model.clean):,} images."
+                f"lowered its worst case by up to {broken:,} of {total:,} {model.scoring.unit}s."
             )
     return " ".join(sentences)
 
@@ -156,9 +161,13 @@ def _why_unequal_strength(one: ModelRecords, other: ModelRecords) -> str:
 
 def differences(olds: RecordsByThreat, news: RecordsByThreat) -> Iterator[Row]:
     """Yield the paired differences. `difference` is the new accuracy minus the old one."""
+    units = olds[0].unit_counts
+    counts = {"n": len(olds[0].clean)}
+    if units is not None:
+        counts = {"n": int(units.sum()), "images": len(units)}
 
     def row(attack: str, threat: str | None, eps: float | None, before: Array, after: Array) -> Row:
-        test = paired(after, before)
+        test = paired(after, before, units)
         return {
             "dataset": olds[0].dataset.name,
             "first_run": str(olds[0].folder.path),
@@ -169,9 +178,9 @@ def differences(olds: RecordsByThreat, news: RecordsByThreat) -> Iterator[Row]:
             "threat": threat,
             "eps": eps,
             "cumulative": False,
-            "n": len(before),
-            "first_accuracy": float(before.mean()),
-            "second_accuracy": float(after.mean()),
+            **counts,
+            "first_accuracy": float(olds[0].accuracy(before)),
+            "second_accuracy": float(news[0].accuracy(after)),
             **asdict(test),
             # The test took the new model as its first argument, and the table has it second.
             "only_first": test.only_second,
@@ -179,7 +188,7 @@ def differences(olds: RecordsByThreat, news: RecordsByThreat) -> Iterator[Row]:
         }
 
     only_threat = olds[0].entry.threat if len(olds) == 1 else None
-    yield row(CLEAN, only_threat, 0.0, is_correct(olds[0].clean), is_correct(news[0].clean))
+    yield row(CLEAN, only_threat, 0.0, olds[0].clean_correct, news[0].clean_correct)
     alike = [pair for pair in pair_by_threat(olds, news) if not why_not_alike(*pair)]
     for old, new in alike:
         attacks = old.scored_attacks if old.threat.adversarial else old.scored_attacks[-1:]
@@ -238,6 +247,10 @@ def _preset(manifest: Manifest) -> str | None:
     return None if manifest.settings.get("attacks") else manifest.preset
 
 
+def _perturbations(manifest: Manifest) -> str:
+    return "universal" if manifest.settings.get("universal") else "one for each image"
+
+
 def _reading_mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     """Yield each option that may have made different data of the same files, with its fix."""
 
@@ -265,6 +278,7 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
     facts: list[tuple[object, ...]] = [
         ("the threats", *(short_list(sorted(m.threats), 30) for m in (one, other))),
         ("the targets", *(m.target or "none" for m in (one, other))),
+        ("the perturbations", *(_perturbations(m) for m in (one, other))),
         ("the units of ε", one.eps_units, other.eps_units),
         (
             "the surrogates",

@@ -33,6 +33,8 @@ def suggest_hardening(
         least_eps: Each threat is trained for at its smallest bad budget from this one up.
     """
     first = models[0]
+    if first.threat.universal or not first.scoring.has_one_class:
+        return None
     text = _model_text(manifest, first.entry.model)
     diagnosis = first.entry.diagnosis
     is_trainable = first.entry.parameters and not (diagnosis.lacks_gradients or diagnosis.stand_in)

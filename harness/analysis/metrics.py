@@ -45,14 +45,20 @@ def _figures(tables: Mapping[str, pd.DataFrame], manifest: Manifest) -> Iterator
         return (row for row in records if (row["model"], row["dataset"]) not in partial)
 
     for row in rows("clean"):
-        yield f"images/{_subject(row, manifest)}", row["n"]
+        yield f"images/{_subject(row, manifest)}", row["images" if "images" in row else "n"]
         yield from _with_interval("clean_accuracy", _subject(row, manifest), row, _ACCURACY)
+        for name in manifest.scoring.metric_names:
+            yield f"clean_{name}/{_subject(row, manifest)}", row[name]
+    # A universal perturbation is weaker than one for each image, so its figures have other names.
+    kind = "universal" if manifest.settings.get("universal") else "robust"
     for row in (row for row in rows("robustness") if row["attack"] == WORST_CASE):
         # Accuracy under a targeted attack overstates robustness, so it never gets that name.
         if isinstance(row.get("target"), str):
             yield from _with_interval("target_reached", _setting(row, manifest), row, _REACHED)
         else:
-            yield from _with_interval("robust_accuracy", _setting(row, manifest), row, _ACCURACY)
+            yield from _with_interval(f"{kind}_accuracy", _setting(row, manifest), row, _ACCURACY)
+        for name in manifest.scoring.metric_names:
+            yield f"{kind}_{name}/{_setting(row, manifest)}", row[name]
     # A later method includes what the earlier ones verified, so its row replaces theirs.
     for row in rows("certified"):
         yield from _with_interval("certified_accuracy", _setting(row, manifest), row, _ACCURACY)

@@ -14,6 +14,7 @@ from harness.analysis.findings.case import Case
 from harness.analysis.findings.collecting import gap_finding, model_findings
 from harness.analysis.metrics import flat_metrics
 from harness.analysis.saved_images import AdversarialImages, adversarial_images, saved_rows
+from harness.analysis.tables import several_units
 from harness.analysis.tables.accuracy import Row, clean_row, radius_rows, robustness_rows
 from harness.analysis.tables.across_threats import mean_rows, union_rows
 from harness.analysis.tables.audit import audit_rows
@@ -32,8 +33,10 @@ from harness.analysis.units import Units
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest, seeded_name
-from harness.records.model_records import ModelRecords, group_by_model, open_all_records
+from harness.records.model_records import ModelRecords, group_by_model
+from harness.records.opening import open_all_records
 from harness.records.schema import OOD, WORST_CASE, Array
+from harness.records.unit_records import UnitRecords
 
 FORMAT = 1
 """The version of `results.json`."""
@@ -182,7 +185,8 @@ class Results:
             setting.insert(1, "threat")
         rows = rows[rows["eps"].isna() | _is_at_budget(rows, budgets)]
         names = [name for name in ("model", "dataset", "seed") if name in self.clean]
-        measures = [name for name in ("accuracy", "low", "high", "reached_rate") if name in rows]
+        wanted = ("accuracy", "low", "high", "reached_rate", *self.manifest.scoring.metric_names)
+        measures = [name for name in wanted if name in rows]
         clean = self.clean[[*names, "accuracy"]].rename(columns={"accuracy": "clean"})
         return clean.merge(rows, how="left")[[*names, "clean", *setting, *measures]]
 
@@ -247,7 +251,10 @@ def _analyse_run(folder: RunFolder) -> Results:
     headlines = _headline_budgets(ranking, manifest)
     for model in models:
         eps = headlines[model.dataset.name, model.entry.threat]
-        rows["classes"] += class_rows(model, first_breaks(model), eps)
+        if isinstance(model, UnitRecords):
+            rows["classes"] += several_units.class_rows(model)
+        else:
+            rows["classes"] += class_rows(model, first_breaks(model), eps)
     rows["findings"].sort(key=lambda row: _SEVERITIES.index(row["severity"]))
     tables: dict[str, Any] = {n: add_seed_column(_table(n, rows[n]), manifest) for n in _COLUMNS}
     tables["ranking"] = ranking
@@ -271,8 +278,11 @@ def _analyse_model(
     first = models[0]
     rows["clean"].append(clean_row(first))
     cases = [_analyse_threat(model, manifest, rows) for model in models]
-    rows["robustness"] += [*mean_rows(models, manifest), *union_rows(models, manifest)]
-    if OOD in first.entry.attacks and not manifest.settings.get("no_detection"):
+    rows["robustness"] += [
+        *mean_rows(models, manifest, rows["robustness"]),
+        *union_rows(models, manifest),
+    ]
+    if OOD in first.entry.attacks and manifest.scores_signals:
         rows["ood"] += Detection(first).ood_rows(Path(manifest.settings["ood"]).name)
     rows["cost"] += (row for m in models for row in cost_rows(m, with_shared=m is first))
     for threat, finding in model_findings(cases, manifest):
@@ -282,7 +292,7 @@ def _analyse_model(
 def _analyse_threat(model: ModelRecords, manifest: Manifest, rows: dict[str, list[Row]]) -> Case:
     is_expensive = model.entry.diagnosis.is_black_box or model.entry.smoothing
     is_uncalibrated = is_expensive and model.calibration is None
-    is_skipped = manifest.settings.get("no_detection") or is_uncalibrated
+    is_skipped = not manifest.scores_signals or is_uncalibrated
     detection = None if is_skipped else Detection(model)
     detection_rows: list[Row] = []
     for attack in model.attacks:
@@ -318,7 +328,8 @@ def _headline_budgets(ranking: pd.DataFrame, manifest: Manifest) -> dict[tuple[s
         rows = rows[rows["eps"] > 0]
         attacked = [eps for eps in dataset.budgets if eps] or dataset.budgets
         informative = rows["eps"][rows["standing"] >= _HEADLINE_ACCURACY]
-        if not manifest.threats[dataset.threat].nested:
+        threat = manifest.threats[dataset.threat]
+        if not (threat.nested or threat.universal):
             informative = rows.groupby("eps")["standing"].mean().nsmallest(1).index.to_series()
         as_in_paper = manifest.eps_units == "normalized" and _PAPER_BUDGET in attacked
         usual = _PAPER_BUDGET if as_in_paper else max(informative, default=attacked[0])

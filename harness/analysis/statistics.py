@@ -1,6 +1,7 @@
 """Confidence intervals and significance tests."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,9 +14,11 @@ SIGNIFICANCE = 0.05
 _Z = float(stats.norm.ppf(0.975))
 _CALIBRATION_BINS = 15
 """Guo et al. (2017) use this many bins."""
+_JACKKNIFE_GROUPS = 10
+"""We chose this many groups. More would steady an interval, and each costs an evaluation."""
 
 
-def wilson(correct: float, count: int) -> tuple[float, float]:
+def wilson(correct: float, count: float) -> tuple[float, float]:
     """Return the 95% Wilson interval of a proportion.
 
     SciPy's `binomtest` gives the same interval, but takes no fractional count and is far slower.
@@ -25,6 +28,52 @@ def wilson(correct: float, count: int) -> tuple[float, float]:
     centre = (correct + _Z**2 / 2) / (count + _Z**2)
     half = _Z * math.sqrt(correct * (count - correct) / count + _Z**2 / 4) / (count + _Z**2)
     return (centre - half if correct else 0.0), (centre + half if correct < count else 1.0)
+
+
+def clustered_interval(correct: Array, units: Array) -> tuple[float, float]:
+    """Return the 95% interval of the share of right units, given each image's counts.
+
+    The units of one image are far from independent, so the variance comes from a jackknife over
+    the images. Korn and Graubard (1998) turn that into an effective sample size, which keeps the
+    interval inside 0 to 1. Where nothing varies, the effective size is the number of images.
+    """
+    share, images = correct.sum() / max(units.sum(), 1), int((units > 0).sum())
+    size = float(images)
+    if (variance := _jackknife_variance(correct, units)) > 0:
+        for_few_images = (_Z / stats.t.ppf(0.975, images - 1)) ** 2
+        size = min(share * (1 - share) / variance * for_few_images, units.sum())
+    return wilson(float(share * size), float(size))
+
+
+def _jackknife_variance(counts: Array, units: Array) -> float:
+    """Return the variance of Σ counts / Σ units, from leaving out each image in turn."""
+    counts, units = counts[units > 0], units[units > 0]
+    if len(units) < 2:
+        return 0.0
+    without_each = (counts.sum() - counts) / (units.sum() - units)
+    return float((len(units) - 1) * without_each.var()) if np.ptp(without_each) > 1e-12 else 0.0
+
+
+def jackknife_interval(
+    measure: Callable[[Array], Mapping[str, float]], whole: Mapping[str, float], images: int
+) -> dict[str, tuple[float, float]]:
+    """Return a 95% interval for each share that `measure` computes from some of the images.
+
+    `whole` has its values on all images. Groups of images are left out in turn. A share that does
+    not vary gets NaN, since its uncertainty is then unknown and not zero.
+    """
+    intervals = dict.fromkeys(whole, (math.nan, math.nan))
+    if (count := min(_JACKKNIFE_GROUPS, images)) < 2:
+        return intervals
+    # The images may be sorted by anything, so the groups are drawn at random.
+    groups = np.random.RandomState(0).permutation(images) % count
+    without_each = [measure(groups != group) for group in range(count)]
+    for name, value in whole.items():
+        error = math.sqrt((count - 1) * np.var([part[name] for part in without_each]))
+        if error > 1e-12:
+            half = float(stats.t.ppf(0.975, count - 1)) * error
+            intervals[name] = max(value - half, 0), min(value + half, 1)
+    return intervals
 
 
 @dataclass(frozen=True)
@@ -39,11 +88,14 @@ class PairedDifference:
     p: float
 
 
-def paired(first: Array, second: Array) -> PairedDifference:
+def paired(first: Array, second: Array, units: Array | None = None) -> PairedDifference:
     """Compare two models on the same images, given as booleans or as shares of correct versions.
 
-    Booleans get the Agresti–Min 95% interval and McNemar's exact two-sided test.
+    Booleans get the Agresti–Min 95% interval and McNemar's exact two-sided test. If each image
+    has several `units`, the arrays count the right ones.
     """
+    if units is not None:
+        return _paired_counts(first, second, units)
     if first.dtype != bool:
         return _paired_shares(first, second)
     ahead, behind = int((first & ~second).sum()), int((~first & second).sum())
@@ -55,6 +107,21 @@ def paired(first: Array, second: Array) -> PairedDifference:
     return PairedDifference((ahead - behind) / len(first), low, high, ahead, behind, p)
 
 
+def _paired_counts(first: Array, second: Array, units: Array) -> PairedDifference:
+    """Compare counts of right units, by a t test with the variance of a jackknife over images."""
+    differences, signs = first - second, paired(first > second, second > first)
+    mean, variance = float(differences.sum() / units.sum()), _jackknife_variance(differences, units)
+    if not variance:  # The images all agree, so only their number says how sure that is.
+        half = (signs.high - signs.low) / 2
+        return replace(signs, difference=mean, low=max(mean - half, -1), high=min(mean + half, 1))
+    freedom, error = int((units > 0).sum()) - 1, math.sqrt(variance)
+    half = float(stats.t.ppf(0.975, freedom)) * error
+    # No result is less likely than all the images that differ favouring one side.
+    p = max(2 * stats.t.sf(abs(mean) / error, freedom), 2 * 0.5 ** np.count_nonzero(differences))
+    low, high = max(mean - half, -1), min(mean + half, 1)
+    return replace(signs, difference=mean, low=low, high=high, p=min(float(p), 1))
+
+
 def _paired_shares(first: Array, second: Array) -> PairedDifference:
     """Compare shares of correct versions, with a normal interval and a sign test."""
     differences, signs = first - second, paired(first > second, second > first)
@@ -63,7 +130,7 @@ def _paired_shares(first: Array, second: Array) -> PairedDifference:
     return replace(signs, difference=mean, low=max(mean - half, -1), high=min(mean + half, 1))
 
 
-def paired_over_seeds(first: Array, second: Array) -> PairedDifference:
+def paired_over_seeds(first: Array, second: Array, units: Array | None = None) -> PairedDifference:
     """Compare two models whose scores are seeds × images.
 
     With several seeds, the variances over the images and over each side's seeds add up, with
@@ -71,7 +138,7 @@ def paired_over_seeds(first: Array, second: Array) -> PairedDifference:
     wide side.
     """
     if len(first) == len(second) == 1:
-        return paired(first[0], second[0])
+        return paired(first[0], second[0], units)
     by_image = _paired_shares(first.mean(0), second.mean(0))
     samples = [first.mean(0) - second.mean(0), first.mean(1), second.mean(1)]
     parts = [(x.var(ddof=1) / len(x), len(x) - 1) for x in samples if len(x) > 1]

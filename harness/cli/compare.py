@@ -54,6 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
             for row in group.to_dict("records")
         ]
         header = ["Case", "A", "B", "B − A, points (95%)", "Right in only A / only B", "McNemar p"]
+        if not manifest.scoring.has_one_class:
+            header[1:3] = (f"{manifest.scoring.measure.capitalize()}, {side}" for side in "AB")
+            header[-2:] = "Images better in A / in B", "p"
         print_table(header, rows)
     for caveat in caveats:
         print(caveat)

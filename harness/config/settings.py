@@ -15,6 +15,7 @@ from harness.config.readers import Reader, by_name, integer, one_of
 from harness.core.errors import InputError, suggest
 from harness.core.input_spec import ACTIVATIONS
 from harness.core.registry import canonical_name
+from harness.core.scoring import Scoring, scoring_of
 from harness.core.task_names import TASKS
 
 DEFAULT_SURROGATE = "cnn"
@@ -338,6 +339,15 @@ class Settings:
         return self.runs_preset and self.preset != "paper"
 
     @property
+    def scoring(self) -> Scoring:
+        return scoring_of(self.task)
+
+    @property
+    def scores_signals(self) -> bool:
+        """Whether detection signals are scored, which only a classifier's can be."""
+        return self.scoring.has_one_class and not self.no_detection
+
+    @property
     def common_image_size(self) -> int | None:
         """The `--image-size` that names no model. Image files are read at this size."""
         return next((int(text) for text in self.image_size if "=" not in text), None)
@@ -410,7 +420,7 @@ class HardenSettings(Settings):
     fresh: bool = _switch("harden again, and do not reuse stored records or cached weights")
 
 
-NOT_FOR_HARDEN = ("preset", "target", "seeds", "max_queries", "hardened")
+NOT_FOR_HARDEN = ("preset", "target", "seeds", "max_queries", "hardened", "universal")
 """`harden` judges one pair of white-box models, by the strong attacks with no target."""
 
 

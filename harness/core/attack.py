@@ -28,7 +28,7 @@ class AttackTask(Generic[SomeThreat]):
     images: Tensor
     """The clean images, as N×C×H×W in [0, 1], on the model's device."""
     labels: Tensor
-    """The true class of each image, on the model's device."""
+    """The true class of each image, or the truth of another task, on the model's device."""
     threat: SomeThreat
     """The threat model, which says what the attack may do to an image."""
     indices: NDArray[np.int64]
@@ -59,7 +59,7 @@ class AttackTask(Generic[SomeThreat]):
     @property
     def goal(self) -> Goal:
         """What counts as a success, with or without `--target`."""
-        return Goal(self.labels, self.targets)
+        return Goal(self.labels, self.targets, self.model.task)
 
     def uniform(self, stream: int = 0, rows: Tensor | None = None) -> Tensor:
         """Return uniform noise in [−1, 1], in the shape of the images.

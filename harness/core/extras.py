@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.core.errors import InputError
 
-_PACKAGES = {"imagecorruptions": "imagecorruptions-imaug"}
+_PACKAGES = {"imagecorruptions": "imagecorruptions-imaug", "faster_coco_eval": "faster-coco-eval"}
 """The package to install for a module, where the two names differ."""
 
 

@@ -1,10 +1,11 @@
 """What counts as a successful attack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from harness.core.losses import likeliest_rivals, margin, target_margin
+from harness.core.losses import likeliest_rivals, target_margin
+from harness.core.task import Task, classification
 
 
 @dataclass(frozen=True)
@@ -12,14 +13,15 @@ class Goal:
     """The attacker's goal for some images: any wrong class, or one target class for each."""
 
     labels: Tensor
-    """The true class of each image."""
+    """The true class of each image, or the truth in the form of another task."""
     targets: Tensor | None = None
     """The target class of each image under `--target`, and otherwise None."""
+    task: Task = field(default_factory=classification)
 
     def margin(self, logits: Tensor) -> Tensor:
         """Return how far each image is past the goal, in logits. A value above 0 is a success."""
         if self.targets is None:
-            return margin(logits, self.labels)
+            return self.task.margin(logits, self.labels)
         return target_margin(logits, self.targets)
 
     def is_met(self, predictions: Tensor) -> Tensor:
@@ -44,4 +46,5 @@ class Goal:
 
     def __getitem__(self, rows: Tensor) -> "Goal":
         """Return the goal for the images in these rows."""
-        return Goal(self.labels[rows], None if self.targets is None else self.targets[rows])
+        targets = None if self.targets is None else self.targets[rows]
+        return Goal(self.labels[rows], targets, self.task)

@@ -1,12 +1,14 @@
 """The names of the tasks, and the import of a task's parts on first use."""
 
 import importlib
+from functools import cache
 from typing import Any, Literal
 
 CLASSIFICATION = "classification"
 TASKS = (CLASSIFICATION, "multi-label", "segmentation", "detection")
 
 
+@cache
 def task_part(task: str, part: Literal["inputs", "task", "scoring"]) -> Any:
     """Return what `harness/tasks/TASK/PART.py` exports under the part's name in capitals.
 

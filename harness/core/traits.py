@@ -54,6 +54,11 @@ class Traits:
     """Whether one search for the smallest perturbation serves all budgets."""
     tries_all: bool = False
     """Whether the attack tries every proposal on a fine grid, so that gradients add nothing."""
+    any_task: bool = False
+    """Whether the attack also works on multi-label models, segmenters and object detectors.
+
+    It does if it reads the model only through `task.model.gradient` and `task.goal.margin`.
+    """
 
     def __post_init__(self) -> None:
         if self.needs is not None:

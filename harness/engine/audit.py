@@ -14,11 +14,11 @@ from harness.engine.items import AttackId, AuditItem
 from harness.engine.manifest_entries import attack_entry
 from harness.engine.model_state import ModelState
 from harness.engine.resume.reuse import StoredWork
-from harness.loading.slicing import slice_size
+from harness.loading.slicing import same_size_slices
 from harness.planning.model_plan import PlannedAttack
-from harness.records.audit import Audit
+from harness.records.audit import Audit, audit_of
 from harness.records.manifest import AUDIT_SIZE, Manifest
-from harness.records.model_records import open_records
+from harness.records.opening import open_records
 from harness.records.schema import CLEAN, Array
 
 
@@ -54,9 +54,10 @@ class AuditRunner:
 
     def _add_stored(self, model: ModelState, attacks: Sequence[PlannedAttack]) -> None:
         """Enter the attacks in the model's entry, with the records that an earlier run left."""
-        all_positions = np.arange(len(model.plan.protocol.indices))
+        loaded, indices = model.plan.loaded, model.plan.protocol.indices
+        first_group = loaded.view(loaded.data.test).same_size_groups(indices)[0]
         for planned in attacks:
-            item = _audit_item(model, planned, model.plan.sweep.budgets[-1], all_positions)
+            item = _audit_item(model, planned, model.plan.sweep.budgets[-1], first_group)
             self._replay(item)
             model.entry.attacks[item.name] = attack_entry(item, model.entry.threat)
             model.revisions[item.name] = self.stored.revision(item)
@@ -87,14 +88,14 @@ class AuditRunner:
         name, eps, rows = due
         planned = next(planned for planned in attacks if planned.attack.name == name)
         positions = np.flatnonzero(np.isin(order, rows))
-        size = slice_size(model.plan.loaded)
-        for start in range(0, len(positions), size):
-            item = _audit_item(model, planned, eps, positions[start : start + size])
+        loaded = model.plan.loaded
+        for part in same_size_slices(loaded, loaded.view(loaded.data.test), indices[positions]):
+            item = _audit_item(model, planned, eps, positions[part])
             clean_files = model.entry.attacks[CLEAN].files if item.keeps_first_broken else []
             yield Pending(item, item.budgets, clean_files=clean_files)
 
     def _audit(self, model: ModelState) -> Audit:
-        return Audit(open_records(self.stored.folder, self.manifest, model.entry))
+        return audit_of(open_records(self.stored.folder, self.manifest, model.entry))
 
     def _drop_failed_attacks(self, model: ModelState) -> None:
         attacks = model.entry.attacks

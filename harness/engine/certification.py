@@ -14,12 +14,12 @@ from harness.engine.executors.work import CertificationTask
 from harness.engine.items import CertificationItem, Item, slices
 from harness.engine.model_state import ModelState
 from harness.engine.resume.reuse import StoredWork
-from harness.loading.slicing import slice_size
 from harness.protocol.certifiers import NamedCertifier
 from harness.records.certificates import Certificates
 from harness.records.manifest import Manifest
-from harness.records.model_records import is_correct, open_records
-from harness.records.schema import CERTIFY, COUNTEREXAMPLE, Array
+from harness.records.model_records import is_correct
+from harness.records.opening import open_records
+from harness.records.schema import CERTIFY, CLEAN, COUNTEREXAMPLE, Array
 from harness.verification.independence import DEPENDS_ON_BATCH
 
 _SHARE_OF_TIME_LEFT = 0.25
@@ -80,8 +80,8 @@ class CertificationRunner:
         shortfalls = np.zeros(unknown.shape)
         if known.methods:
             shortfalls = known.records(known.methods[-1])["shortfall"]
-        size = min(certifier.images_per_slice, slice_size(plan.loaded))
-        for start, indices in slices(size, plan.protocol.indices, plan.protocol.cuts):
+        images = plan.protocol.unattacked[CLEAN]
+        for start, indices in slices(plan.loaded, images, certifier.images_per_slice):
             rows = known.model.clean["index"].searchsorted(indices)
             # A solver spends no time on the soundness check of a slice where it claims nothing.
             is_idle = certifier.seconds and not unknown[:, rows].any()

@@ -1,6 +1,6 @@
 """Cutting a plan into work items, and the key under which each item is stored."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,11 +19,13 @@ from harness.engine.executors.work import CertificationTask, Work
 from harness.engine.worker.examples import gallery_budgets, slices_with_first_broken
 from harness.engine.worker.plugin_checks import is_plugin
 from harness.loading.loaded_model import LoadedModel
-from harness.loading.slicing import require_one_slice, slice_size
+from harness.loading.slicing import require_one_slice, same_size_slices, slice_size
 from harness.loading.targets import translate_targets
 from harness.planning.model_plan import ModelPlan, PlannedAttack
 from harness.protocol.certifiers import NamedCertifier
-from harness.records.schema import CALIBRATION, NO_THREAT, OOD
+from harness.protocol.data_protocol import Selection
+from harness.records.drawings import DRAWN_IMAGES
+from harness.records.schema import CALIBRATION, CLEAN, NO_THREAT, OOD
 
 _REPLAYED_IMAGES = 8
 """A plugin's attack is replayed on this many images. It is our choice: more images would notice a
@@ -85,13 +87,20 @@ class Item:
 
     @property
     def keeps_gallery(self) -> bool:
-        return self.start == 0 and self.name not in (CALIBRATION, OOD) and self.after is None
+        is_first = self.start == 0 and self.after is None
+        return is_first and self.name not in (CALIBRATION, OOD) and not self.keeps_drawings
+
+    @property
+    def keeps_drawings(self) -> bool:
+        """Whether the task draws the report's pictures. A classifier's come from its records."""
+        return not self.loaded.scoring.has_one_class
 
     @property
     def keeps_first_broken(self) -> bool:
         is_attack = self.planned is not None and self.plan.threat.adversarial
         slice_count = slices_with_first_broken(self.source.shape)
-        return is_attack and self.start < slice_count * slice_size(self.loaded)
+        is_early = self.start < slice_count * slice_size(self.loaded)
+        return is_attack and is_early and not self.keeps_drawings
 
     @property
     def saves_images(self) -> bool:
@@ -149,6 +158,7 @@ class Item:
         else:
             goal = self._goal(loaded)
         logs_queries = loaded.model.service and self.planned and not self.is_replay
+        is_drawn = self.keeps_drawings and (self.planned is None or self.plan.threat.adversarial)
         return Work(
             dataset=protocol.data.info,
             model=loaded.name,
@@ -162,7 +172,7 @@ class Item:
             images=images,
             goal=goal,
             with_signals=bool(loaded.signals),
-            with_baselines=not loaded.settings.no_detection,
+            with_baselines=loaded.settings.scores_signals,
             past_boundary=loaded.past_boundary,
             never_give_up=loaded.diagnosis.gradients_mislead,
             limits=self.limits,
@@ -177,6 +187,7 @@ class Item:
             is_first_slice=self.start == 0,
             query_log=self.key if logs_queries else "",
             unshared_attack=self.unshared_attack,
+            drawn=protocol.indices[: DRAWN_IMAGES * is_drawn],
         )
 
     def _goal(self, model: LoadedModel) -> Goal:
@@ -256,7 +267,7 @@ def unattacked_items(plan: ModelPlan) -> Iterator[Item]:
     """Yield the items for the clean, the calibration and the out-of-distribution images."""
     for name, selection in plan.unattacked.items():
         view, split = plan.loaded.view(selection.split), selection.split_name
-        for start, indices in slices(slice_size(plan.loaded), selection.indices, selection.cuts):
+        for start, indices in slices(plan.loaded, selection):
             yield Item(plan, name, None, source=view, start=start, indices=indices, split=split)
 
 
@@ -275,7 +286,7 @@ def attack_items(
         if not limits:
             return
     view = plan.loaded.view(protocol.data.test)
-    for start, indices in slices(slice_size(plan.loaded), protocol.indices, protocol.cuts):
+    for start, indices in slices(plan.loaded, protocol.unattacked[CLEAN]):
         yield Item(
             plan,
             attack.name,
@@ -285,15 +296,19 @@ def attack_items(
             indices=indices,
             limits=limits,
             after=earlier if planned.cumulative else None,
+            unshared_attack=attack.attack if plan.universal else None,
         )
 
 
-def slices(size: int, indices: Indices, cuts: Sequence[int]) -> Iterator[tuple[int, Indices]]:
-    """Yield the start and the indices of slices of at most `size` images that span no cut."""
-    ends = [*(cut for cut in cuts if cut < len(indices)), len(indices)]
+def slices(
+    loaded: LoadedModel, images: Selection, most: int | None = None
+) -> Iterator[tuple[int, Indices]]:
+    """Yield the start and the indices of slices of at `most` so many images that span no cut."""
+    indices, view = images.indices, loaded.view(images.split)
+    ends = [*(cut for cut in images.cuts if cut < len(indices)), len(indices)]
     for first, end in pairwise([0, *ends]):
-        for start in range(first, end, size):
-            yield start, indices[start : min(start + size, end)]
+        for positions in same_size_slices(loaded, view, indices[first:end], most):
+            yield first + int(positions[0]), indices[first + positions]
 
 
 def _to_shape(images: Tensor, shape: tuple[int, int, int]) -> Tensor:

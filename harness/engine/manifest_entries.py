@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from harness.config.files import as_command, make_paths_absolute
+from harness.config.settings import Settings
 from harness.core.input_spec import FOUND
 from harness.core.threat import Threat
 from harness.core.traits import Traits
@@ -56,7 +57,7 @@ def new_manifest(inputs: RunInputs, journal: Journal) -> Manifest:
         seed=inputs.settings.seed,
         device=describe_device(inputs.device),
         versions=versions(),
-        threats={t.threat.name: _threat_entry(t.threat, t.group) for t in threats},
+        threats={t.threat.name: _threat_entry(t.threat, t.group, inputs.settings) for t in threats},
         datasets=dataset_entries(inputs.protocols),
         has_paper_run=inputs.is_main_job,
         certifiers=list(dict.fromkeys(method.name for method in inputs.certifiers)),
@@ -81,17 +82,20 @@ def add_found_inputs(manifest: Manifest, groups: Groups) -> None:
         manifest.found_by_trial[option] = [text.rpartition("=")[0] for text in values]
 
 
-def _threat_entry(threat: Threat, group: str | None) -> ThreatEntry:
+def _threat_entry(threat: Threat, group: str | None, settings: Settings) -> ThreatEntry:
     return ThreatEntry(
-        label=str(threat.label or threat.name),
+        label="universal " * settings.universal + str(threat.label or threat.name),
         unit=str(threat.unit),
-        description=str(threat.description),
-        nested=bool(threat.nested),
+        description=str(threat.description)
+        + ", in the same way on all images" * settings.universal,
+        # Each budget has a universal perturbation of its own, which is scored alone.
+        nested=bool(threat.nested) and not settings.universal,
         depends_on_size=bool(threat.depends_on_size),
         adversarial=bool(threat.adversarial),
         discrete=bool(threat.discrete),
         group=group,
         has_own_preset=not is_plugin(threat),
+        universal=settings.universal,
     )
 
 
@@ -149,6 +153,8 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         adversarial_eps=loaded.built.job.recipe.adversarial_eps if loaded.built.job else 0,
         uncertified=dict(plan.uncertified),
         smoothing=smoothing,
+        score_threshold=loaded.model.task.score_threshold,
+        universal=list(plan.universal),
     )
 
 

@@ -35,7 +35,8 @@ from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.hardening import WEIGHTS_FILE
 from harness.records.manifest import Manifest, ModelEntry
-from harness.records.model_records import ModelRecords, group_by_model, open_all_records
+from harness.records.model_records import ModelRecords, group_by_model
+from harness.records.opening import open_all_records
 from harness.records.schema import CARRIED, MAX_SOFTMAX, signal_column
 from harness.runtime.crashes import catch_crash
 from harness.runtime.environment import choose_device

@@ -22,7 +22,7 @@ from harness.loading.loaded_model import LoadedModel
 from harness.planning.model_plan import ModelPlan, PlannedAttack, PlannedStage
 from harness.planning.plan import Plan, one_plan_per_model, plan_model
 from harness.records.manifest import Manifest, ModelEntry
-from harness.records.model_records import open_records
+from harness.records.opening import open_records
 from harness.records.schema import CALIBRATION, CLEAN, NO_THREAT
 from harness.records.thresholds import calibrate
 

@@ -30,7 +30,8 @@ from harness.records.manifest import AUDIT_SIZE, Manifest
 # These values are our choices. Larger rounds waste less on overhead, but a round that runs out of
 # time does not count.
 _SMALLEST_ROUND = 8
-"""The first round has this many images, and is finished whatever the limit."""
+"""The first round has this many images, and is finished whatever the limit. Where an image has
+several units, a single one can take minutes, so the first round has one."""
 _GROWTH = 4
 """A round is at most this many times as large as the last one, whose speed may have been luck."""
 _SHARE_OF_TIME_LEFT = 0.7
@@ -38,6 +39,9 @@ _SHARE_OF_TIME_LEFT = 0.7
 _SMALLEST_GAIN = 0.02
 """No round is started that would add less than this share to the finished images."""
 _SHARE_FOR_THE_AUDIT = 0.5
+_COST_OF_THE_FULL_ATTACK = 5
+"""The full attack takes at least this many times as long on an image as the first attacks do. An
+audit that could not finish one image in its time would only take that time from the images."""
 _LARGEST_SHARE_FOR_THE_REPORT = 0.4
 
 
@@ -49,6 +53,7 @@ class RoundScheduler:
         self.journal, self.folder = dispatcher.journal, stored.folder
         self.models: Sequence[ModelPlan] = plan.models
         self.total = max(len(group.protocol.indices) for group in plan.groups)
+        self.smallest = _SMALLEST_ROUND if plan.inputs.settings.scoring.has_one_class else 1
         self.requested_datasets = list(manifest.datasets)
         self.initial_notes = list(self.journal.notes)
 
@@ -82,8 +87,10 @@ class RoundScheduler:
 
         self._reach_reported_images(deadline)
         if not self.finished:
-            self._add_images(min(_SMALLEST_ROUND, self.total), deadline=None)
-        self._widen_audit(time.time() + _SHARE_FOR_THE_AUDIT * (deadline - time.time()))
+            self._add_images(min(self.smallest, self.total), deadline=None)
+        for_the_audit = _SHARE_FOR_THE_AUDIT * (deadline - time.time())
+        if for_the_audit > _COST_OF_THE_FULL_ATTACK * self.seconds_per_image:
+            self._widen_audit(time.time() + for_the_audit)
         last_size = self.finished
         while self.finished < self.total and not self.outage:
             start = self.finished
@@ -91,7 +98,7 @@ class RoundScheduler:
                 self._add_images(end, deadline)
             elif start <= initial_images and self.audit_size <= initial_audit_size:
                 # Every command makes some progress, even if that takes longer than its limit.
-                self._add_images(min(start + _SMALLEST_ROUND, self.total), deadline=None)
+                self._add_images(min(start + self.smallest, self.total), deadline=None)
             if self.finished == start:
                 break
             last_size = self.finished - start
@@ -116,7 +123,7 @@ class RoundScheduler:
         This takes one round, because smaller rounds would cut other slices than the stored ones.
         """
         reported = self._reported_images()
-        if reported <= max(self.finished, _SMALLEST_ROUND):
+        if reported <= max(self.finished, self.smallest):
             return
         # A replay in the round may show that the reported figures no longer hold, so ask again.
         if not self._try_round(reported, self.audit_size, deadline) and self._reported_images():

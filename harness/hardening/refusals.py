@@ -32,6 +32,8 @@ def check_settings(settings: HardenSettings) -> None:
 def check_inputs(inputs: RunInputs, folder: RunFolder | None) -> None:
     """Refuse what shows without building the model."""
     source, *others = inputs.sources
+    if not inputs.settings.scoring.has_one_class:
+        raise InputError(f"harden works only for classification, not {inputs.settings.task}.")
     if source.series:
         raise InputError("harden starts from one checkpoint. Give --weights one file.")
     if others or len(inputs.protocols) > 1:

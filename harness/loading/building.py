@@ -65,6 +65,11 @@ def build(source: ModelSource, data: Dataset, settings: Settings) -> BuiltModel:
     recipe = None if source.weights or source.hardened else adapter.recipe()
     if recipe is None:
         return BuiltModel(source.name, adapter, code, None, source, notes, framing, bare)
+    if not settings.scoring.has_one_class:
+        raise InputError(
+            f"{source.name} must be trained, and only classifiers are trained here. Give a model "
+            f"that is trained for {settings.task}."
+        )
     if data.train is None or len(data.train) < 2:
         raise InputError(
             f"{source.name} must be trained, but {data.info.name} has no training split. Add one "

@@ -13,6 +13,7 @@ from harness.core.inference.frozen_model import FrozenModel
 from harness.core.inference.pass_counts import PROBE_QUERIES, QueryCap, Tally
 from harness.core.inference.repeatability import DRAWS
 from harness.core.info import ModelTraits
+from harness.core.scoring import Scoring
 from harness.core.storage import digest
 from harness.core.threat import Threat
 from harness.data.labels.class_mapping import ClassMap, map_classes
@@ -64,17 +65,21 @@ class LoadedModel:
     """A token that changes whenever a replay shows that the model's behaviour has changed."""
 
     def __post_init__(self) -> None:
-        built, adapter = self.built, self.built.adapter
         self._views: dict[int, Split] = {}
         self._network: CheckedNetwork | str | None = None
-        self.weights = TrainedWeights(built, self.device, fresh=self.settings.fresh)
+        self.weights = TrainedWeights(self.built, self.device, fresh=self.settings.fresh)
+        self._bind()
+
+    def _bind(self) -> None:
+        """Find out how to call the model, and match its classes to the data's."""
+        built, adapter = self.built, self.built.adapter
         cap = self._query_cap()
         images, _ = self.probe_images()
         interface = discover_interface(self.name, adapter, images, self.settings.batch_size, cap)
         self.model = interface.model
         self.probe_tally = self.model.tally
         wants_fitting = bool(self.settings.detectors) or not self.model.is_fitted
-        self.awaits_fitting = wants_fitting and not self.settings.no_detection
+        self.awaits_fitting = wants_fitting and self.settings.scores_signals
         outputs = interface.output_count
         try:
             self.classes = map_classes(self.data, self.name, outputs, adapter.class_names)
@@ -166,13 +171,22 @@ class LoadedModel:
 
     @property
     def signals(self) -> tuple[str, ...]:
-        return () if self.settings.no_detection else self.model.signals or ()
+        return self.model.signals or () if self.settings.scores_signals else ()
 
     @property
     def past_boundary(self) -> bool:
         """True if attacks go on after they have broken an image."""
         # With random outputs, an early stop would settle for one lucky draw.
-        return bool(self.signals) or self.diagnosis.random or self.settings.full_budget
+        is_asked = self.settings.full_budget or self.scoring.ranks_scores
+        return bool(self.signals) or self.diagnosis.random or is_asked
+
+    @property
+    def scoring(self) -> Scoring:
+        return self.settings.scoring
+
+    def values_per_image(self, size: Sequence[int]) -> int:
+        """Return how many numbers a work item holds for an image of this height and width."""
+        return self.image_shape[0] * math.prod(size)
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -240,9 +254,13 @@ class LoadedModel:
     @property
     def fingerprint(self) -> str:
         """A hash of the model's weights, code and classes. `revision` covers other changes."""
-        outputs, train = self.classes.outputs.tolist(), self.data.train
-        fitted_on = [train.fingerprint] if self._fits_on_images and train else []
-        return digest(self.name, self.weights_hash, self.built.code, outputs, *fitted_on)
+        outputs = self.classes.outputs.tolist()
+        return digest(self.name, self.weights_hash, self.built.code, outputs, *self._behaviour())
+
+    def _behaviour(self) -> list[object]:
+        """Return what else decides the records, which here is the data that detectors fit on."""
+        train = self.data.train
+        return [train.fingerprint] if self._fits_on_images and train else []
 
     @property
     def _fits_on_images(self) -> bool:

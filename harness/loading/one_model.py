@@ -8,6 +8,8 @@ from harness.loading.input_spec.trial import needs_trial, run_trial
 from harness.loading.loaded_model import LoadedModel
 from harness.loading.run_inputs import RunInputs
 from harness.loading.sources import ModelSource
+from harness.loading.tasks.model import TaskModel
+from harness.loading.tasks.trial import run_short_trial
 from harness.protocol.data_protocol import Protocol
 from harness.records.manifest import seeded_name
 from harness.runtime.journal import Journal
@@ -18,16 +20,18 @@ def load_model(
 ) -> LoadedModel | None:
     """Build the model, and run the input trial if it needs one. Return None if the model fails."""
     settings = inputs.settings
+    has_one_class = settings.scoring.has_one_class
+    kind, trial = (LoadedModel, run_trial) if has_one_class else (TaskModel, run_short_trial)
 
     def build_and_bind(source: ModelSource) -> LoadedModel:
         built = build(source, protocol.data, replace(settings, seed=settings.seed + repeat))
-        return LoadedModel(built, protocol.data, inputs.device, settings, repeat=repeat)
+        return kind(built, protocol.data, inputs.device, settings, repeat=repeat)
 
     def load() -> LoadedModel:
         # Messages suggest options such as --mean NAME=, which take the name of the whole series.
         loaded = build_and_bind(replace(source, name=source.given_name))
         if needs_trial(loaded):
-            tried = run_trial(loaded, journal.messenger)
+            tried = trial(loaded, journal.messenger)
             loaded.built = replace(loaded.built, source=tried)
             if tried.input_spec != source.input_spec:
                 loaded = build_and_bind(tried)

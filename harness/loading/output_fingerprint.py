@@ -27,7 +27,15 @@ _HALVINGS = 10
 def sample_outputs(loaded: LoadedModel) -> ReplayData:
     """Return the model's logits, signals and gradients at fixed points."""
     with loaded.model.judging():
-        return _sample(loaded)
+        return _sample(loaded) if loaded.scoring.has_one_class else _small_sample(loaded)
+
+
+def _small_sample(loaded: LoadedModel) -> ReplayData:
+    """Sample a model that may take seconds for a pass, at one image with and without noise."""
+    image = loaded.probe_images()[0][:1]
+    noisy = image + _NOISE_SIZES[0] * _fixed_noise(image, 1).sign()
+    scores = loaded.model.scores_in_brief(torch.cat([image, noisy]).clamp(0, 1))
+    return {"logits": scores.cpu().numpy()}
 
 
 def _sample(loaded: LoadedModel) -> ReplayData:

@@ -10,13 +10,15 @@ import torch
 from harness.config.settings import Settings, values_by_name
 from harness.core.errors import InputError, PluginError, suggest
 from harness.core.registry import canonical_name
+from harness.core.task_names import CLASSIFICATION, task_part
 from harness.core.threat import Threat
-from harness.data.loader import Loader
+from harness.data.loader import Loader, data_sources
 from harness.data.split_rows import NO_COLUMN
 from harness.data.splits import Dataset
 from harness.loading.model_choice import find_sources, hardened_source
 from harness.loading.model_options import make_explicit
 from harness.loading.sources import ModelSource
+from harness.loading.tasks.choice import with_task
 from harness.protocol.attack_choice import choose_attacks, unconditional_attacks
 from harness.protocol.attacks import NamedAttack
 from harness.protocol.certifiers import NamedCertifier, choose_certifiers
@@ -27,6 +29,7 @@ from harness.protocol.presets import (
     QUICK_MAIN_JOB_SAMPLES,
     Stage,
 )
+from harness.protocol.task_limits import require_supported_options
 from harness.protocol.threats import AskedThreat, asked_threats
 from harness.runtime.environment import choose_device
 from harness.runtime.journal import Journal
@@ -100,9 +103,13 @@ def read_inputs(
     problems = load_plugins(settings.plugin)
     journal.note(*problems, *shadowing_notes())
     device = choose_device(settings.device)
+    is_named = objects.data is None and settings.dataset
+    data = data_sources(settings.dataset) if is_named else [objects.data]
+    settings = with_task(settings, data, objects.modules)
     try:
         threats = asked_threats(settings)
         threat_models = [asked.threat for asked in threats]
+        require_supported_options(settings, threat_models)
         stages, attacks = choose_attacks(settings, threat_models, journal)
     except InputError as error:
         if problems:
@@ -117,7 +124,7 @@ def read_inputs(
     sources = tuple(checkpoint for source in sources for checkpoint in source.each_checkpoint())
     if settings.hardened:
         sources += (hardened_source(sources, Path(settings.hardened).expanduser()),)
-    datasets, ood = _load_data(settings, objects, journal)
+    datasets, ood = _load_data(settings, data, journal)
     if is_main_job := _is_main_job(settings, sources):
         strong = _strong_attack_settings(settings)
         protocols = _protocols(strong, asked_threats(strong), datasets, ood)
@@ -154,7 +161,10 @@ def _is_main_job(settings: Settings, sources: Sequence[ModelSource]) -> bool:
         "target",
         "time_limit",
         "hardened",
+        "universal",
     }
+    if not settings.scoring.has_one_class:
+        return False
     return all(source.is_built_in for source in sources) and not choices & settings.given().keys()
 
 
@@ -184,7 +194,7 @@ def _require_distinct_names(inputs: RunInputs) -> None:
 
 
 def _load_data(
-    settings: Settings, objects: UserObjects, journal: Journal
+    settings: Settings, sources: Sequence[Any], journal: Journal
 ) -> tuple[dict[str, Dataset], Dataset | None]:
     """Return the data sets by name, and the data set of `--ood`."""
     loader = Loader(
@@ -199,13 +209,19 @@ def _load_data(
         ignore_value=settings.ignore_value,
     )
     datasets: dict[str, Dataset] = {}
-    is_named = objects.data is None and settings.dataset
-    for data in loader.load_each(settings.dataset) if is_named else [loader.load(objects.data)]:
+    task = task_part(settings.task or CLASSIFICATION, "inputs")
+    for data in (task.read(source, loader) for source in sources):
         name, size = data.info.name, len(data.test)
         first = datasets.setdefault(name, data)
         if first is not data and first.test.fingerprint != data.test.fingerprint:
             raise InputError(f"Two data sets would be called '{name}'. Rename one.")
         journal.note(*data.notes)
+        if settings.universal and not data.train:
+            size -= size // 2
+            journal.note(
+                f"{name} has no training split, so the universal perturbation is fitted on half of "
+                "its images, and scored on the other half."
+            )
         if (settings.samples or 0) > size:
             journal.note(f"--samples is above the {size:,} test images of {name}, so all are used.")
     # Images of any split serve as out-of-distribution data.

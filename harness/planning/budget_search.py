@@ -93,6 +93,8 @@ def _search_group(group: DatasetModels) -> DatasetModels:
 
 
 def _can_search(loaded: LoadedModel, sweep: Sweep) -> bool:
+    if loaded.settings.universal or not loaded.scoring.has_one_class:
+        return False
     is_plain = loaded.settings.target is None and not loaded.smoothing
     attacks = budget_search_attacks(loaded.diagnosis, sweep.threat)
     fits = all(make_attack(name).fits(sweep.threat) for name in attacks)

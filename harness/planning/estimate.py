@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ from harness.records.schema import CLEAN, NO_THREAT
 from harness.runtime.journal import Journal
 from harness.training.backward import RECIPE_ATTACK_STEPS, BackwardPass
 from harness.training.loop import has_bfloat16
+from harness.training.universal import images_in_a_step
 from harness.verification.contract import VerificationQuery
 
 # The constants below are our rough choices. They affect only estimates of time.
@@ -121,8 +122,10 @@ def _model_times(plan: Plan, loaded: LoadedModel, pilot: Pilot) -> Iterator[Esti
     protocol = models[0].protocol
     total = len(protocol.indices)
     piloted = None
+    if protocol.fitting:
+        yield from (_fitting_time(model) for model in models)
     # An untrained model breaks at once, and a service's queries may cost money.
-    if loaded.weights.load_cached() and not loaded.may_be_a_service:
+    if loaded.weights.load_cached() and not (loaded.may_be_a_service or protocol.fitting):
         speed = _measure_speed(loaded)
         piloted = pilot(plan, models, min(total, speed.pilot_images))
     if not piloted:
@@ -149,6 +152,13 @@ def _model_times(plan: Plan, loaded: LoadedModel, pilot: Pilot) -> Iterator[Esti
                 yield replace(rough, seconds=seconds, certain=True, is_rough=False)
             else:
                 yield replace(rough, certain=False, is_rough=False)
+
+
+def _fitting_time(plan: ModelPlan) -> Estimate:
+    speed, steps = _measure_speed(plan.loaded), cast(int, plan.steps[0].attack.options["steps"])
+    passes = len(plan.sweep.budgets) * steps * images_in_a_step(plan.loaded.image_shape)
+    seconds = passes * (speed.forward + speed.backward)
+    return Estimate(plan.protocol.name, plan.loaded.name, "fit the perturbations", seconds)
 
 
 @dataclass(frozen=True)
@@ -201,11 +211,14 @@ def training_time(loaded: LoadedModel, protocol: Protocol) -> Iterator[Estimate]
 def attack_times(plan: ModelPlan) -> Iterator[Estimate]:
     """Yield a rough time for each attack, from a few timed passes."""
     loaded, protocol, model = plan.loaded, plan.protocol, plan.loaded.model
-    images, _ = _one_batch(loaded)
+    images, truth = _one_batch(loaded)
+    searches = len([*model.task.searches(truth)])
     count = len(protocol.indices)
     budgets = len(plan.sweep.budgets)
     forward = _seconds(loaded.device, lambda: model.logits(images).cpu()) / len(images)
-    verdict = _seconds(loaded.device, lambda: model.predict(images).logits.cpu()) / len(images)
+    verdict = forward
+    if loaded.scoring.has_one_class:
+        verdict = _seconds(loaded.device, lambda: model.predict(images).logits.cpu()) / len(images)
     # With few images, the fixed cost of a call outweighs that of the images in it.
     call = _seconds(loaded.device, lambda: model.logits(images[:1]).cpu())
     one_pass = count * forward + math.ceil(count / model.batch_size) * call
@@ -221,7 +234,7 @@ def attack_times(plan: ModelPlan) -> Iterator[Estimate]:
             passes = step.attack.passes_for(plan.threat, plan.sweep.budgets, loaded.past_boundary)
             which = f"the survivors of {count:,}" if step.cumulative else f"{count:,}"
             work = f"{step.attack.name}{under}: {which} images at {at_budgets}"
-            seconds = count * budgets * verdict + passes * one_pass
+            seconds = count * budgets * verdict + searches * passes * one_pass
             if not plan.threat.adversarial and loaded is plan.group.loaded_models[0]:
                 seconds += count * _corruption_seconds(plan, step, images[:_CORRUPTED_IMAGES])
             step_time = Estimate(protocol.name, loaded.name, work, seconds, certain)
@@ -232,7 +245,7 @@ def attack_times(plan: ModelPlan) -> Iterator[Estimate]:
     on_one_image = 0.0
     for certain, step in audited:
         passes = step.attack.passes_for(plan.threat, [plan.sweep.budgets[-1]], False)
-        passes *= _share_of_targets(step, len(loaded.classes.names))
+        passes *= searches * _share_of_targets(step, len(loaded.classes.names))
         on_one_image += passes * forward
         work = f"{step.attack.name}{under}: an audit of {sampled:.0f} survivors, over {at_budgets}"
         seconds = passes * (sampled * forward + np.count_nonzero(survivors) * call)
@@ -300,7 +313,7 @@ def _corruption_seconds(plan: ModelPlan, step: PlannedAttack, images: Tensor) ->
 
 
 def _one_batch(loaded: LoadedModel) -> tuple[Tensor, Tensor]:
-    if loaded.may_be_a_service:
+    if loaded.may_be_a_service or not loaded.scoring.has_one_class:
         return loaded.labelled_probe_images()
     view = loaded.view(loaded.data.test)
     indices = shuffled(len(view), 0)[: loaded.model.batch_size]

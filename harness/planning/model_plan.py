@@ -11,6 +11,7 @@ from harness.protocol.attacks import NamedAttack
 from harness.protocol.certifiers import NamedCertifier
 from harness.protocol.data_protocol import Protocol, Selection, Sweep
 from harness.protocol.presets import Condition
+from harness.records.manifest import UniversalEntry
 from harness.records.schema import CALIBRATION
 
 
@@ -52,6 +53,8 @@ class ModelPlan:
     certifiers: tuple[NamedCertifier, ...] = ()
     uncertified: Mapping[str, str] = field(default_factory=dict)
     """The reason for each certifier that cannot run on this model."""
+    universal: tuple[UniversalEntry, ...] = ()
+    """Under `--universal`, the perturbations that have been fitted."""
 
     @property
     def protocol(self) -> Protocol:

@@ -116,7 +116,7 @@ def _plan_attack(
     # Broken images must be attacked too for a detector's AUC, for `--full-budget`, and for a random
     # model, whose accuracy falls further the deeper each image lies past the boundary.
     settings = loaded.settings
-    needs_all = feeds_auc and (probe.random or settings.full_budget or not settings.no_detection)
+    needs_all = feeds_auc and (probe.random or settings.full_budget or settings.scores_signals)
     searches = [step for step in earlier if step.attack.traits.kind is Kind.ITERATIVE]
     on_survivors = PlannedAttack(
         attack,

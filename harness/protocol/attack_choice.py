@@ -10,11 +10,14 @@ from harness.core.threat import Threat
 from harness.protocol.attacks import NamedAttack, make_attack
 from harness.protocol.presets import (
     LONGER_SEARCH_ATTACK,
+    STAGES_FOR_SEVERAL_UNITS,
+    UNIVERSAL_ATTACK,
     Stage,
     preset_stages,
     stages_with_fallbacks,
 )
 from harness.runtime.journal import Journal
+from harness.training.universal import Universal
 
 NO_ATTACK = "none"
 
@@ -27,6 +30,7 @@ def choose_attacks(
     wanted = {threat.name: _stages(settings, named, threat) for threat in threats}
     texts = [text for stages in wanted.values() for stage in stages for text in stage.attacks]
     attacks = {text: _make(text, named) for text in dict.fromkeys([*named, *texts])}
+    _require_fit_to_the_run(settings, named, attacks, threats)
     for text in named:
         if not any(map(attacks[text].fits, threats)):
             raise InputError(_refusal(attacks[text], threats))
@@ -47,7 +51,7 @@ def choose_attacks(
 
 
 def _make(text: str, named: Sequence[str]) -> NamedAttack:
-    if text == LONGER_SEARCH_ATTACK and text not in named:
+    if text in (LONGER_SEARCH_ATTACK, UNIVERSAL_ATTACK) and text not in named:
         with ATTACKS.unshadowed():  # A plugin of the same name would not take these options.
             return make_attack(text)
     return make_attack(text)
@@ -69,10 +73,50 @@ def _named_attacks(settings: Settings) -> tuple[str, ...]:
 def _stages(settings: Settings, named: Sequence[str], threat: Threat) -> list[Stage]:
     if not threat.adversarial and threat.attacks:  # `--attacks` does not apply to corruptions.
         return [Stage(tuple(threat.attacks))]
+    if settings.universal:
+        return [Stage(tuple(named) or (UNIVERSAL_ATTACK,))]
+    if not settings.scoring.has_one_class:
+        runs_preset = not settings.attacks or (named and settings.runs_preset)
+        return [*(STAGES_FOR_SEVERAL_UNITS if runs_preset else ()), Stage(tuple(named))]
     if settings.attacks and not (named and settings.runs_preset):
         return stages_with_fallbacks(named, threat)
     # Named attacks come last, so that their hits cannot switch off a stage of the preset.
     return [*preset_stages(settings.preset, threat), Stage(tuple(named))]
+
+
+def _require_fit_to_the_run(
+    settings: Settings,
+    named: Sequence[str],
+    attacks: Mapping[str, NamedAttack],
+    threats: Sequence[Threat],
+) -> None:
+    """Refuse the attacks and threats that the task, or `--universal`, has no use for."""
+    universal = [text for text in named if isinstance(attacks[text].attack, Universal)]
+    if universal and not settings.universal:
+        raise InputError(f"The attack {UNIVERSAL_ATTACK} needs --universal. Add that.")
+    if settings.universal and len(settings.attacks) > min(len(universal), 1):
+        raise InputError(
+            "--universal has its own attack, and others would perturb each image alone. Remove "
+            f"--attacks, or give only its length, as in --attacks {UNIVERSAL_ATTACK}:steps=500."
+        )
+    if settings.scoring.has_one_class and not settings.universal:
+        return
+    purpose = "--universal" if settings.universal else f"{settings.task}"
+    for threat in (threat for threat in threats if threat.adversarial):
+        fitting = [attack for attack in attacks.values() if attack.fits(threat)]
+        has_search = any(attack.traits.uses("gradients") for attack in fitting)
+        if (settings.universal or settings.runs_preset) and not has_search:
+            others = "l2 or patch" if settings.universal else "l2, patch or a corruption"
+            raise InputError(
+                f"The threat '{threat.name}' does not work for {purpose}. Give linf, {others}."
+            )
+    for attack in (attack for attack in attacks.values() if not attack.traits.any_task):
+        fix = "Give multi-loss or pgd."
+        if not attack.is_built_in:
+            fix = "If it does work there, set any_task=True in its harness.Traits."
+        raise InputError(
+            f"The attack '{attack.name}' works only for classification, not {purpose}. {fix}"
+        )
 
 
 def _require_attacks(

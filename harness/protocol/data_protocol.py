@@ -66,6 +66,8 @@ class Protocol:
     ood: Dataset | None = None
     seeds: int = 1
     """The number of times that each model is trained."""
+    fitting: Selection | None = None
+    """Under `--universal`, the images on which the perturbation is fitted. None is evaluated."""
 
     @property
     def name(self) -> str:
@@ -116,10 +118,13 @@ def make_protocol(
     )
 
     order = shuffled(len(data.test), settings.seed)
+    fitting = None
+    if settings.universal:
+        order, fitting = _set_aside_fitting_images(data, order)
     indices = order[: sample_size(settings)]
     unattacked = {CLEAN: Selection("test", data.test, indices)}
     validation = None
-    if not settings.no_detection:
+    if settings.scores_signals:
         # The last images set the thresholds, so a run that is cut short has some left to score.
         evaluated = indices[::-1].copy()
         spare = order[len(indices) :]
@@ -128,7 +133,19 @@ def make_protocol(
     if ood:
         chosen = shuffled(len(ood.test), settings.seed)[: len(indices)]
         unattacked[OOD] = Selection(OOD, ood.test, chosen)
-    return Protocol(data, sweeps, units, unattacked, validation, ood)
+    return Protocol(data, sweeps, units, unattacked, validation, ood, fitting=fitting)
+
+
+def _set_aside_fitting_images(data: Dataset, order: Indices) -> tuple[Indices, Selection]:
+    """Return the test images that remain, and the training images or else half of the others."""
+    if data.train:
+        return order, Selection("train", data.train, shuffled(len(data.train), 0))
+    if not (half := len(order) // 2):
+        raise InputError(
+            f"--universal needs images to fit on, and {data.info.name} has one image and no "
+            "training split. Add one."
+        )
+    return order[:-half], Selection("test", data.test, order[-half:])
 
 
 def sample_size(settings: Settings) -> int | None:

@@ -62,6 +62,14 @@ class Stage:
     """The stage's number in the audit, which chooses its survivors, or 0 if it is not audited."""
 
 
+UNIVERSAL_ATTACK = "universal"
+STAGES_FOR_SEVERAL_UNITS = (
+    Stage(("noise", "short-multi-loss")),
+    Stage(("multi-loss",), "survivors", audit_stage=_OUR_GRADIENT_STAGE),
+)
+"""`standard` has these stages for every task but classification."""
+
+
 def preset_stages(preset: str | None, threat: Threat) -> list[Stage]:
     """Return a preset's stages. The plan drops attacks that do not fit the threat or the model."""
     if preset == "paper":

@@ -31,6 +31,11 @@ Guarantee. An image is missed at a stage only if it would have gained more progr
 than every image of the sample. The sample is random, so each of these n + 1 images is equally
 likely to gain the most. The probability of a miss is therefore at most 1 / (n + 1) for each stage,
 whatever the model. `analysis/tables/audit.py` turns this into the bound that the report states.
+
+Where an image has several units, such as pixels or objects, no one margin says how near it is to
+losing another. Progress is then the share of its right units that the attacks have broken, and any
+slack above 0 sends every survivor on. An image is thus missed only if the full attack would break
+more of it, but did not on any image of the sample, and the guarantee is the same.
 """
 
 from collections.abc import Iterator
@@ -125,6 +130,10 @@ class Audit:
         got_every_attack = np.all([self.model.attacked(name) for name in self._full_attack], 0)
         return np.asarray(self.survivors & (got_every_attack | ~self.unbroken))
 
+    def harmed(self, budget: int) -> Array:
+        """Return the survivors on which the full attack broke what the first attacks had left."""
+        return np.asarray(self.survivors[budget] & ~self.unbroken[budget])
+
     def left_out(self, budget: int) -> list[int]:
         """Count, for each stage, the unbroken survivors that got only the stages before it."""
         counts = []
@@ -182,3 +191,22 @@ class Audit:
         for name in attacks:
             unbroken &= ~self._broken[name]
         return np.logical_and.accumulate(unbroken) if model.threat.nested else unbroken
+
+
+class UnitAudit(Audit):
+    """The audit of a model that has several units in an image."""
+
+    def harmed(self, budget: int) -> Array:
+        first, last = (self._progress(a, budget) for a in (self._first_attacks, self._all_attacks))
+        return np.asarray(self.survivors[budget] & (last > first))
+
+    def _within_slack(self, earlier: list[str], budget: int) -> Array:
+        return np.full(len(self.model.clean), self._slack(earlier, budget) > 0)
+
+    def _progress(self, attacks: list[str], budget: int) -> Array:
+        clean = self.model.clean_correct
+        return np.asarray((clean - self.model.left_by(attacks)[budget]) / clean.clip(1))
+
+
+def audit_of(model: ModelRecords) -> Audit:
+    return Audit(model) if model.scoring.has_one_class else UnitAudit(model)

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, PlainValidator, SkipValidation, TypeAdapter, with_config
 
+from harness.core.scoring import Scoring, scoring_of
 from harness.core.traits import Traits
 from harness.records.hardening import Hardening
 
-FORMAT = 6
+FORMAT = 7
 _SEED_SEPARATOR = ", seed "
 AUDIT_SIZE = 40
 """The number of survivors that the audit samples at each budget. It is our choice: the chance of
@@ -93,6 +94,8 @@ class ThreatEntry:
     """The name, such as "corruptions", that stood for several threat models including this one."""
     has_own_preset: bool = True
     """True for a built-in threat model, for which the preset `standard` has chosen attacks."""
+    universal: bool = False
+    """True if all images get one perturbation, which was fitted on other images."""
 
 
 @dataclass
@@ -190,6 +193,20 @@ class SmoothingEntry:
 
 
 @dataclass
+class UniversalEntry:
+    """The one perturbation that all images got at one budget."""
+
+    eps: float
+    picture: str
+    """The path of its PNG in the run folder. The .npz beside that has its exact values."""
+    images: int
+    """The number of images on which it was fitted."""
+    steps: int
+    place: tuple[float, float] | None
+    """How far down and to the right a patch lies, from 0 to 1."""
+
+
+@dataclass
 class ModelEntry:
     """One model from one seed, on one data set under one threat model.
 
@@ -242,6 +259,9 @@ class ModelEntry:
     """The preprocessing that the input trial chose, if the user stated none."""
     fits_better: str = ""
     """A preprocessing that fits the model clearly better than the stated one."""
+    score_threshold: float | None = None
+    """The lowest score at which an object detector's boxes count as reported."""
+    universal: list[UniversalEntry] = field(default_factory=list)
 
     @property
     def is_one_draw(self) -> bool:
@@ -324,6 +344,15 @@ class Manifest:
             return "standard"
         preset: str | None = self.settings.get("preset")
         return preset or (None if self.settings.get("attacks") else "paper")
+
+    @property
+    def scoring(self) -> Scoring:
+        """The figures and the words of the run's task."""
+        return scoring_of(self.settings.get("task"))
+
+    @property
+    def scores_signals(self) -> bool:
+        return self.scoring.has_one_class and not self.settings.get("no_detection")
 
     @property
     def was_cut_short(self) -> bool:

@@ -1,17 +1,18 @@
 """The records of one model on one data set under one threat model, aligned image by image."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from harness.core.scoring import Scoring, scoring_of
 from harness.core.traits import Kind
 from harness.records.columns import ColumnReader
-from harness.records.completeness import Gap, gaps_in_worst_case
+from harness.records.completeness import Gap
 from harness.records.folder import RunFolder
-from harness.records.manifest import DatasetEntry, Manifest, ModelEntry, ThreatEntry
+from harness.records.manifest import DatasetEntry, ModelEntry, ThreatEntry
 from harness.records.schema import (
     CALIBRATION,
     CARRIED,
@@ -42,6 +43,7 @@ class ModelRecords:
     threat: ThreatEntry
     gaps: Sequence[Gap] = ()
     units: str | None = None
+    scoring: Scoring = field(default_factory=lambda: scoring_of(None))
     _readers: dict[str, ColumnReader] = field(default_factory=dict, repr=False)
     _verdicts: dict[tuple[str, bool], Array] = field(default_factory=dict, repr=False)
 
@@ -181,6 +183,28 @@ class ModelRecords:
 
     # Verdicts
 
+    @property
+    def unit_counts(self) -> Array | None:
+        """The number of units in each image, or None if its class is its only unit."""
+        return None
+
+    @cached_property
+    def clean_correct(self) -> Array:
+        return is_correct(self.clean)
+
+    def accuracy(self, correct: Array) -> Array:
+        """Return the share of the units that are right. The images are the last axis."""
+        units = self.unit_counts
+        return np.asarray(correct.sum(-1) / (correct.shape[-1] if units is None else units.sum()))
+
+    @property
+    def counts_clean(self) -> bool:
+        """Whether an attacker may leave an image as it is.
+
+        A corruption cannot, and nor can a universal perturbation, which goes on every image.
+        """
+        return self.threat.adversarial and not self.threat.universal
+
     def correct(self, attack: str) -> Array:
         """Return where the prediction is the label under this attack, or under the worst case.
 
@@ -198,6 +222,15 @@ class ModelRecords:
         A cumulative attack counts here only for the images that it broke itself.
         """
         return self._survivors(attacks, targeted=self.is_targeted)
+
+    def left_by(self, attacks: list[str]) -> Array:
+        """Return what is left of each image after these attacks, in the form of `unbroken`."""
+        return self.survivors(attacks)
+
+    def under_all(self, threats: Sequence["ModelRecords"], *, targeted: bool) -> Array:
+        """Return what is left of each image under all these threats, each at its largest budget."""
+        rows = [(m.unbroken if targeted else m.correct)(WORST_CASE)[-1] for m in threats]
+        return np.asarray(np.all(rows, 0))
 
     def meets_goal(self, predictions: Array) -> Array:
         return ~self._is_unbroken(predictions, targeted=self.is_targeted)
@@ -225,9 +258,8 @@ class ModelRecords:
         verdicts = [self._unbroken_by(attack, targeted=targeted) for attack in attacks]
         if self.entry.is_one_draw:
             return self._survivors_of_one_draw(attacks, verdicts, clean)
-        # An attacker may leave an image as it is. A corruption cannot, so there the clean verdict
-        # does not count.
-        unbroken = np.tile(clean | (not self.threat.adversarial), (len(self.budgets), 1))
+        ignores_clean = not self.counts_clean and (bool(attacks) or not self.threat.adversarial)
+        unbroken = np.tile(clean | ignores_clean, (len(self.budgets), 1))
         for verdict in verdicts:
             unbroken &= verdict
         return np.logical_and.accumulate(unbroken) if self.threat.nested else unbroken
@@ -242,7 +274,7 @@ class ModelRecords:
         chance a single attack or a smaller budget leaves fewer survivors, that row is taken.
         """
         margins = [self.margins(attack) for attack in attacks]
-        if self.threat.adversarial or not attacks:
+        if self.counts_clean or not attacks:
             margins.append(np.tile(self.clean[MARGIN].to_numpy(), (len(self.budgets), 1)))
             verdicts = [*verdicts, np.tile(clean, (len(self.budgets), 1))]
         chosen = np.take_along_axis(np.array(verdicts), np.argmax(margins, 0)[None], 0)[0]
@@ -263,19 +295,6 @@ class ModelRecords:
         if targeted:
             return np.asarray((predictions != self.clean[TARGET].to_numpy()) | ~self.attackable)
         return np.asarray(predictions == self.clean["label"].to_numpy())
-
-
-def open_records(folder: RunFolder, manifest: Manifest, entry: ModelEntry) -> ModelRecords:
-    dataset = manifest.dataset(entry.dataset, entry.threat)
-    threat = manifest.threats[entry.threat]
-    missing = gaps_in_worst_case(manifest, entry)
-    return ModelRecords(folder, entry, dataset, threat, gaps=missing, units=manifest.eps_units)
-
-
-def open_all_records(folder: RunFolder) -> Iterator[ModelRecords]:
-    """Open the records of every entry of a finished run."""
-    manifest = folder.finished_manifest()
-    return (open_records(folder, manifest, entry) for entry in manifest.entries)
 
 
 def group_by_model(models: Iterable[ModelRecords]) -> list[list[ModelRecords]]:

@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.core.scoring import CORRECT
+from harness.core.scoring import MARGIN as MARGIN
+
 Array = NDArray[Any]
 
 CLEAN = "clean"
@@ -27,9 +30,6 @@ RESERVED_SIGNALS = (*BASELINES, COMBINED)
 CARRIED = "carried"
 """This column is true where a cumulative attack skipped the image, and the row is a copy."""
 
-MARGIN = "margin"
-"""This column holds the margin in logits, which is positive once the attacker's goal is met."""
-
 CERTIFY = "certify:"
 """This prefix and a method's name form the `attack` of a certifier's records and failures."""
 COUNTEREXAMPLE = "counterexample"
@@ -45,7 +45,9 @@ OBSERVED = b"observed"
 
 
 def is_broken(records: Any) -> Array:
-    """Return whether each row's prediction is its target, or is wrong if it has no target."""
+    """Return whether each row's prediction is its target or, with no target, nothing is right."""
+    if CORRECT in records:
+        return np.asarray(records[CORRECT] == 0)
     if TARGET in records:
         return np.asarray(records["prediction"] == records[TARGET])
     return np.asarray(records["prediction"] != records["label"])

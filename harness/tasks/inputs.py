@@ -22,8 +22,8 @@ class Claim(IntEnum):
 class TaskInputs:
     """A `source` of data is a name or a path as text, a `FileGroup`, or a Python object."""
 
-    expected_data: ClassVar[str]
-    """The data that the task reads, in words that complete "Give …"."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """The fields of `Settings` that only this task takes."""
     loaders: ClassVar[Mapping[str, Callable[..., ModelAdapter]]] = {}
     """The factories that replace the classifiers' for patterns such as "hf:*" and "*.onnx"."""
     keeps_whole_images: ClassVar[bool] = False

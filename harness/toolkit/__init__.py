@@ -8,6 +8,7 @@ from harness.core.framing import frame
 from harness.core.input_spec import DECLARED, InputSpec
 from harness.core.losses import likeliest_rivals, log_odds, of_class, predicted, rivals
 from harness.core.options import typed_option
+from harness.core.task import TaskLoss
 from harness.core.tensors import movable, per_image, pick, unit_length
 from harness.toolkit.frontier import Frontier
 from harness.toolkit.search import (
@@ -31,6 +32,7 @@ __all__ = [
     "Normalize",
     "PixelSet",
     "SearchAttack",
+    "TaskLoss",
     "Walk",
     "aimed_lead",
     "aimed_odds",

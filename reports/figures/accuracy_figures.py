@@ -53,11 +53,13 @@ def overview_chart(view: View) -> Iterator[Chart]:
         lines.append(transfer)
     if series:
         caption = (
-            f"Robust accuracy on {view.images} against the budget. The worst case counts an image "
-            "only if no attack breaks it. The vertical line is the chosen budget. Bands are 95% "
-            "intervals, and appear while at most four models are shown."
+            f"Robust {view.measure} on {view.images} against the budget. {view.rule} The vertical "
+            "line is the chosen budget. Bands are 95% intervals, and appear while at most four "
+            "models are shown."
         )
-        yield Chart(caption, "budgets", [budget_panel(view, series)], "Accuracy", lines)
+        yield Chart(
+            caption, "budgets", [budget_panel(view, series)], view.measure.capitalize(), lines
+        )
 
 
 def each_attack_chart(view: View) -> Iterator[Chart]:
@@ -66,7 +68,7 @@ def each_attack_chart(view: View) -> Iterator[Chart]:
             budget_panel(view, [*_accuracy_series(view, name)], name + view.cumulative_mark(name))
             for name in view.attacks
         ]
-        yield Chart(_each_attack_caption(view), "budgets", grid, "Accuracy")
+        yield Chart(_each_attack_caption(view), "budgets", grid, view.measure.capitalize())
 
 
 def radius_curves(view: View) -> Iterator[Figure | Chart]:
@@ -100,7 +102,8 @@ def budget_panel(view: View, series: list[Series], title: str = "") -> Panel:
     return Panel(series, title, x_title=f"Budget ε ({units})")
 
 
-def label_axes(view: View, axes: Axes, measure: str = "Accuracy") -> None:
+def label_axes(view: View, axes: Axes, measure: str = "") -> None:
+    measure = measure or view.measure.capitalize()
     units = ", ".join(filter(None, [shorten(view.units.label), view.units.name]))
     axes.set(xlabel=f"ε ({units})", ylabel=measure, ylim=(-0.02, 1.02))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -132,12 +135,13 @@ def _overview_figure(view: View, solid: str, dashed: list[str]) -> Figure:
     add_legend(canvas, keys)
     under = f"in the {view.worst_case_label}" if solid == WORST_CASE else f"under {solid}"
     transfer = ", and under transfer from the surrogate (dashed)" if dashed else ""
-    caption = f"Robust accuracy on {view.name} {under} (solid){transfer}. Bands are 95% intervals."
+    caption = f"Robust {view.measure} on {view.name} {under} (solid){transfer}."
+    caption += " Bands are 95% intervals."
     return export_figure(canvas, view.file("accuracy"), caption)
 
 
 def _each_attack_caption(view: View) -> str:
-    return f"Accuracy on {view.name} under each attack.{view.cumulative_note()}"
+    return f"{view.measure.capitalize()} on {view.name} under each attack.{view.cumulative_note()}"
 
 
 def _draw(view: View, axes: Axes, attack: str, line: Line) -> None:

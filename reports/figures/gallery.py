@@ -14,7 +14,7 @@ from harness.reports.view import View, shown_signals
 
 _WRONG = "#b8341b"
 _TITLE_SIZE = 8.5
-Strip = tuple[str, Array, Sequence[tuple[str, str]]]
+Strip = tuple[str, Array | Sequence[Array], Sequence[tuple[str, str]]]
 """A row of the grid: its title, its images, and the text and colour under each."""
 
 

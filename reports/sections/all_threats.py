@@ -74,7 +74,7 @@ def table(view: View) -> Table:
     """Return the table with a row for each threat and budget, and a column for each model."""
     settings = [_Setting("none", "", clean_column(view)), *_settings(view, every_budget=True)]
     rows = [[s.threat, s.budget, *map(goal_cell, s.rows.values())] for s in settings]
-    labels, caption = ["Threat", "ε"], f"Worst-case accuracy on {view.images}."
+    labels, caption = ["Threat", "ε"], f"Worst-case {view.measure} on {view.images}."
     if view.is_targeted:
         labels.append("Measure")
         for row, setting in zip(rows, settings, strict=True):
@@ -85,7 +85,10 @@ def table(view: View) -> Table:
         )
     if any(setting.threat == UNION for setting in settings):
         counts = "any of them succeeds" if view.is_targeted else "it is robust to all of them"
-        caption += f" The union joins the adversarial threats: an image counts if {counts}."
+        rule = f"an image counts if {counts}"
+        if not view.scoring.has_one_class:
+            rule = "it takes the worst case over all of them"
+        caption += f" The union joins the adversarial threats: {rule}."
     ungrouped = (model for model in view.under_each_threat[0] if not model.threat.group)
     if any(sum(map(bool, model.budgets)) > _MOST_BUDGETS for model in ungrouped):
         caption += " A threat with many budgets is shown only at its largest."
@@ -98,7 +101,7 @@ def by_threat(view: View) -> Iterator[Table]:
     if not (settings := _settings(view, every_budget=False)):
         return
     columns = [clean_column(view), *(setting.rows for setting in settings)]
-    caption = f"Worst-case accuracy on {view.images}."
+    caption = f"Worst-case {view.measure} on {view.images}."
     if view.is_targeted:
         caption += " Under an attacker, the figure is the targeted success rate."
     caption += f"{bold_note(view)} {uncertainty_note(view)}"
@@ -107,9 +110,25 @@ def by_threat(view: View) -> Iterator[Table]:
     yield Table(view.file("by-threat"), caption, ["Model", "Clean", *titles], rows)
 
 
+def metrics_table(view: View) -> Iterator[Table]:
+    """Yield the task's own metrics, such as mAP, under each threat and budget."""
+    titles = view.scoring.metric_names
+    settings = [_Setting("none", "", clean_column(view)), *_settings(view, every_budget=True)]
+    rows = [
+        [name, setting.threat, setting.budget, *(percent(row[column]) for column in titles)]
+        for name in view.names
+        for setting in settings
+        if (row := setting.rows[name])
+    ]
+    if titles:
+        caption = f"The worst case on {view.images}. {view.scoring.method}"
+        header = ["Model", "Threat", "ε", *titles.values()]
+        yield Table(view.file("threat-metrics"), caption, header, rows, 3)
+
+
 def figures(view: View) -> Iterator[Figure | Chart]:
     settings = _settings(view, every_budget=False)
-    measure, columns = "Accuracy", ("accuracy", "low", "high")
+    measure, columns = view.measure.capitalize(), ("accuracy", "low", "high")
     if view.is_targeted:
         settings = [setting for setting in settings if setting.is_targeted]
         measure, columns = "Target reached", ("reached_rate", "reached_low", "reached_high")
@@ -156,7 +175,8 @@ def _outcome(view: View) -> Iterator[str]:
         yield from winner(view, rows, f"On {view.name}, {scope}, ")
     else:
         subject = "no model" if len(rows) == len(ranking) else "no ranked model"
-        yield f"On {view.name}, {subject} has an image that is robust to all threats."
+        unit = "an image" if view.scoring.has_one_class else f"any {view.scoring.unit}"
+        yield f"On {view.name}, {subject} has {unit} that is robust to all threats."
         yield from _each_threat_alone(view)
     is_long = rows and len(by_model) > _MOST_MODELS_IN_WORDS
     for name in [rows[0]["model"]] if is_long else by_model:
@@ -172,7 +192,8 @@ def _each_threat_alone(view: View) -> Iterator[str]:
             if rows[0]["standing"]:
                 yield f"{where} {most_robust(rows)}."
             else:
-                yield f"{where} no image is robust either, so try smaller budgets."
+                unit = view.scoring.unit
+                yield f"{where} no {unit} is robust either, so try smaller budgets."
 
 
 def _describe_threats(parts: list[View]) -> str:
@@ -210,7 +231,7 @@ def _model_outcome(view: View, models: list[ModelRecords]) -> Iterator[str]:
     def opening(figure: str) -> str:
         if view.is_targeted:
             return f"{name} predicts the target, {describe_target(view)}, on {figure} of images"
-        return f"{name} has a robust accuracy of {figure} (clean accuracy {clean})"
+        return f"{name} has a robust {view.measure} of {figure} (clean {view.measure} {clean})"
 
     if lacking := [model.threat.label for model in models if model.gaps]:
         yield f"{name} has no worst case under {short_list(lacking)}."
@@ -243,11 +264,14 @@ def _corruptions_outcome(view: View, models: list[ModelRecords], clean: str) -> 
             ]
             lowest = min(counts) * len(members) / row["n"]
             return (
-                f"{name} has a mean accuracy of {percent(row['accuracy'])} under the {group}, and "
-                f"does worst under {short_list(worst, 3)} ({lowest:.1%})."
+                f"{name} has a mean {view.measure} of {percent(row['accuracy'])} under the {group}, "
+                f"and does worst under {short_list(worst, 3)} ({lowest:.1%})."
             )
-    means = (f"{m.correct(WORST_CASE).mean():.1%} under {m.entry.threat}" for m in models)
-    return f"{name} has a mean accuracy of {short_list(means)} (clean accuracy {clean})."
+    means = (
+        f"{m.accuracy(m.correct(WORST_CASE)).mean():.1%} under {m.entry.threat}" for m in models
+    )
+    measure = view.measure
+    return f"{name} has a mean {measure} of {short_list(means)} (clean {measure} {clean})."
 
 
 def _largest_budget(view: View, model: ModelRecords) -> str:

@@ -19,22 +19,29 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
     survivors, audited, full, broke = (round(rows[name].sum()) for name in columns)
     summed = [words for column, words in _SUMMED_OVER.items() if len({*rows[column]}) > 1]
     left = f"The first attacks left {plural(survivors, 'image')} unbroken"
+    breaks, broke_some = "break", "broke"
+    if not view.scoring.has_one_class:
+        units = f"{view.scoring.unit}s"
+        left = f"The first attacks left some {units} right in {plural(survivors, 'image')}"
+        breaks, broke_some = f"break more {units} in", f"broke more {units} in"
     left += f", summed over the {listing(summed)}" if summed else ""
     models = [model for records in view.under_each_threat for model in records]
     if any(model.entry.is_one_draw for model in models):
         left += " (for a random model, by the mean of several draws)"
     yield f"{left}."
-    outcome = f"broke {broke:,}" if broke else "broke none"
+    outcome = f"{broke_some} {broke:,}" if broke else f"{broke_some} none"
     if not audited:
         yield "The time limit left no time to audit them, so the full attack may break more."
     elif full == survivors:
         yield f"An audit then ran the slower, full attack on every one, and {outcome}."
     else:
-        more = full - audited
-        near = f", and on {more:,} more that were close to breaking" if more else ""
+        further = full - audited
+        near = f", and on {further:,} more that were close to breaking" if further else ""
         yield f"An audit ran the slower, full attack on a random {audited:,} of them{near}."
         bound = math.ceil(rows["missed_bound"].sum())
-        remainder = f"and we expect it to break at most {bound:,} of the other {survivors - full:,}"
+        remainder = (
+            f"and we expect it to {breaks} at most {bound:,} of the other {survivors - full:,}"
+        )
         if any(model.entry.audit_was_cut_short for model in models):
             remainder = "but so small a sample shows little about the others"
         yield f"It {outcome} of those {full:,}, {remainder}."
@@ -59,6 +66,13 @@ def table(view: View) -> Iterator[Table]:
             "twice the largest such gain would break them. The last column bounds the expected "
             "number of further images that the full attack would break if it ran on all."
         )
+        if not view.scoring.has_one_class:
+            caption = (
+                f"The audit on {view.name}. Survivors are the images in which the first attacks "
+                f"left some {view.scoring.unit}s right. The full attack ran on a random sample of "
+                "them, and on all if it broke more in any. “Broken” counts the images in which it "
+                "did. The last column bounds the expected number of further such images."
+            )
         header = ["Model", "ε", "Survivors", "Audited", "Full attack", "Broken", "Missed, at most"]
         budgets = [row["eps"] for row in records]
         yield Table(view.file("audit"), caption, header, rows, 2, row_budgets=budgets)

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+import pandas as pd
+
 from harness.analysis.tables.per_image import class_rows
 from harness.records.manifest import ModelEntry
 from harness.reports.document import ABSENT, Block, Chart, Figure, Panel, Series, Table
@@ -32,7 +34,7 @@ _ON_MISTAKES = (
 
 
 def blocks(view: View) -> Iterator[Block]:
-    yield _figure(view)
+    yield figure(view, view.rows("classes"))
     which = _which_classes(view, _MOST_CLASSES_ON_PAGE)
     budgets = view.budgets if view.attacks else [view.eps]
     by_budget = {eps: _weakest_rows(view, eps) for eps in budgets}
@@ -72,7 +74,7 @@ def mapping(view: View) -> Iterator[Table]:
     entries = [model.entry for model in view.models]
     classes = list(enumerate(view.dataset.class_names))
     if len(classes) > _MOST_MAPPED_CLASSES:  # Numbered folders leave many classes without images.
-        present = set(view.models[0].clean["label"])
+        present = set(view.rows("classes", model=view.names[0])["label"])
         classes = [(i, name) for i, name in classes if entries[0].class_outputs[i] in present]
     rows = [
         [name, *(_output_cell(entry, entry.class_outputs[i], name) for entry in entries)]
@@ -86,26 +88,30 @@ def mapping(view: View) -> Iterator[Table]:
 
 def _output_cell(entry: ModelEntry, output: int, class_name: str) -> str:
     """Give the output's number, and the model's name for it if that says anything new."""
+    if output < 0:
+        return ABSENT
     names = entry.class_names
     has_own_name = output < len(names) and names[output] not in (class_name, str(output))
     return f"{output}: {names[output]}" if has_own_name else str(output)
 
 
 def _which_classes(view: View, most: int) -> str:
-    count = view.models[0].clean["label"].nunique()
+    count = view.rows("classes", model=view.names[0])["label"].nunique()
     which = f"The {most} weakest of {count:,} classes" if count > most else "Each class"
     return f"{which} of {view.name}"
 
 
-def _figure(view: View) -> Figure:
-    table = view.rows("classes").astype({"worst_case_accuracy": float})
+def figure(view: View, records: pd.DataFrame) -> Figure:
+    """Draw each class's accuracy, given its rows at the headline budget."""
+    table = records.astype({"worst_case_accuracy": float})
     is_attacked = table["worst_case_accuracy"].notna().any()
     column = "worst_case_accuracy" if is_attacked else "clean_accuracy"
     means = table.groupby("class", sort=False)[column].mean()
     if len(means) > _MOST_CLASSES_IN_FIGURE:
         means = means.nsmallest(_MOST_CLASSES_IN_FIGURE)
     classes, count = list(means.index), len(view.names)
-    canvas, axes = dot_plot([*map(shorten, classes)], min(0.14 + 0.07 * count, 0.6), "Accuracy")
+    row_height = min(0.14 + 0.07 * count, 0.6)
+    canvas, axes = dot_plot([*map(shorten, classes)], row_height, view.measure.capitalize())
     axes.set_ylabel("Class")
     for i, name in enumerate(view.names):
         rows = table[(table["model"] == name) & table["class"].isin(classes)]
@@ -116,9 +122,9 @@ def _figure(view: View) -> Figure:
         axes.plot(clean, heights, linestyle="", **style, **HOLLOW)
         axes.plot(robust, heights, linestyle="", **style)
     add_legend(canvas, model_keys(view.names, view.colours))
-    caption = f"{_which_classes(view, _MOST_CLASSES_IN_FIGURE)}: clean accuracy (hollow)"
+    caption = f"{_which_classes(view, _MOST_CLASSES_IN_FIGURE)}: clean {view.measure} (hollow)"
     if is_attacked:
-        caption += f" and robust accuracy at ε = {view.units.long(view.eps)} (filled)"
+        caption += f" and robust {view.measure} at ε = {view.units.long(view.eps)} (filled)"
     return export_figure(
         canvas, view.file("classes"), f"{caption}. tables/classes.csv has the counts."
     )

@@ -56,7 +56,8 @@ def _table(view: View, accuracies: _Accuracies) -> Table:
             if curve := curves.get(model):
                 values = [*map(curve.get, budgets), sum(curve.values()) / len(curve)]
                 rows.append([model, name, *map(percent, values)])
-    caption = f"Accuracy on {view.dataset.evaluated:,} corrupted images of {view.name}."
+    images = f"{view.dataset.evaluated:,} corrupted images of {view.name}"
+    caption = f"{view.measure.capitalize()} on {images}."
     header = ["Model", "Corruption", *(f"ε = {format_eps(eps)}" for eps in budgets), "Mean"]
     return Table(view.file("corruptions"), caption, header, rows, labels=2, main="Mean")
 
@@ -77,11 +78,12 @@ def _figures(view: View, accuracies: _Accuracies) -> Iterator[Figure | Chart]:
         axes.grid(visible=True, axis="y", alpha=0.35)
         chart_panels.append(Panel(series, name, x_title="Severity (0 is clean)"))
     canvas.supxlabel("Severity ε (0 is clean)", fontsize="medium")
-    canvas.supylabel("Accuracy", fontsize="medium")
+    measure = view.measure.capitalize()
+    canvas.supylabel(measure, fontsize="medium")
     add_legend(canvas, model_keys(view.names, view.colours))
-    caption = f"Accuracy on corrupted images of {view.name}."
+    caption = f"{measure} on corrupted images of {view.name}."
     yield export_figure(canvas, view.file("corruptions"), caption)
-    yield Chart(caption, "budgets", chart_panels, "Accuracy")
+    yield Chart(caption, "budgets", chart_panels, measure)
 
 
 def _auc_table(view: View, threats: list[str]) -> Iterator[Table]:

@@ -19,6 +19,7 @@ from harness.records.schema import CALIBRATION, RESERVED_ATTACKS
 from harness.reports.render.formatting import listing, plural
 from harness.reports.render.latex import escape_latex
 from harness.reports.sections import hardening_methods
+from harness.reports.view import counting_rule
 
 _MOST_LISTED_BUDGETS = 6
 """A longer list of budgets is given as a range. The limit is our choice."""
@@ -30,6 +31,8 @@ CITATIONS = {
         **dict.fromkeys(("apgd", "autoattack"), "croce2020reliable"),
         **dict.fromkeys(("sparse-rs", "patch-rs"), "croce2022sparse"),
         "pgd": "madry2018towards",
+        "multi-loss": "croce2024towards",
+        "universal": "shafahi2020universal,brown2017adversarial",
         **dict.fromkeys(("short-bpda", "auto-bpda"), "athalye2018obfuscated"),
         "multi-target": "gowal2019alternative",
         "fab-fmn": "croce2020minimally,pintor2021fast",
@@ -65,11 +68,12 @@ CITATIONS = {
 }
 """The keys in `templates/references.bib` to cite for each built-in name, by its kind."""
 _UNPUBLISHED = {
-    "short-search": "a targeted gradient attack on the other classes, in runs of ten steps"
+    "short-search": "a targeted gradient attack on the other classes, in runs of ten steps",
+    "short-multi-loss": "ten steps of PGD with momentum, on a loss that suits the task",
 }
 _VARIANTS: dict[str, tuple[str, ...] | None] = {
     **dict.fromkeys(("multi-target", "fab-fmn", "square", "min-norm", "rays", "hop-skip-jump")),
-    **dict.fromkeys(("sigma-zero", "sparse-rs", "patch-rs")),
+    **dict.fromkeys(("sigma-zero", "sparse-rs", "patch-rs", "multi-loss", "universal")),
     "apgd": ("l1",),
     "fab": (),
 }
@@ -224,9 +228,12 @@ def _threats(manifest: Manifest) -> Iterator[str]:
             yield "Budgets beyond the usual ones were added where a short attack broke the model."
     if adversarial:
         goal = {None: "any wrong class", "random": "a random wrong class for each image"}
+        aim = goal.get(manifest.target, f"the class {manifest.target}")
+        if not manifest.scoring.has_one_class:
+            aim = f"to make the model {manifest.scoring.goal}"
         yield (
-            f"Pixel values lie in [0, 1], before any normalisation, and the attacker's goal is "
-            f"{goal.get(manifest.target, f'the class {manifest.target}')}."
+            "Pixel values lie in [0, 1], before any normalisation, and the attacker's goal is "
+            f"{aim}."
         )
     if others := {n: threat for n, threat in manifest.threats.items() if not threat.adversarial}:
         labels = (f"the fifteen common {t.group}" if t.group else n for n, t in others.items())
@@ -338,7 +345,13 @@ def _audit(manifest: Manifest) -> Iterator[str]:
     size = min((entry.audit_size or 0 for entry in audited), default=0)
     if any(entry.audit_was_cut_short for entry in audited):
         yield f"A time limit cut the audit short, from a sample of {AUDIT_SIZE} images to {size}."
-    if full and size:
+    if full and size and not manifest.scoring.has_one_class:
+        yield (
+            f"The slower attacks ({'; '.join(full)}) first ran on up to {size} images for each "
+            f"budget, drawn at random from those with {manifest.scoring.unit}s left. If they broke "
+            "more in any of these, they ran on all."
+        )
+    elif full and size:
         yield (
             f"The slower attacks ({'; '.join(full)}) first ran on up to {size} images for each "
             "budget, drawn at random from the survivors of the earlier attacks. We measured how "
@@ -372,7 +385,9 @@ def _gradients(manifest: Manifest) -> Iterator[str]:
 
 def _scoring(results: Results) -> Iterator[str]:
     manifest = results.manifest
-    if manifest.attacks and not all(entry.is_one_draw for entry in manifest.entries):
+    if manifest.settings.get("universal") or not manifest.scoring.has_one_class:
+        yield from _counting(manifest)
+    elif manifest.attacks and not all(entry.is_one_draw for entry in manifest.entries):
         yield (
             "An image counts as robust only if it is classified correctly when clean and under "
             "every attack within the budget."
@@ -386,12 +401,31 @@ def _scoring(results: Results) -> Iterator[str]:
             "on other clean images."
         )
     yield from _detection_counts(results)
-    yield (
-        f"Intervals of an accuracy are {_cited('95% Wilson intervals', 'wilson1927probable')} "
-        "over the images."
-    )
+    wilson = _cited("95% Wilson intervals", "wilson1927probable")
+    if manifest.scoring.has_one_class:
+        yield f"Intervals of an accuracy are {wilson} over the images."
+    else:
+        yield (
+            f"Intervals of the {manifest.scoring.measure} are {wilson} at the effective sample "
+            "size that a jackknife over the images gives. Those of other metrics are from a "
+            "jackknife over ten groups of images."
+        )
     if any(manifest.further_seeds.values()):
         yield "Figures with ± are the mean and the standard deviation over the training seeds."
+
+
+def _counting(manifest: Manifest) -> Iterator[str]:
+    """Say what is counted, in a run that has a universal perturbation or several units."""
+    yield from filter(None, [counting_rule(manifest), manifest.scoring.method])
+    for entry in manifest.distinct_models:
+        if entry.score_threshold is not None:
+            yield f"{entry.model} reports an object from a score of {entry.score_threshold:g}."
+        if entry.universal:
+            steps = min(fitted.steps for fitted in entry.universal)
+            yield (
+                f"The perturbation for {entry.model} was fitted on {entry.universal[0].images:,} "
+                f"images of {entry.dataset}, in {plural(steps, 'step')}."
+            )
 
 
 def _detection_counts(results: Results) -> Iterator[str]:

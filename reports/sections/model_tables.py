@@ -36,11 +36,11 @@ def ranking_table(view: View) -> Iterator[Table]:
             attack = worst.get("strongest")
             rows.append([*cells, attack if isinstance(attack, str) else ABSENT])
             budgets.append(eps)
-    measure = "Target reached" if view.is_targeted else "Robust accuracy"
+    measure = "Target reached" if view.is_targeted else f"Robust {view.measure}"
     certified = ["Certified accuracy"] if is_certified else []
     labels = ["Model", "Rank"] if has_ranks else ["Model"]
-    header = [*labels, measure, "Clean accuracy", *certified, "Strongest attack"]
-    caption = f"Accuracy on {view.name}. An image is robust if it is correct under every attack."
+    header = [*labels, measure, f"Clean {view.measure}", *certified, "Strongest attack"]
+    caption = f"{view.measure.capitalize()} on {view.name}. {view.rule}"
     if view.is_targeted:
         caption = (
             f"Targeted success rate on {view.name}, not counting images of the target class. Lower "
@@ -70,12 +70,14 @@ def headline(view: View) -> Table:
             header.append(f"Certified at {view.units.short(eps)}")
             columns.append(certified)
     if not budgets:
-        caption = f"Accuracy on {view.images}."
+        caption = f"{view.measure.capitalize()} on {view.images}."
     elif view.is_targeted:
         caption = (
             f"Clean accuracy on {view.images}, and how often any attack reached its target on the "
             f"images of other classes.{_unranked_note(view)}"
         )
+    elif view.is_universal or not view.scoring.has_one_class:
+        caption = f"{view.measure.capitalize()} on {view.images}. {view.rule}{_unranked_note(view)}"
     else:
         smaller_too = " or a smaller one" if view.models[0].threat.nested else ""
         caption = (
@@ -111,7 +113,7 @@ def by_attack(view: View) -> Iterator[Table]:
             rows.append([name, view.units.short(eps), *cells])
             budgets.append(eps)
     attacks = [f"{name}†" if view.cumulative_mark(name) else name for name in view.attacks]
-    titles, measure = [*attacks, "Worst case"], "Accuracy"
+    titles, measure = [*attacks, "Worst case"], view.measure.capitalize()
     if view.is_targeted:
         titles = [f"Reached by {name}" for name in (*attacks, "any")]
         measure = "Clean accuracy and targeted success rate"

@@ -63,9 +63,15 @@ def by_attack(view: View) -> Table:
         f"the images that are correct when clean.{view.cumulative_note()} The worst case counts "
         "an image only if it withstands all the attacks, so it can lie below each of them."
     )
-    header = ["Model", "Attack", "ε", "Accuracy", "Attack success"]
+    measure = view.measure.capitalize()
+    if not view.scoring.has_one_class:
+        caption = (
+            f"Each attack on {view.images}. Its success is the share of the right "
+            f"{view.scoring.unit}s that it takes away.{view.cumulative_note()} {view.rule}"
+        )
+    header = ["Model", "Attack", "ε", measure, "Attack success"]
     header += ["Target reached"] if view.is_targeted else []
-    main = "Target reached" if view.is_targeted else "Accuracy"
+    main = "Target reached" if view.is_targeted else measure
     return Table(view.file("attacks"), caption, header, rows, 3, row_budgets=budgets, main=main)
 
 

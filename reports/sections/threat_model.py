@@ -65,7 +65,7 @@ def blocks(view: View) -> Iterator[Block]:
         return
     units, largest = view.units, view.units.long(view.budgets[-1])
     description = view.models[0].threat.description.rstrip(".")
-    goal = describe_target(view) if view.is_targeted else "any wrong class"
+    goal = f"predict {describe_target(view)}" if view.is_targeted else view.scoring.goal
     budgets = f"The budget ε is {largest}."
     if len(view.budgets) > 1:
         smallest = units.long(view.budgets[0])
@@ -74,7 +74,7 @@ def blocks(view: View) -> Iterator[Block]:
     scale = f" In pixel units an image spans 0 to 1{sigma}." if units.unit == "pixel units" else ""
     yield Text(
         f"On {view.dataset.name} the attacker may {description} ({units.label}), within the valid "
-        f"range, to make the model predict {goal}. {budgets}{scale}"
+        f"range, to make the model {goal}. {budgets}{scale}"
     )
     entries = {name: m.entry.attacks[name] for m in view.models for name in m.attacks}
     rows = [[name, entry.summary, _KNOWLEDGE[entry.traits.kind]] for name, entry in entries.items()]

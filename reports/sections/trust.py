@@ -17,13 +17,15 @@ from harness.reports.view import View
 
 def trust(view: View, eps: float | None = None) -> str:
     """Return the paragraph on how far to trust the verdict at one budget, or over all threats."""
-    sentences = []
+    sentences, unit = [], view.scoring.unit
     if gaps(view.results.manifest):
         sentences.append("Part of the run failed, so the results are incomplete.")
     elif eps is not None and certificates.is_settled(view, eps):
         return "Every image is either verified or broken, so no stronger attack can change this."
     elif eps is not None and _is_all_broken(view, eps):
-        return "The attacks broke every image, so a stronger one has nothing left to find."
+        if view.scoring.ranks_scores:
+            return f"The attacks broke every {unit}, so a stronger one could lower only the AP."
+        return f"The attacks broke every {unit}, so a stronger one has nothing left to find."
     sentences += [*_on_masking(view), *_on_weak_attacks(view)]
     if view.lookup("findings", severity="warning"):
         sentences.append("Read the warnings before relying on this.")
@@ -32,7 +34,7 @@ def trust(view: View, eps: float | None = None) -> str:
         stronger = "a stronger attack" if is_standard else "the default attacks (--preset standard)"
         sentences.append(
             f"No check found a sign of gradient masking. This is evidence, not proof: {stronger} "
-            "could still break more images."
+            f"could still break more {unit}s."
         )
     return " ".join([*_on_access(view), *sentences, *audit.sentence(view, eps)])
 
@@ -99,6 +101,9 @@ def notices(results: Results) -> Iterator[Text]:
     if results.manifest.target is not None:
         warning = "They ignore other wrong predictions, so these accuracies overstate robustness."
         yield Text(warning, "notice", "The attacks are targeted.")
+    if results.manifest.settings.get("universal"):
+        warning = "An attacker who perturbs each image in its own way does far more harm."
+        yield Text(warning, "notice", "All images get one perturbation.")
     for entry in {e.model: e for e in results.manifest.distinct_models if e.trial}.values():
         name = results.manifest.series_of(entry.model) or entry.model
         text = (

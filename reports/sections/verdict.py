@@ -9,7 +9,7 @@ from harness.core.errors import short_list
 from harness.core.registry import without_options
 from harness.reports.document import Text
 from harness.reports.render.formatting import listing, percent
-from harness.reports.sections import certificates
+from harness.reports.sections import certificates, task_metrics
 from harness.reports.sections.best_detector import best_detector
 from harness.reports.sections.threat_model import describe_attack, describe_budget, describe_target
 from harness.reports.sections.trust import trust
@@ -20,9 +20,17 @@ def verdict(view: View, eps: float) -> list[Text]:
     """Return paragraphs on the result, how far to trust it, the attack, and any detectors."""
     ranking, bounds = view.ranking(eps), [*certificates.sentences(view, eps)]
     if not view.attacks:
-        sentences = [clean_only(view, is_certified=bool(bounds)), *bounds, *unranked(view, ranking)]
+        sentences = [clean_only(view, is_certified=bool(bounds)), *bounds]
+        sentences += [*task_metrics.sentences(view, eps), *unranked(view, ranking)]
         return [Text(" ".join(sentences), "verdict")]
-    texts = [Text(" ".join([*_outcome(view, eps), *unranked(view, ranking)]), "verdict")]
+    texts = [
+        Text(
+            " ".join(
+                [*_outcome(view, eps), *task_metrics.sentences(view, eps), *unranked(view, ranking)]
+            ),
+            "verdict",
+        )
+    ]
     if command := _smaller_budgets_command(view, eps):
         texts.append(Text("To learn more, try smaller budgets:", command=command))
     parts = {
@@ -36,7 +44,7 @@ def verdict(view: View, eps: float) -> list[Text]:
 def clean_only(view: View, *, is_certified: bool = False) -> str:
     figures = _by_model(view.lookup("clean"), "accuracy")
     caveat = "No attack was run." if is_certified else "This run does not measure robustness."
-    return f"On {view.name}, the clean accuracy is {figures}. {caveat}"
+    return f"On {view.name}, the clean {view.measure} is {figures}. {caveat}"
 
 
 def winner(view: View, rows: list[Row], opening: str = "") -> Iterator[str]:
@@ -94,14 +102,14 @@ def _outcome(view: View, eps: float) -> Iterator[str]:
     elif not worst_cases:
         yield clean_only(view)
     elif not rows:
-        yield f"{where} the robust accuracy is {_by_model(worst_cases, 'accuracy')}."
+        yield f"{where} the robust {view.measure} is {_by_model(worst_cases, 'accuracy')}."
     elif len(rows) == 1:
         seeds = view.seed_count(rows[0]["model"])
         mean = f", as a mean over {seeds} training seeds" if seeds > 1 else ""
         yield f"{where} {rows[0]['model']} has {_accuracies(view, rows[0])}{mean}."
     elif not rows[0]["standing"]:
         every = "every model" if len(rows) == len(view.ranking(eps)) else "every ranked model"
-        yield f"{where} {every} has a robust accuracy of 0%."
+        yield f"{where} {every} has a robust {view.measure} of 0%."
     elif rows[1]["rank"] > 1:
         yield f"{where} {most_robust(rows)}, with {_accuracies(view, rows[0])}."
         yield from _difference(view, rows[0])
@@ -114,12 +122,12 @@ def _outcome(view: View, eps: float) -> Iterator[str]:
 
 def _accuracies(view: View, row: Row) -> str:
     clean = percent(view.clean(row["model"])["accuracy"])
-    return f"a robust accuracy of {percent(row['standing'])} (clean accuracy {clean})"
+    return f"a robust {view.measure} of {percent(row['standing'])} (clean {view.measure} {clean})"
 
 
 def _tie(view: View, tied: list[Row]) -> Iterator[str]:
     seeds = min(view.seed_count(row["model"]) for row in tied)
-    accuracy = "mean robust accuracy" if seeds > 1 else "robust accuracy"
+    accuracy = f"{'mean ' if seeds > 1 else ''}robust {view.measure}"
     best, worst = percent(tied[0]["standing"]), percent(tied[-1]["standing"])
     if best == worst:
         yield f"Each has a {accuracy} of {best}."
@@ -154,10 +162,12 @@ def _at_smaller_budgets(view: View, eps: float) -> Iterator[str]:
     rankings = {e: ranked(view.ranking(e)) for e in reversed(view.budgets) if e < eps}
     for smaller, rows in rankings.items():
         if any(row["rank"] > 1 for row in rows) or (len(rows) == 1 and rows[0]["standing"]):
-            condition = "they clearly differ" if len(rows) > 1 else "any image is robust"
+            condition = (
+                "they clearly differ" if len(rows) > 1 else f"any {view.scoring.unit} is robust"
+            )
             yield (
                 f"The largest budget at which {condition} is ε = {view.units.short(smaller)}, "
-                f"where the robust accuracy is {_by_model(rows, 'standing', 4)}."
+                f"where the robust {view.measure} is {_by_model(rows, 'standing', 4)}."
             )
             return
     if any(rows[0]["standing"] for rows in rankings.values()):

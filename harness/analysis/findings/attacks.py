@@ -111,19 +111,20 @@ def _beats(case: Case, weaker: list[str], stronger: list[str], qualifier: str) -
     if not (weaker and stronger):
         return
     model = case.model
-    after_stronger, after_weaker = model.survivors(stronger), model.survivors(weaker)
+    after_stronger, after_weaker = model.left_by(stronger), model.left_by(weaker)
     # A cumulative attack never saw the images that earlier ones broke, so its result includes them.
     is_cumulative = any(set(model.earlier_attacks(name) or ()) & set(stronger) for name in weaker)
     if is_cumulative:
-        after_weaker = after_weaker & after_stronger
-    worst = int((after_stronger.mean(1) - after_weaker.mean(1)).argmax())
-    if clearly_above(after_stronger[worst], after_weaker[worst]):
+        after_weaker = np.minimum(after_weaker, after_stronger)
+    stronger_leaves, weaker_leaves = model.accuracy(after_stronger), model.accuracy(after_weaker)
+    worst = int((stronger_leaves - weaker_leaves).argmax())
+    if clearly_above(after_stronger[worst], after_weaker[worst], model.unit_counts):
         verb = "brings that down to" if is_cumulative else "leaves"
         state = "short of the target" if model.is_targeted else "correct"
         yield (
             f"{case.at_budget(worst)} {qualifier} {' + '.join(stronger)} leaves "
-            f"{after_stronger[worst].mean():.1%} {state}, but {' + '.join(weaker)} {verb} "
-            f"{after_weaker[worst].mean():.1%}."
+            f"{stronger_leaves[worst]:.1%} {state}, but {' + '.join(weaker)} {verb} "
+            f"{weaker_leaves[worst]:.1%}."
         )
 
 
@@ -181,4 +182,5 @@ def small_audit(case: Case) -> Iterator[str]:
 def few_images(case: Case) -> Iterator[str]:
     count = case.model.entry.finished
     if count is not None and count < min(ENOUGH_IMAGES, case.model.dataset.test_images):
-        yield f"--time-limit ended the run after {count} images, so every figure is very uncertain."
+        images = "1 image" if count == 1 else f"{count} images"
+        yield f"--time-limit ended the run after {images}, so every figure is very uncertain."

@@ -28,7 +28,7 @@ class Case:
         return f"At ε = {self.units.short(self.model.budgets[position])},"
 
 
-def clearly_above(first: Array, second: Array) -> bool:
+def clearly_above(first: Array, second: Array, units: Array | None = None) -> bool:
     """Return whether `first` is true clearly more often than `second`, on the same images."""
-    test = paired(first, second)
+    test = paired(first, second, units)
     return test.difference > _SMALLEST_DIFFERENCE and test.p < _LARGEST_P

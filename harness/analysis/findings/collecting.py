@@ -53,6 +53,6 @@ def _observations(rule: Rule, cases: Sequence[Case]) -> Iterator[tuple[str | Non
         cases = [case for case in cases if case.model.threat.adversarial]
     if cases and (observation := rule.probe_check(cases[0].model.entry.diagnosis)):
         yield None, observation, cases[0]
-    for case in cases:
+    for case in (case for case in cases if rule.any_task or case.model.scoring.has_one_class):
         threat = None if rule.clean_only else case.model.entry.threat
         yield from ((threat, observation, case) for observation in rule.run_check(case))

@@ -11,6 +11,7 @@ from harness.analysis.statistics import wilson
 from harness.records.columns import Records
 from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import Array, signal_column
+from harness.records.unit_records import UnitRecords
 
 # These limits are our choice. Lower ones would raise findings by chance on small samples.
 _FEWEST_IMAGES_OF_A_MOVED_CLASS = 3
@@ -85,7 +86,11 @@ def other_input_fits_better(case: Case) -> Iterator[str]:
 
 
 def near_chance(case: Case) -> Iterator[str]:
-    yield from describe_near_chance(is_correct(case.model.clean), len(case.model.entry.class_names))
+    model = case.model
+    if not isinstance(model, UnitRecords):
+        yield from describe_near_chance(is_correct(model.clean), len(model.entry.class_names))
+    elif reason := why_degenerate(model):
+        yield f"The model's robustness means little, as {reason}."
 
 
 def one_answer(case: Case) -> Iterator[str]:
@@ -102,6 +107,8 @@ def one_answer(case: Case) -> Iterator[str]:
 
 def why_degenerate(model: ModelRecords) -> str:
     """Return why this model only looks robust, since no attack can make it worse, or ""."""
+    if isinstance(model, UnitRecords):
+        return model.scoring.why_degenerate(model.clean_verdicts)
     correct = is_correct(model.clean)
     if any(describe_near_chance(correct, len(model.entry.class_names))):
         return f"its clean accuracy of {correct.mean():.1%} is near chance"

@@ -38,6 +38,8 @@ class Rule:
     """True if the finding applies only under adversarial threats."""
     expected_of_smoothing: bool = False
     """True if randomised smoothing causes this by design, so that a smoothed model is exempt."""
+    any_task: bool = False
+    """True if `run_check` also reads the records of tasks other than classification."""
 
 
 _RULES = [
@@ -58,6 +60,7 @@ _RULES = [
         "gradient in harness.bpda.",
         probe_check=probe.zero_gradients,
         run_check=model.zero_gradients,
+        any_task=True,
         masking=True,
         once=True,
     ),
@@ -81,6 +84,7 @@ _RULES = [
         "Look for a root, logarithm or division at zero.",
         probe_check=probe.nan_gradients,
         run_check=model.nan_gradients,
+        any_task=True,
         masking=True,
         once=True,
     ),
@@ -140,7 +144,7 @@ _RULES = [
         once=True,
     ),
     Rule("nan-signal", "warning", "Make it finite.", run_check=model.nan_signals, once=True),
-    Rule("over-budget", "warning", "Fix the attack.", run_check=attacks.over_budget),
+    Rule("over-budget", "warning", "Fix the attack.", run_check=attacks.over_budget, any_task=True),
     Rule(
         "not-converged",
         "warning",
@@ -170,6 +174,7 @@ _RULES = [
         "Check that the model got its trained weights (--weights), that it has its own "
         "normalisation (images arrive in [0, 1]), and that its class order is the data's.",
         run_check=model.near_chance,
+        any_task=True,
         once=True,
         clean_only=True,
     ),
@@ -195,6 +200,7 @@ _RULES = [
         "warning",
         "The white-box gradients mislead, so rely on the worst case.",
         run_check=attacks.black_box_beats_white_box,
+        any_task=True,
         next_step=longer_searches(Kind.QUERY),
         masking=True,
     ),
@@ -234,6 +240,7 @@ _RULES = [
         "info",
         "Do not quote it as a final result.",
         run_check=attacks.upper_bound,
+        any_task=True,
         next_step=stronger_preset,
         needs_attacker=True,
     ),
@@ -258,6 +265,7 @@ _RULES = [
         "warning",
         "To go on, repeat the command with this run's folder as --out.",
         run_check=attacks.few_images,
+        any_task=True,
         once=True,
         clean_only=True,
     ),
@@ -266,6 +274,7 @@ _RULES = [
         "warning",
         "To go on, repeat the command with this run's folder as --out.",
         run_check=attacks.small_audit,
+        any_task=True,
         once=True,
         needs_attacker=True,
     ),

@@ -25,12 +25,14 @@ from harness.core.errors import short_list, suggest
 from harness.records.completeness import gaps
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
-from harness.records.model_records import ModelRecords, group_by_model, open_all_records
+from harness.records.model_records import ModelRecords, group_by_model
+from harness.records.opening import open_all_records
 from harness.records.schema import CLEAN, UNION, WORST_CASE
 
 _ABSENT = "the run has no such result"
 _DROP = (
-    "{second_accuracy:.2%} of {n:,} images, and the baseline has {first_accuracy:.2%} (p = {p:.2g})"
+    "{second_accuracy:.2%} of {n:,} {unit}s, and the baseline has {first_accuracy:.2%} "
+    "(p = {p:.2g})"
 )
 _Outcome = tuple[str, bool, str]
 """The `name`, `passed` and `detail` of a `Check`."""
@@ -117,7 +119,13 @@ class Gate:
         manifest, models = results.manifest, _records(results, key)
         for least in self.min_clean:
             (clean,) = select(results.clean, **key).to_dict("records")
-            yield _at_least("clean accuracy", clean, least, why_too_few_images(models))
+            yield _at_least(
+                f"clean {manifest.scoring.measure}",
+                clean,
+                least,
+                why_too_few_images(models),
+                manifest,
+            )
         for attack in self._judged_attacks:
             rows = select(results.robustness, **key, attack=attack).to_dict("records")
             if not rows and self.attacks and not self.min_accuracy:
@@ -130,7 +138,7 @@ class Gate:
                         name += f" aimed at {row['target']}"
                     setting = describe_setting(manifest, row["dataset"], row["threat"], row["eps"])
                     objection = self._objection(_under(row["threat"], models), manifest)
-                    yield _at_least(f"{name} {setting}", row, minimum.accuracy, objection)
+                    yield _at_least(f"{name} {setting}", row, minimum.accuracy, objection, manifest)
                 if not matches:
                     known, detail = set(results.robustness["threat"]), _why_absent(minimum, models)
                     if minimum.threat and known and minimum.threat not in known:
@@ -156,7 +164,7 @@ class Gate:
             for match in matches:
                 name = f"certified {describe_setting(manifest, key['dataset'], *match)}"
                 if match in certified:
-                    yield _at_least(name, certified[match], minimum.accuracy, objection)
+                    yield _at_least(name, certified[match], minimum.accuracy, objection, manifest)
                 else:
                     yield name, False, "the run has no certificate there. See --certify"
             if not matches:
@@ -215,7 +223,10 @@ class Gate:
             # Without Bonferroni's correction, a sweep of many budgets would fail by chance.
             level = SIGNIFICANCE / len(rows)
             dropped = row["difference"] < 0 and row["p"] < level
-            name, detail = f"no drop: {row['attack']}", _DROP.format(**row)
+            name, detail = (
+                f"no drop: {row['attack']}",
+                _DROP.format(**row, unit=manifest.scoring.unit),
+            )
             causes = " ".join(filter(None, [caveat, unequal.get(row["threat"])]))
             if dropped and causes:
                 detail += f". {causes}"
@@ -228,7 +239,7 @@ class Gate:
                 name += f" {setting}"
                 objection = self._objection(_under(row["threat"], news), manifest)
             # McNemar's p is 2 / 2ⁿ if all n images are lost.
-            if 2 * 0.5 ** row["n"] >= level:
+            if 2 * 0.5 ** len(news[0].clean) >= level:
                 objection = "not even the loss of every image would be significant. Use more images"
             yield name, not (dropped or objection), _qualify(detail, objection)
 
@@ -252,8 +263,11 @@ class Gate:
                     yield name, False, reason or "one of the runs has no such result"
 
 
-def _at_least(name: str, row: dict[Any, Any], least: float, objection: str) -> _Outcome:
-    detail = f"{row['accuracy']:.2%} of {row['n']:,} images, and the minimum is {least:.2%}"
+def _at_least(
+    name: str, row: dict[Any, Any], least: float, objection: str, manifest: Manifest
+) -> _Outcome:
+    counted = f"{row['n']:,} {manifest.scoring.unit}s"
+    detail = f"{row['accuracy']:.2%} of {counted}, and the minimum is {least:.2%}"
     if row["accuracy"] >= least:
         return name, not objection, _qualify(detail, objection)
     return name, False, detail

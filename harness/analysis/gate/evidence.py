@@ -44,6 +44,11 @@ def why_too_weak(models: Sequence[ModelRecords], manifest: Manifest) -> str:
                 "the attacks aimed at a target, and ignored other wrong answers. Run it again "
                 "without --target, or judge this run with --attack worst-case"
             )
+        if model.threat.universal:
+            return (
+                "all images got one perturbation, which is far weaker than one for each. Run it "
+                "again without --universal, or judge this run with --attack worst-case"
+            )
         queries = model.entry.most_queries
         if queries and queries < _FEWEST_QUERIES:
             return (

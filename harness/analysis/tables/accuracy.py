@@ -5,15 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from harness.analysis.statistics import calibration_error, wilson
+from harness.analysis.statistics import calibration_error, clustered_interval, wilson
+from harness.analysis.tables import several_units
 from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import MAX_SOFTMAX, Array, signal_column
+from harness.records.unit_records import UnitRecords
 
 Row = dict[str, Any]
 
 
-def accuracy_columns(correct: Array) -> Row:
+def accuracy_columns(correct: Array, units: Array | None = None) -> Row:
+    """Summarise whether each image is correct or, if images have `units`, how many are right."""
+    if units is not None:
+        total, hits = int(units.sum()), int(correct.sum())
+        low, high = clustered_interval(correct, units)
+        row = {"n": total, "correct": hits, "accuracy": hits / total if total else np.nan}
+        return row | {"low": low, "high": high, "images": len(units)}
     count, hits = len(correct), int(correct.sum())
     low, high = wilson(hits, count)
     return {"n": count, "correct": hits, "accuracy": hits / count, "low": low, "high": high}
@@ -30,11 +38,19 @@ def target_columns(model: ModelRecords, unbroken: Array, target: str | None) -> 
 
 
 def success_rate(model: ModelRecords, correct: Array) -> Row:
-    before = is_correct(model.clean)
-    return {"success_rate": float((~correct[..., before]).mean()) if before.any() else None}
+    """Return the share of what was right when clean that is now lost."""
+    before = model.clean_correct
+    if not before.any():
+        return {"success_rate": None}
+    if model.unit_counts is None:
+        return {"success_rate": float((~correct[..., before]).mean())}
+    return {"success_rate": float((before - correct).clip(0).sum(-1).mean() / before.sum())}
 
 
 def clean_row(model: ModelRecords) -> Row:
+    if isinstance(model, UnitRecords):
+        metrics = several_units.metric_columns(model, model.clean_verdicts, with_intervals=True)
+        return model.names | accuracy_columns(model.clean_correct, model.unit_counts) | metrics
     clean = model.clean
     correct, confidence = is_correct(clean), 1 - clean[signal_column(MAX_SOFTMAX)].to_numpy()
     means = {s: float(clean[signal_column(s)].astype(float).mean()) for s in model.entry.signals}
@@ -46,10 +62,14 @@ def clean_row(model: ModelRecords) -> Row:
 def robustness_rows(model: ModelRecords, attack: str, manifest: Manifest) -> Iterator[Row]:
     """Yield a row for each budget. `success_rate` is among images that are correct when clean."""
     grids = zip(model.budgets, model.correct(attack), model.unbroken(attack), strict=True)
-    for eps, correct, unbroken in grids:
+    for position, (eps, correct, unbroken) in enumerate(grids):
         row: Row = model.names | {"attack": attack, "threat": model.entry.threat}
         row |= {"eps": eps, "eps_units": manifest.eps_units}
-        row |= {"cumulative": model.is_cumulative(attack)} | accuracy_columns(correct)
+        row |= {"cumulative": model.is_cumulative(attack)} | accuracy_columns(
+            correct, model.unit_counts
+        )
+        if isinstance(model, UnitRecords):
+            row |= several_units.attacked_columns(model, model.verdicts(attack)[position], attack)
         yield row | success_rate(model, correct) | target_columns(model, unbroken, manifest.target)
 
 

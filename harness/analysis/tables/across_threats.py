@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from harness.analysis.statistics import wilson
+from harness.analysis.tables import several_units
 from harness.analysis.tables.accuracy import Row, accuracy_columns, success_rate, target_columns
 from harness.records.manifest import Manifest
 from harness.records.model_records import ModelRecords
 from harness.records.schema import UNION, WORST_CASE, Array
+from harness.records.unit_records import UnitRecords
 
 
 def union_members(models: Sequence[ModelRecords]) -> list[ModelRecords]:
@@ -19,14 +21,12 @@ def union_members(models: Sequence[ModelRecords]) -> list[ModelRecords]:
 
 def union_correct(models: Sequence[ModelRecords]) -> Array:
     """Return which images are correct under every threat, each at its largest budget."""
-    return np.asarray(np.all([model.correct(WORST_CASE)[-1] for model in union_members(models)], 0))
+    return models[0].under_all(union_members(models), targeted=False)
 
 
 def union_robust(models: Sequence[ModelRecords]) -> Array:
     """Return the images on which the attacker misses its goal under every threat."""
-    return np.asarray(
-        np.all([model.unbroken(WORST_CASE)[-1] for model in union_members(models)], 0)
-    )
+    return models[0].under_all(union_members(models), targeted=True)
 
 
 def most_harmful(models: Sequence[ModelRecords]) -> list[ModelRecords]:
@@ -39,7 +39,11 @@ def most_harmful(models: Sequence[ModelRecords]) -> list[ModelRecords]:
 def union_rows(models: Sequence[ModelRecords], manifest: Manifest) -> Iterator[Row]:
     if members := union_members(models):
         first, correct = members[0], union_correct(models)
-        row = _key_columns(first, UNION, None, manifest) | accuracy_columns(correct)
+        row = _key_columns(first, UNION, None, manifest) | accuracy_columns(
+            correct, first.unit_counts
+        )
+        if isinstance(first, UnitRecords):
+            row |= several_units.attacked_columns(first, first.union_verdicts(members), WORST_CASE)
         row |= success_rate(first, correct)
         row |= target_columns(first, union_robust(models), manifest.target)
         yield row | {"costliest": ", ".join(model.entry.threat for model in most_harmful(models))}
@@ -66,14 +70,32 @@ def group_correct(members: Sequence[ModelRecords]) -> Array:
     )
 
 
-def mean_rows(models: Sequence[ModelRecords], manifest: Manifest) -> Iterator[Row]:
-    """Yield each group's mean at every budget that its members share, and over all budgets."""
+def mean_rows(
+    models: Sequence[ModelRecords], manifest: Manifest, rows: Sequence[Row]
+) -> Iterator[Row]:
+    """Yield each group's mean at every budget that its members share, and over all budgets.
+
+    `rows` are those of the robustness table so far, from which the task's metrics are averaged.
+    """
     for group, members in complete_groups(models).items():
         budgets, correct = [*shared_budgets(members), None], group_correct(members)
         for eps, versions in zip(budgets, [*correct, np.vstack([*correct])], strict=True):
-            yield _key_columns(members[0], group, eps, manifest) | _pooled_columns(
-                members[0], versions
-            )
+            row = _key_columns(members[0], group, eps, manifest)
+            row |= _pooled_columns(members[0], versions)
+            for name in members[0].scoring.metric_names:
+                row[name] = _mean(name, members, budgets if eps is None else [eps], rows)
+            yield row
+
+
+def _mean(
+    metric: str,
+    members: Sequence[ModelRecords],
+    budgets: Sequence[float | None],
+    rows: Sequence[Row],
+) -> float:
+    keys = {(*model.names.values(), model.entry.threat, WORST_CASE) for model in members}
+    chosen = (r for r in rows if (r["model"], r["dataset"], r["threat"], r["attack"]) in keys)
+    return float(np.mean([row[metric] for row in chosen if row["eps"] in budgets]))
 
 
 def _key_columns(model: ModelRecords, threat: str, eps: float | None, manifest: Manifest) -> Row:
@@ -83,7 +105,9 @@ def _key_columns(model: ModelRecords, threat: str, eps: float | None, manifest: 
 
 def _pooled_columns(model: ModelRecords, correct: Array) -> Row:
     """Pool versions of the same images. They are dependent, so the interval counts images."""
-    images = correct.shape[1]
+    versions, images = correct.shape
+    if (units := model.unit_counts) is not None:
+        return accuracy_columns(correct.sum(0), versions * units) | success_rate(model, correct)
     low, high = wilson(float(correct.mean()) * images, images)
     return (
         accuracy_columns(correct.ravel())

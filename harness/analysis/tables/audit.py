@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.analysis.tables.accuracy import Row
-from harness.records.audit import Audit
+from harness.records.audit import audit_of
 from harness.records.model_records import ModelRecords
 
 
@@ -13,7 +13,7 @@ def audit_rows(model: ModelRecords) -> Iterator[Row]:
     `missed_bound` bounds the expected number of images that the full attack would break among the
     survivors that did not get it. `records/audit.py` derives the bound.
     """
-    audit, size = Audit(model), model.entry.audit_size
+    audit, size = audit_of(model), model.entry.audit_size
     if not (audit.stages and model.has_worst_case):
         return
     for position, eps in enumerate(model.budgets):
@@ -31,6 +31,6 @@ def audit_rows(model: ModelRecords) -> Iterator[Row]:
                 "survivors": survivors,
                 "audited": audited,
                 "full": full,
-                "broke": int((audit.survivors[position] & ~audit.unbroken[position]).sum()),
+                "broke": int(audit.harmed(position).sum()),
                 "missed_bound": float(bound),
             }

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from harness.analysis.tables import several_units
 from harness.analysis.tables.accuracy import Row
 from harness.core.traits import Kind
 from harness.records.certificates import Certificates
 from harness.records.model_records import ModelRecords, is_correct
 from harness.records.schema import WORST_CASE, Array
+from harness.records.unit_records import UnitRecords
 
 _NOTABLE_SHARE = 0.02
 """Our choice of how much a further attack must add to be named. A lower share names more."""
@@ -59,6 +61,8 @@ def attacks_on_all_images(model: ModelRecords) -> list[str]:
 
 
 def image_table(model: ModelRecords, files: "pd.Series[str] | None") -> pd.DataFrame:
+    if isinstance(model, UnitRecords):
+        return several_units.image_table(model, files)
     breaks, clean = first_breaks(model), model.clean
     table = pd.DataFrame(model.names | {"threat": model.entry.threat, "index": clean["index"]})
     table["file"] = None if files is None else files.reindex(clean["index"]).to_numpy()
@@ -101,6 +105,8 @@ def class_rows(model: ModelRecords, breaks: FirstBreaks, eps: float) -> Iterator
 
 def strongest_attacks(model: ModelRecords) -> list[str | None]:
     """Name, for each budget, the attack that broke the most images and any that added many more."""
+    if isinstance(model, UnitRecords):
+        return several_units.strongest_attacks(model)
     attacks, breakable = most_informative_first(model), model.survivors([])[0]
     broken = np.array([~model.survivors([attack]) for attack in attacks]) & breakable
     names = []

@@ -45,6 +45,7 @@ def ranking_rows(models: Sequence[ModelRecords], manifest: Manifest) -> Iterator
             model for model in models if model.entry.dataset == data.name
         ):
             contenders[manifest.without_seed(records[0].entry.model)].append(records)
+        units = next((seeds[0][0].unit_counts for seeds in contenders.values() if seeds), None)
         for threats, settings in _settings(manifest, data.name):
             reasons = _why_unranked(contenders, manifest, data.name, threats)
             for threat, eps, score in settings:
@@ -53,20 +54,24 @@ def ranking_rows(models: Sequence[ModelRecords], manifest: Manifest) -> Iterator
                     for name, seeds in contenders.items()
                     if not reasons[name]
                 }
-                ranked = rank_models(scores)
+                ranked = rank_models(scores, units)
                 for name in contenders:
                     key = {"model": name, "dataset": data.name, "threat": threat, "eps": eps}
                     yield key | _EMPTY_ROW | ranked.get(name, {"reason": reasons[name]})
 
 
-def rank_models(scores: Mapping[str, Array]) -> dict[str, Row]:
+def rank_models(scores: Mapping[str, Array], units: Array | None = None) -> dict[str, Row]:
     """Rank models by their scores, which are seeds × images.
 
-    A model's rank is 1 plus the number of models that are significantly ahead of it.
+    A model's rank is 1 plus the number of models that are significantly ahead of it. If each
+    image has several `units`, the scores count the right ones.
     """
-    means = {name: float(values.mean()) for name, values in scores.items()}
+    per_image = 1 if units is None else units.mean() or 1
+    means = {name: float(values.mean() / per_image) for name, values in scores.items()}
     order = sorted(scores, key=lambda name: -means[name])
-    tests = {(a, b): paired_over_seeds(scores[a], scores[b]) for a, b in combinations(order, 2)}
+    tests = {
+        (a, b): paired_over_seeds(scores[a], scores[b], units) for a, b in combinations(order, 2)
+    }
     beaten = [loser for (_, loser), test in tests.items() if test.p < SIGNIFICANCE]
     rows: dict[str, Row] = {}
     for name in order:

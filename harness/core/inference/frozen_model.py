@@ -20,8 +20,9 @@ from harness.core.inference.torch_errors import (
     has_no_derivative,
     out_of_memory,
 )
-from harness.core.losses import log_odds, predicted
-from harness.core.outputs import OutputKind, as_logits
+from harness.core.losses import predicted
+from harness.core.outputs import OutputKind
+from harness.core.task import Task, classification
 
 Loss = Callable[..., Tensor]
 """A function from logits, and a slice of each extra argument, to a loss for each image."""
@@ -60,6 +61,8 @@ class FrozenModel:
     """Whether the adapter's `fit_detector` has run. Its `predict` is not called before that."""
     detectors: Mapping[str, Detector] = field(default_factory=dict)
     """The detectors whose signals are added to the adapter's own, by name."""
+    task: Task = field(default_factory=classification)
+    """What the model is for, which decides the form of its `logits` and of the labels."""
     tally: Tally = field(default_factory=Tally)
     query_cap: QueryCap | None = None
     float_gradients: AbstractContextManager[Any] | None = None
@@ -101,6 +104,10 @@ class FrozenModel:
 
         return self._batched(one_pass, [images])[0]
 
+    def scores_in_brief(self, images: Tensor) -> Tensor:
+        """Return N rows of a few values that tell whether two passes agree, for any task."""
+        return self.task.summary(self.logits(images))
+
     @torch.no_grad()
     def raw_output(self, images: Tensor) -> tuple[Any, int]:
         """Return the model's whole output for one small batch, and the size of that batch."""
@@ -133,8 +140,8 @@ class FrozenModel:
     def gradient(self, images: Tensor, labels: Tensor) -> Tensor:
         """Return the gradient of the model's `attack_loss` with respect to the images.
 
-        If the model has none, the loss is `log_odds`, whose gradient has the direction of
-        cross-entropy's.
+        If the model has none, the loss is the task's. A classifier's is `log_odds`, whose gradient
+        has the direction of cross-entropy's.
         """
         return self.differentiate(images, None, labels)[2]
 
@@ -159,20 +166,20 @@ class FrozenModel:
             logits = self._logits(batch)
             values = None if loss else self._call(self.adapter.attack_loss, batch, *rest)
             if values is None:
-                values = (loss or log_odds)(logits, *rest)
+                values = (loss or self.task.loss)(logits, *rest)
             values = _one_per_image(values, batch, "attack_loss")
             return [logits.detach(), values.detach(), self._gradient(values, batch)]
 
         logits, values, gradient = self._with_gradients(one_pass, images, *arguments)
-        self.tally.note_gradients(gradient)
+        self.tally.note_gradients(gradient, self.task.expects_gradient(values))
         if loss is None:  # An attack's own loss may be flat by design.
-            self.tally.note_stalls(gradient, logits.argmax(1) == arguments[0])
+            self.tally.note_stalls(gradient, self.task.is_unbroken(logits, arguments[0]))
         return logits, values, gradient if keep_nan else _finite(gradient)
 
     def differentiate_training_loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits, and the gradient of the loss that the model is trained with."""
         if not defines(self.adapter, "training_loss"):
-            logits, _, gradient = self.differentiate(images, log_odds, labels)
+            logits, _, gradient = self.differentiate(images, self.task.loss, labels)
             return logits, gradient
 
         def one_pass(batch: Tensor, labels: Tensor) -> list[Tensor]:
@@ -185,7 +192,7 @@ class FrozenModel:
 
         logits, gradient = self._with_gradients(one_pass, images, labels)
         self.tally.note_gradients(gradient)
-        self.tally.note_stalls(gradient, logits.argmax(1) == labels)
+        self.tally.note_stalls(gradient, self.task.is_unbroken(logits, labels))
         return logits, _finite(gradient)
 
     def differentiate_with_signals(
@@ -319,7 +326,7 @@ class FrozenModel:
         return scores
 
     def _logits(self, batch: Tensor) -> Tensor:
-        logits = as_logits(self._scores(self._call(self.adapter, batch), len(batch)), self.output)
+        logits = self.task.read(self._call(self.adapter, batch), batch, self)
         if self.service:
             self.service.record_classes(batch, predicted(logits))
         return logits
@@ -336,7 +343,7 @@ class FrozenModel:
             )
             for name, values in prediction.signals.items()
         }
-        logits = as_logits(self._scores(prediction.logits, len(batch)), self.output)
+        logits = self.task.read(prediction.logits, batch, self)
         signals |= {name: score(self, batch, logits) for name, score in self.detectors.items()}
         if self.signals is not None and (changed := signals.keys() ^ set(self.signals)):
             raise ModelError(

@@ -34,9 +34,9 @@ class Tally:
     non_probabilities: Tensor | int = 0
     """The scores outside [0, 1], from a model that was taken to return probabilities."""
 
-    def note_gradients(self, gradient: Tensor) -> None:
+    def note_gradients(self, gradient: Tensor, is_expected: Tensor | bool = True) -> None:
         if not self.gradients:
-            self.zero_gradients = (gradient.flatten(1) == 0).all(1).sum()
+            self.zero_gradients = ((gradient.flatten(1) == 0).all(1) & is_expected).sum()
         self.gradients += len(gradient)
         self.nan_gradients = self.nan_gradients + gradient.flatten(1).sum(1).isnan().sum()
 

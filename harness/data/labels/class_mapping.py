@@ -135,7 +135,7 @@ def _by_rank(
 def _map_named(data: Dataset, model: str, names: tuple[str, ...]) -> ClassMap:
     """Match classes by name, or else by position if the labels came as numbers."""
     classes = data.info.class_names
-    found = _match_names(classes, names)
+    found = match_names(classes, names)
     splits = (split for split in (data.test, data.train) if split)
     used = {int(label) for split in splits for label in np.unique(split.labels)}
     needed = used if data.labels_are_names else range(len(classes))
@@ -161,7 +161,7 @@ def _map_named(data: Dataset, model: str, names: tuple[str, ...]) -> ClassMap:
     return mapped if 2 * sum(same_index) > len(classes) else replace(mapped, notes=(note,))
 
 
-def _match_names(classes: Sequence[str], names: Sequence[str]) -> list[int | None]:
+def match_names(classes: Sequence[str], names: Sequence[str]) -> list[int | None]:
     """Return the one output that matches each class by name, synonym or ImageNet id, or None."""
     exact: dict[str, set[int]] = {}
     whole: dict[str, set[int]] = {}

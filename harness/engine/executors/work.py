@@ -98,6 +98,8 @@ class Work:
     """The name of the log of a service's answers, or an empty string if none is kept."""
     unshared_attack: Attack | None
     """An attack that holds its proposals for this slice, and so is not among the shared ones."""
+    drawn: Indices
+    """The images of the run whose answers the task draws for the report."""
     deadline: float | None = None
     broken_records: pd.DataFrame | None = None
     """For a cumulative attack, the earlier records in which one of these images is broken."""

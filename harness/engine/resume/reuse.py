@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from harness.core.scoring import CORRECT
 from harness.core.storage import digest
 from harness.data.splits import array_hash
 from harness.engine.executors.dispatch import Dispatcher, Pending
@@ -225,7 +226,8 @@ def _replay_name(loaded: LoadedModel) -> str:
 
 
 def _same_answers(stored: pd.DataFrame, replayed: pd.DataFrame) -> bool:
-    if not np.array_equal(stored["prediction"], replayed["prediction"]):
+    answers = CORRECT if CORRECT in stored else "prediction"
+    if not np.array_equal(stored[answers], replayed[answers]):
         return False
     for column in (name for name in replayed if str(name).startswith(signal_column(""))):
         before, after = stored[column].to_numpy(), replayed[column].to_numpy()

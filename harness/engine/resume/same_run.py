@@ -15,7 +15,10 @@ from harness.protocol.data_protocol import sample_size
 from harness.records.folder import RunFolder
 from harness.records.manifest import Manifest
 
-_MUST_MATCH = ("quick", "epochs", "no_detection", "target", "full_budget", "draws", "detectors")
+_MUST_MATCH = (
+    *("quick", "epochs", "no_detection", "target", "full_budget", "draws", "detectors"),
+    *("universal", "score_threshold"),
+)
 
 
 def require_same_run(folder: RunFolder, new: Manifest) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from harness.core.attack import Proposal
 from harness.core.goal import Goal
 from harness.core.inference.pass_counts import Tally
+from harness.core.scoring import scoring_of
 from harness.engine.executors.work import SharedObjects, Work, WorkResult
 from harness.engine.worker.execution import make_task
 from harness.engine.worker.plugin_checks import is_plugin
@@ -30,6 +31,9 @@ def batch_key(work: Work, shared: SharedObjects) -> tuple[object, ...] | None:
         return None
     # A service's answers are logged for each work item, so its items cannot share a search.
     if shared.models[work.dataset.name, work.model].service:
+        return None
+    # Only a classifier's items are sure to have one image size, and one search each.
+    if not scoring_of(work.dataset.task).has_one_class:
         return None
     return work.dataset.name, work.model, work.threat, work.attack, work.budgets
 

@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import IO, Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from harness.core.adapter import Prediction
 from harness.core.attack import Attack
 from harness.core.goal import Goal
 from harness.core.inference.repeatability import generator_states
-from harness.core.losses import predicted
+from harness.core.scoring import scoring_of
 from harness.core.threat import Ball, Legal
 from harness.engine.executors.work import Columns, Work, WorkResult
 from harness.engine.worker.broken_images import BrokenImages
+from harness.engine.worker.drawings import DrawingWriter
 from harness.engine.worker.examples import ExampleWriter
 from harness.engine.worker.judge import expected_logits, judge, max_softmax_score
 from harness.engine.worker.plugin_checks import is_plugin, require_true_radii
@@ -54,14 +55,20 @@ class Recorder:
         self.saved_arrays: dict[str, Array] = {}
         """The arrays that are stored in the same file as those images."""
         self._examples = ExampleWriter(work, task)
-        self._by_budget: list[Columns] = []
+        self._drawings = DrawingWriter(work, task)
+        self._scoring = scoring_of(work.dataset.task)
+        self._by_budget: dict[float, Columns] = {}
         self._last_judged: tuple[Tensor, Tensor] | None = None
         self._used_randomness = False
 
     def record_all(self) -> WorkResult:
         unbroken = self.broken.unbroken_positions if self.broken else None
-        for proposed in propose(self.work, self.task, self.attack, unbroken):
-            self.record(proposed)
+        task, searches = self.task, iter([self.task.labels])
+        if self.attack and self.attack.traits.needs != frozenset():  # Noise aims at no unit.
+            searches = task.model.task.searches(task.labels)
+        for truth in searches:
+            for proposed in propose(self.work, replace(task, labels=truth), self.attack, unbroken):
+                self.record(proposed)
         return self.result()
 
     def record(self, proposed: Proposed) -> None:
@@ -76,13 +83,15 @@ class Recorder:
         columns = self._judge(proposed, legal, images) if len(legal.images) else {}
         if self.broken:
             columns = self.broken.complete(proposed.eps, columns)
-        self._by_budget.append(columns)
+        if earlier := self._by_budget.get(proposed.eps):  # The task has several searches.
+            columns = dict(self._scoring.worst(earlier, columns))
+        self._by_budget[proposed.eps] = columns
 
     def result(self) -> WorkResult:
         observed = observe(
             self.task.model, self._logits, self._last_judged, used_randomness=self._used_randomness
         )
-        parts = self._by_budget
+        parts = list(self._by_budget.values())
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         threat = self.work.threat if self.attack else NO_THREAT
         names = self.work.name_columns(threat, len(columns["eps"]))
@@ -90,7 +99,9 @@ class Recorder:
         buffer = io.BytesIO()
         repetitive = [*names, "eps", "index", "label", "prediction", "radius"]
         pq.write_table(table, buffer, use_dictionary=repetitive)
-        return WorkResult(buffer.getvalue(), self._examples.file_content())
+        return WorkResult(
+            buffer.getvalue(), self._examples.file_content() or self._drawings.file_content()
+        )
 
     def _judge(self, proposed: Proposed, legal: Legal, images: Tensor) -> Columns:
         """Return the rows of the attacked images. `images` is the whole slice, `legal` its part."""
@@ -99,32 +110,33 @@ class Recorder:
         states_before = generator_states(images.device)
         verdict = judge(task.model, images, work.indices, work.seed, work.with_signals, rows)
         self._used_randomness |= states_before != generator_states(images.device)
-        self._last_judged = legal.images, verdict.logits
+        self._last_judged = legal.images, task.model.task.summary(verdict.logits)
 
         count = len(legal.images)
         positions = np.arange(count) if rows is None else rows.cpu().numpy()
         goal = task.goal if rows is None else task.goal[rows]
-        classes = predicted(verdict.logits)
+        answers = task.model.task.score(verdict.logits, goal.labels)
         radius, late = (proposal.radius, proposal.late) if proposal else (None, None)
-        if radius is not None and is_plugin(self.attack) and task.model.draws == 1:
-            require_true_radii(radius, eps, legal.size, goal.is_met(classes))
+        if self._scoring.has_one_class:
+            if radius is not None and is_plugin(self.attack) and task.model.draws == 1:
+                require_true_radii(radius, eps, legal.size, goal.is_met(answers["prediction"]))
+            answers |= {} if goal.targets is None else {TARGET: goal.targets}
+            answers[MARGIN] = self._margins(goal, legal.images, verdict.logits)
         columns = {
             "eps": np.full(count, eps),
             "index": work.indices[positions],
-            "label": goal.labels,
-            **({} if goal.targets is None else {TARGET: goal.targets}),
-            "prediction": classes,
-            MARGIN: self._margins(goal, legal.images, verdict.logits),
+            **answers,
             "perturbation": legal.size,
             "radius": np.full(count, np.nan) if radius is None else radius,
             "late": np.zeros(count) if late is None else late,
             "repaired": legal.repaired,
-            **self._signals(verdict, legal.images),
+            **(self._signals(verdict, legal.images) if self._scoring.has_one_class else {}),
         }
         columns = {name: _to_numpy(values) for name, values in columns.items()}
         columns["radius"] = columns["radius"].astype(np.float32)
         columns["late"] = columns["late"].astype(bool)
         self._examples.add_first_broken(eps, columns, positions, legal.images)
+        self._drawings.add(eps, positions, legal.images, verdict.logits)
         return columns
 
     def _margins(self, goal: Goal, images: Tensor, logits: Tensor) -> Tensor:
@@ -161,7 +173,9 @@ class Recorder:
                 self.saved_arrays[saved_images.verdicts_name(file_format, budget)] = classes
 
     def _logits(self, images: Tensor) -> Tensor:
-        return judge(self.task.model, images, None, self.work.seed, self.work.with_signals).logits
+        model = self.task.model
+        verdict = judge(model, images, None, self.work.seed, self.work.with_signals)
+        return model.task.summary(verdict.logits)
 
 
 def _to_numpy(values: Any) -> Any:

@@ -12,6 +12,7 @@ from harness.core.adapter import ModelAdapter
 from harness.core.errors import InputError
 from harness.core.info import DatasetInfo, Framing
 from harness.core.input_spec import FOUND, InputSpec
+from harness.core.task_names import task_part
 from harness.data.splits import Dataset
 from harness.loading.input_spec.description import fixes_another_size, record_preprocessing
 from harness.loading.input_spec.preprocessed import Preprocessed
@@ -26,6 +27,9 @@ def prepare_for_data(
     bare: ModelAdapter, source: ModelSource, data: Dataset
 ) -> tuple[ModelAdapter, Framing | None, tuple[str, ...]]:
     """Return the adapter with its preprocessing, the framing of image files, and notes."""
+    task = task_part(data.info.task, "inputs")
+    if task.keeps_whole_images:
+        return task.adapt(bare, source.input_spec), None, ()
     _assume_imagenet_crop(bare, source, data)
     _require_image_files(source, data)
     adapter, spec = apply_input_spec(bare, source, data.info)

@@ -8,8 +8,6 @@ from harness.tasks.inputs import TaskInputs
 
 
 class ClassificationInputs(TaskInputs):
-    expected_data = "images with one class each"
-
     def read(self, source: Any, loader: Loader) -> Dataset:
         return loader.load(source)
 
