@@ -25,6 +25,8 @@ MAX_IMAGES = 20_000_000
 MAX_DESCRIPTION_BYTES = 2**26
 """A class list, or a JSON file of a saved Hugging Face data set, may be this large."""
 MAX_CSV_BYTES = 2**30
+MAX_ANNOTATION_BYTES = 2**30
+"""A JSON file of annotations may be this large. COCO's own for training has about half of it."""
 MAX_CONFIG_BYTES = 2**20
 MAX_CLASSES = 100_000
 """A numeric label must be below this. Larger numbers are mistakes or identifiers."""

@@ -39,7 +39,7 @@ class Loader(ReadingOptions):
             refuse_split_column("MNIST", self.split_column)
             data = self._load_default()
         elif isinstance(source, paths.FileGroup):
-            with _refusing_os_errors("--dataset"):
+            with refusing_os_errors("--dataset"):
                 data = paths.read_group(source, self)
         elif not isinstance(source, str):
             data = self._from_objects(source)
@@ -48,7 +48,7 @@ class Loader(ReadingOptions):
             refuse_namesake(source, Path())
             data = load_named(named, self.offline)
         else:
-            with _refusing_os_errors(source):
+            with refusing_os_errors(source):
                 data = paths.read_path(source, self)
         return self._apply_options(data)
 
@@ -78,9 +78,9 @@ class Loader(ReadingOptions):
             return from_hugging_face(splits, isinstance(source, Mapping), self, notes)
         if "test" in splits and splits.keys() <= {"test", "train"}:
             refuse_split_column("the data", self.split_column)
-            if all(map(_is_pair, parts)):
+            if all(map(is_pair, parts)):
                 return self._from_pairs(splits)
-            if all(map(_is_torch_dataset, parts)):
+            if all(map(is_torch_dataset, parts)):
                 return from_torch("dataset", splits, self, notes)
         raise InputError(
             "Give the data as a name, a path, a tuple (images, labels), a torch or Hugging Face "
@@ -92,22 +92,22 @@ class Loader(ReadingOptions):
         if not all(isinstance(part, str | os.PathLike) for part in chain(*splits.values())):
             return from_arrays("arrays", splits, self)
         files = {k: (Path(x).expanduser(), Path(y).expanduser()) for k, (x, y) in splits.items()}
-        with _refusing_os_errors("the arrays"):
+        with refusing_os_errors("the arrays"):
             return from_npy("arrays", files, self)
 
 
 def data_sources(texts: Sequence[str]) -> list[str | paths.FileGroup]:
     """Return a source for each data set that --dataset names. Several files may make up one."""
-    with _refusing_os_errors("--dataset"):
+    with refusing_os_errors("--dataset"):
         groups = paths.group_files(texts)
     return [group if isinstance(group, str) else paths.FileGroup(group) for group in groups]
 
 
-def _is_pair(part: Any) -> bool:
+def is_pair(part: Any) -> bool:
     return isinstance(part, tuple) and len(part) == 2 and not _holds_datasets(part)
 
 
-def _is_torch_dataset(part: Any) -> bool:
+def is_torch_dataset(part: Any) -> bool:
     is_indexed = hasattr(part, "__getitem__") and not hasattr(part, "shape")
     return is_indexed and not is_hugging_face(part) and not _holds_datasets(part)
 
@@ -119,7 +119,7 @@ def _holds_datasets(part: Any) -> bool:
 
 
 @contextmanager
-def _refusing_os_errors(source: str) -> Iterator[None]:
+def refusing_os_errors(source: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

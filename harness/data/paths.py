@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.core.errors import InputError, short_list, suggest
-from harness.data.catalog import CATALOG
+from harness.data.catalog import CATALOG, find_named
 from harness.data.formats import npy
 from harness.data.formats.arrays import from_arrays
 from harness.data.formats.csv.lists import list_csv
+from harness.data.formats.csv.rows import LIST_SUFFIXES
 from harness.data.formats.folders import holds_images, list_folder
 from harness.data.formats.npz import read_npz
 from harness.data.formats.stored_files import read_head
@@ -40,7 +41,7 @@ def group_files(texts: Sequence[str]) -> list[str | list[Path]]:
         if len(group) == 1:
             sources += group
         else:
-            paths = [*map(_existing_path, group)]
+            paths = [*map(existing_path, group)]
             sources += npy.pair_up(paths) if key is None else [sorted(set(paths))]
     return sources
 
@@ -54,11 +55,11 @@ def read_group(paths: Sequence[Path], options: ReadingOptions) -> Dataset:
 
 
 def read_path(text: str, options: ReadingOptions) -> Dataset:
-    path = _existing_path(text)
+    path = existing_path(text)
     if path.is_dir():
         return _read_folder(path, options)
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".txt"):
+    if suffix in LIST_SUFFIXES:
         if path.is_file() and path.stat().st_size:
             read_head(path)  # A git-LFS pointer or a web page is refused as such.
         files, labels, notes = list_csv(path, options)
@@ -79,7 +80,14 @@ def read_path(text: str, options: ReadingOptions) -> Dataset:
     )
 
 
-def _existing_path(text: str) -> Path:
+def local_path(source: object) -> Path | None:
+    """Return the file or folder that a source names. A built-in data set's name comes first."""
+    if not isinstance(source, str) or find_named(source):
+        return None
+    return existing_path(source)
+
+
+def existing_path(text: str) -> Path:
     path = Path(text).expanduser()
     require_utf8(path)
     if not path.exists():

@@ -43,6 +43,29 @@ def best_names(names: Collection[str], role: str) -> list[str]:
     return next(filter(None, (*exact, *partly)), [])
 
 
+def choose_labelled_splits(
+    names: Collection[str], source: object, may_be_training: bool
+) -> tuple[dict[str, str], list[str]]:
+    """Return the names that serve as "test" and "train", of those splits that have labels."""
+    test, train = (best_names(names, role) for role in ("test", "train"))
+    if not test and len(train) == 1 and may_be_training:
+        return {"test": train[0]}, []
+    if len(test) != 1:
+        raise InputError(
+            f"{source} has no one labelled split named test or val, but {short_list(names)}. "
+            + (
+                "Keep only one of them."
+                if test
+                else "Add one. If the model has not seen the "
+                "training images, give --split-column none."
+            )
+        )
+    chosen = {"test": test[0]} | ({"train": train[0]} if train else {})
+    unused = short_list(name for name in names if name not in chosen.values())
+    note = f"{source} is evaluated on its split '{test[0]}', and not on {unused}."
+    return chosen, [note] if unused else []
+
+
 def choose_splits(
     names: Collection[str], source: str, how_to_pass: Callable[[str], str]
 ) -> tuple[dict[str, str], list[str]]:

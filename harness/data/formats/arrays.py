@@ -29,7 +29,10 @@ def from_arrays(
     for key, values in raw.items():
         shape = _lazy_channels_first(images[key], options.layout, name).shape
         require_one_label_each(shape, values.shape, f"{name}: the {key} split")
-    labels = read_array_labels(raw, name, class_names, options.class_order)
+    labels = (
+        options.label_reader.from_arrays(raw, name, class_names) if options.label_reader else None
+    )
+    labels = labels or read_array_labels(raw, name, class_names, options.class_order)
     return from_labelled_arrays(name, images, labels, options, notes)
 
 

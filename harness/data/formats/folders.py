@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from harness.core.errors import InputError, short_list
@@ -23,7 +24,7 @@ HIDDEN_PREFIXES = (".", "__")
 
 def list_folder(root: Path) -> tuple[dict[str, Listing], list[str], list[str]]:
     """Return the listing of each split, the names of all class folders, and notes."""
-    children = [child for child in _visible(root) if child.is_dir()]
+    children = [child for child in visible(root) if child.is_dir()]
     named = [child for child in children if role_of(child.name)]
     # A class may be called "train", as in CIFAR-100. Unlike a split, it holds no folders.
     usual = [child for child in named if child.name.lower() in ANY_SPLIT_NAME]
@@ -48,7 +49,7 @@ def list_folder(root: Path) -> tuple[dict[str, Listing], list[str], list[str]]:
 
 
 def _choose_split_folders(root: Path, named: dict[str, Path], notes: list[str]) -> dict[str, Path]:
-    classes = {name: {c.name for c in _visible(path) if c.is_dir()} for name, path in named.items()}
+    classes = {name: {c.name for c in visible(path) if c.is_dir()} for name, path in named.items()}
     train = best_names(named, "train")[:1]
 
     def is_unlabelled(name: str) -> bool:
@@ -94,13 +95,20 @@ def refuse_namesake(name: str, folder: Path) -> None:
         )
 
 
+def images_under(folder: Path) -> list[Path]:
+    """Return the image files in a folder and its subfolders."""
+    walk = _Walk(folder)
+    files = [child for child in visible(folder) if not child.is_dir()]
+    return [*filter(_is_image, chain(files, *map(walk.files, walk.classes)))]
+
+
 def holds_images(folder: Path) -> bool:
     return any(_is_image(path) for depth in SEARCH_PATTERNS for path in folder.glob(depth))
 
 
 def _list_classes(folder: Path, walk: "_Walk", notes: list[str], keep_copies: bool) -> Listing:
     rows: Listing = []
-    skipped = [child for child in _visible(folder) if _is_image(child) and not child.is_dir()]
+    skipped = [child for child in visible(folder) if _is_image(child) and not child.is_dir()]
     for child in walk.classes:
         require_utf8(child)
         files = list(walk.files(child))
@@ -141,12 +149,12 @@ class _Walk:
         self._above = {folder.resolve() for folder in (split, *split.absolute().parents)}
         self._above |= set(split.resolve().parents)
         self._entered: set[Path] = set()
-        folders = [child for child in _visible(split) if child.is_dir()]
+        folders = [child for child in visible(split) if child.is_dir()]
         # A folder comes before a link to it, whatever their names.
         self.classes = sorted(filter(self._enter, sorted(folders, key=Path.is_symlink)))
 
     def files(self, folder: Path) -> Iterator[Path]:
-        for child in _visible(folder):
+        for child in visible(folder):
             if not child.is_dir():
                 yield child
             elif self._enter(child):
@@ -180,7 +188,7 @@ class _Walk:
 
 def _holds_folders(folder: Path) -> bool:
     """Tell whether a folder has subfolders, other than links to itself or its parents."""
-    inner = (child.resolve() for child in _visible(folder) if child.is_dir())
+    inner = (child.resolve() for child in visible(folder) if child.is_dir())
     return not all(map(folder.resolve().is_relative_to, inner))
 
 
@@ -188,5 +196,5 @@ def _is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible(folder: Path) -> list[Path]:
     return sorted(child for child in folder.iterdir() if not child.name.startswith(HIDDEN_PREFIXES))

@@ -1,6 +1,7 @@
 """NumPy `.npy` files of images and of labels. The images are memory-mapped a slice at a time."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from harness.data.split_rows import refuse_training_file
 from harness.data.splits import Dataset, Indices, LazyArray
 
 Pair = tuple[Path, Path]
+_MASK_NAME = re.compile(r"mask|label|target|truth|(?<![a-z])(y|gt)(?![a-z])", re.IGNORECASE)
 _ROWS_AT_ONCE = 64
 """The system maps up to 2 MiB around each row that is read, so this bounds memory at 128 MiB."""
 
@@ -105,9 +107,19 @@ def read_files(paths: Sequence[Path], options: ReadingOptions) -> Dataset:
     return from_npy(pairs["test"][0].stem, pairs, options, names_file)
 
 
+def _without_masks(shapes: Mapping[Path, tuple[int, ...]]) -> list[Path]:
+    """Return both files, unless one holds masks, as its name or its lack of colours shows."""
+    masks = [path for path in shapes if _MASK_NAME.search(path.stem)]
+    if len(masks) != 1:
+        masks = [path for path, shape in shapes.items() if len(shape) == 3 or 1 in shape[1::2]]
+    return [path for path in shapes if [path] != masks]
+
+
 def _pair_by_shape(paths: Sequence[Path]) -> list[list[Path]]:
     shapes = {path: NpyFile(path).shape for path in paths}
     images = [path for path, shape in shapes.items() if len(shape) > 2]
+    if len(images) == len(shapes) == 2:  # Masks have as many axes as grey images do.
+        images = _without_masks(shapes)
     labels = [path for path in shapes if path not in images]
     if not images or len(labels) not in (1, len(images)):
         found = short_list(f"{path} of shape {shape}" for path, shape in shapes.items())

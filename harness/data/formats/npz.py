@@ -18,7 +18,10 @@ from harness.data.labels.names import read_name_array
 from harness.data.limits import MAX_ARRAY_BYTES
 from harness.data.split_rows import is_split_header
 
-_KEYS = [("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "targets")]
+_KEYS = [
+    *(("x", "y"), ("images", "labels"), ("data", "labels"), ("data", "targets")),
+    ("images", "masks"),
+]
 """An array of images and its array of labels usually have one of these pairs of names."""
 MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 """Linux's cgroups v2 and v1 state a container's memory limit in these files."""
@@ -30,9 +33,7 @@ def read_npz(path: Path) -> tuple[Splits, list[str] | None]:
     """Return the images and labels of each split, and the class names if the file has them."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {
-                canonical_name(name.removesuffix(".npy")): name for name in archive.namelist()
-            }
+            members = _members(archive)
             if not (pairs := find_pairs(members)):
                 found = short_list(name.removesuffix(".npy") for name in members.values())
                 raise InputError(
@@ -67,6 +68,18 @@ def read_npz(path: Path) -> tuple[Splits, list[str] | None]:
             f"{path} is not a readable .npz file ({error}). Copy it again, or save it with "
             "numpy.savez."
         ) from error
+
+
+def peek_labels(path: Path) -> NDArray[Any]:
+    """Return the test labels without the images. Masks are large, so zeros stand in for them."""
+    with zipfile.ZipFile(path) as archive:
+        member = find_pairs(_members(archive))["test"][1]
+        shape = _checked_shape(archive, member, path)
+        return np.broadcast_to(0, shape) if len(shape) > 2 else _read_array(archive, member, path)
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, str]:
+    return {canonical_name(name.removesuffix(".npy")): name for name in archive.namelist()}
 
 
 def find_pairs(members: Mapping[str, _Member]) -> dict[str, tuple[_Member, _Member]]:

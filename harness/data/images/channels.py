@@ -18,13 +18,19 @@ class ConvertedSplit(Split):
         self.shape = (channels, *source.shape[1:])
 
     def read(self, indices: Indices) -> Tensor:
-        images = self.source.read(indices)
-        if self.shape[0] == 3:
-            return images.repeat(1, 3, 1, 1)
-        return (images * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True).clamp_(0, 1)
+        return with_channels(self.source.read(indices), self.shape[0])
 
     def content_hash(self) -> str:
         return self.source.fingerprint
+
+
+def with_channels(images: Tensor, channels: int) -> Tensor:
+    """Return grey or RGB images, N×C×H×W, with this many channels."""
+    if images.shape[1] == channels:
+        return images
+    if channels == 3:
+        return images.repeat(1, 3, 1, 1)
+    return (images * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True).clamp_(0, 1)
 
 
 def convert_channels(data: Dataset, channels: int | None) -> Dataset:

@@ -42,6 +42,8 @@ class Header:
     cut_to_8_bits: bool
     """True if the file has 16 bits a colour, of which Pillow keeps the upper 8."""
     has_alpha: bool
+    orientation: int = 1
+    """The EXIF tag that turns the stored pixels upright. 1 leaves them as they are."""
 
 
 def read_header(source: ImageSource) -> Header:
@@ -64,6 +66,7 @@ def read_header(source: ImageSource) -> Header:
                 deep=is_deep(image),
                 cut_to_8_bits=not is_deep(image) and any(f";16{end}" in raw_modes for end in "BLN"),
                 has_alpha=image.has_transparency_data,
+                orientation=orientation if orientation in range(1, 9) else 1,
             )
 
 

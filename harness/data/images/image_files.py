@@ -128,11 +128,7 @@ def from_image_files(
     grey = all(header.grey for header in test_headers)
     channels = options.channels or (1 if grey else 3)
     framing = _default_framing([h.size for h in test_headers], options.image_size, name)
-    _refuse_lost_bits([p for p, h in headers.items() if h.cut_to_8_bits], options.white_level)
-    ranges = _map_in_threads(
-        _value_range, [path for path, header in headers.items() if header.deep]
-    )
-    white_levels, white_notes = decoding.find_white_levels(ranges, options.white_level, name)
+    white_levels, white_notes = measure_white_levels(headers, options.white_level, name)
     notes = [*notes, *white_notes]
     if grey and channels == 3:
         notes.append(three_channel_note(name))
@@ -141,6 +137,17 @@ def from_image_files(
         for key in paths
     }
     return assemble(name, splits, labels, notes)
+
+
+def measure_white_levels(
+    headers: Mapping[ImageSource, decoding.Header], stated: int | None, name: str
+) -> tuple[decoding.WhiteLevels, list[str]]:
+    """Return the white levels of those files that have over 8 bits a channel, and notes."""
+    _refuse_lost_bits([path for path, header in headers.items() if header.cut_to_8_bits], stated)
+    ranges = _map_in_threads(
+        _value_range, [path for path, header in headers.items() if header.deep]
+    )
+    return decoding.find_white_levels(ranges, stated, name)
 
 
 def _default_framing(sizes: Sequence[tuple[int, int]], side: int | None, name: str) -> Framing:

@@ -203,7 +203,7 @@ def _as_column(array: NDArray[Any], source: str) -> NDArray[Any]:
         if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
             raise InputError(
                 f"{source}: labels of shape {array.shape} are not one-hot. "
-                "Give one class for each image."
+                "Give one class for each image, or --task multi-label if an image may have several."
             )
         return np.asarray(array.argmax(1))
     if array.ndim == 0 or array.size != len(array):

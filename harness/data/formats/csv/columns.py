@@ -32,12 +32,8 @@ def find_columns(
     """Find the columns from the `rows` that name an image, and from the rows `above` those."""
     wanted = options.label_column
     keys: Sequence[str] = (header_key(wanted),) if wanted else headers.LABEL_HEADERS
-    header = _find_header(above, keys, rows[0].image_column or 0)
-
-    paths = [column for column, cell in enumerate(rows[0].cells) if is_local_image(cell)]
-    image = min(paths, key=lambda column: bool(_NEVER_IMAGES.search(header.key(column))))
-    unread = [header.title(column) for column in paths if column != image]
-    notes = headers.image_column_notes(path.name, header.title(image), unread)
+    header = find_header(above, keys, rows[0].image_column or 0)
+    image, paths, notes = find_image_column(header, rows[0], path)
 
     if not wanted:
         keys = headers.label_headers(has_x=bool(_columns_headed(header, ("x",), image)))
@@ -70,7 +66,15 @@ def find_columns(
     return Columns(header, image, (label,), tuple(notes))
 
 
-def _find_header(above: Sequence[Row], keys: Sequence[str], image: int) -> Row:
+def find_image_column(header: Row, first: Row, path: Path) -> tuple[int, list[int], list[str]]:
+    """Return the column of images, all columns of paths, and a note if there are several."""
+    paths = [column for column, cell in enumerate(first.cells) if is_local_image(cell)]
+    image = min(paths, key=lambda column: bool(_NEVER_IMAGES.search(header.key(column))))
+    unread = [header.title(column) for column in paths if column != image]
+    return image, paths, headers.image_column_notes(path.name, header.title(image), unread)
+
+
+def find_header(above: Sequence[Row], keys: Sequence[str], image: int) -> Row:
     """Return the last row with a label's header, or else the last row if it has several cells."""
     for row in reversed(above):
         if _columns_headed(row, keys, image):

@@ -21,8 +21,8 @@ from harness.data.split_names import role_of_file
 from harness.data.split_rows import choose_rows
 from harness.data.splits import Labels
 
-_NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null", "<na>")
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}|Err:\d+")
+NO_LABEL = ("", "n/a", "#n/a", "na", "nan", "null", "<na>")
+SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}|Err:\d+")
 
 
 def list_csv(
@@ -30,10 +30,25 @@ def list_csv(
 ) -> tuple[dict[str, list[Path]], Labels, list[str]]:
     """Return the image paths of each split, their labels, and notes."""
     all_rows = read_csv_rows(path)
+    columns = find_columns(*titles_and_entries(all_rows), options, path)
+    paths, splits, notes = list_entries(all_rows, columns, options, path)
+    read = _one_hot_labels if len(columns.labels) > 1 else _column_labels
+    return paths, read(splits, columns, path, options.class_order), notes
+
+
+def titles_and_entries(all_rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """Return the rows above the first that names an image, and all those that name one."""
     rows = [row for row in all_rows if not row.is_comment]
     image_rows = [row for row in rows if row.image_column is not None]
-    above = [row for row in rows if row.line < image_rows[0].line]
-    columns = find_columns(above, image_rows, options, path)
+    return [row for row in rows if row.line < image_rows[0].line], image_rows
+
+
+def list_entries(
+    all_rows: Sequence[Row], columns: Columns, options: ReadingOptions, path: Path
+) -> tuple[dict[str, list[Path]], dict[str, list[Row]], list[str]]:
+    """Return the image paths and the rows of each split, and notes."""
+    rows = [row for row in all_rows if not row.is_comment]
+    above, image_rows = titles_and_entries(rows)
     _refuse_broken_first_rows(above, image_rows, columns, path)
     entries = [row for row in rows[len(above) :] if not _is_remark(row, columns)]
     _refuse_extra_cells(entries, columns, path)
@@ -46,8 +61,7 @@ def list_csv(
     files = {row.line: _locate(row, columns.image, path) for s in splits.values() for row in s}
     splits["test"], repeat_notes = _drop_repeats(splits["test"], files, columns, path)
     paths = {split: [files[row.line] for row in part] for split, part in splits.items()}
-    read = _one_hot_labels if len(columns.labels) > 1 else _column_labels
-    return paths, read(splits, columns, path, options.class_order), notes + repeat_notes
+    return paths, splits, notes + repeat_notes
 
 
 def _cells_by_header(rows: Sequence[Row], columns: Columns) -> dict[str, list[str]]:
@@ -73,7 +87,8 @@ def _drop_repeats(
         if any(_spelling(row.cell(c)) != _spelling(earlier.cell(c)) for c in columns.labels):
             raise InputError(
                 f"{path}, line {row.line}: '{row.cell(columns.image)}' has another label on line "
-                f"{earlier.line}, but an image must have exactly one class. Remove one row."
+                f"{earlier.line}, but an image must have exactly one class. Remove one row. "
+                "For --task multi-label, list all of an image's labels in one row."
             )
         repeated.append(files[row.line].name)
     note = f"{path.name} has several rows for {short_list(repeated)}, and each image counts once."
@@ -100,7 +115,7 @@ def _column_labels(
     words = {}
     for row in rows:
         cell = row.cell(columns.labels[0])
-        if cell.lower() in _NO_LABEL or _SPREADSHEET_ERROR.fullmatch(cell):
+        if cell.lower() in NO_LABEL or SPREADSHEET_ERROR.fullmatch(cell):
             found = f", but '{cell}'" if cell else ""
             raise InputError(
                 f"{path}, line {row.line}: there is no label{found}. Add it, or remove the row."

@@ -32,7 +32,8 @@ def class_of(row: Row, columns: Sequence[int], path: Path) -> int:
         raise InputError(
             f"{path}, line {row.line}: {len(marked)} of the {len(columns)} columns of 0 and 1 "
             "hold a 1, but an image must have exactly one class. Correct the row. For a "
-            "two-class model that predicts just one of the columns, name it with --label-column."
+            "two-class model that predicts just one of the columns, name it with --label-column. "
+            "If an image may have several labels, give --task multi-label."
         )
     return marked[0]
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from harness.data.formats.folders import IMAGE_SUFFIXES, is_image_path
 from harness.data.labels.names import header_key
 from harness.data.limits import MAX_CSV_BYTES
 from harness.data.text import read_text
+
+LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 class Row(NamedTuple):
@@ -44,9 +47,10 @@ class Row(NamedTuple):
 NO_HEADER = Row(0, [])
 
 
-def read_csv_rows(path: Path) -> list[Row]:
+def read_csv_rows(path: Path, most_lines: int | None = None) -> list[Row]:
     """Return the rows that hold text, split at the delimiter that sets most image paths apart."""
     text = read_text(path, MAX_CSV_BYTES)
+    text = "".join(islice(io.StringIO(text), most_lines)) if most_lines else text
     rows = max((_parse(text, delimiter) for delimiter in ",;\t| "), key=_count_entries)
     if not _count_entries(rows):
         raise _no_paths_error(_parse(text, ","), path)

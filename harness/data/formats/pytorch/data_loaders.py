@@ -15,7 +15,9 @@ _EPOCHS_COMPARED = 3
 """A sampler must repeat its indices for this many epochs. We chose it; each costs one pass."""
 
 
-def unwrap_loader(loader: data.DataLoader[Any], split: str) -> tuple[Any, list[str]]:
+def unwrap_loader(
+    loader: data.DataLoader[Any], split: str, collate_is_harmless: bool = False
+) -> tuple[Any, list[str]]:
     """Return the loader's items in the Dataset's order, which undoes shuffling, and notes."""
     dataset: Any = loader.dataset
     name = f"The {split} DataLoader"
@@ -23,7 +25,7 @@ def unwrap_loader(loader: data.DataLoader[Any], split: str) -> tuple[Any, list[s
         return dataset, []  # `TorchSplit` refuses such a Dataset.
     if isinstance(dataset, data.IterableDataset):
         raise InputError(f"{name} iterates over its Dataset. Pass that, to be read by index.")
-    _require_plain_batches(loader, name)
+    _require_plain_batches(loader, name, collate_is_harmless)
     batches: Any = loader.batch_sampler
     is_standard = type(batches) is data.BatchSampler
     sampler = batches.sampler if is_standard else batches
@@ -53,7 +55,9 @@ def unwrap_loader(loader: data.DataLoader[Any], split: str) -> tuple[Any, list[s
     return dataset if is_whole else data.Subset(dataset, indices), notes
 
 
-def _require_plain_batches(loader: data.DataLoader[Any], name: str) -> None:
+def _require_plain_batches(
+    loader: data.DataLoader[Any], name: str, collate_is_harmless: bool
+) -> None:
     """Refuse code that sees whole batches, since it could make an image depend on others."""
     if loader.batch_sampler is None:
         raise InputError(
@@ -61,7 +65,7 @@ def _require_plain_batches(loader: data.DataLoader[Any], name: str) -> None:
             "and a Dataset of single images."
         )
     is_own_class = type(loader).__iter__ is not data.DataLoader.__iter__
-    if is_own_class or loader.collate_fn is not data.default_collate:
+    if is_own_class or not (collate_is_harmless or loader.collate_fn is data.default_collate):
         overridden = "__iter__" if is_own_class else "collate_fn"
         raise InputError(
             f"{name} has its own {overridden}, which may change the images or labels. Move any "

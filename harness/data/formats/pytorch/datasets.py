@@ -70,7 +70,7 @@ class TorchSplit(Split):
         # On another machine, a transform may round its last bit differently.
         is_checked = not self.is_random and os.getpid() == self._scanning_process
         if is_checked and [_checksum(*i) for i in items] != self._checksums[indices].tolist():
-            raise _not_repeatable_error(self.name)
+            raise not_repeatable_error(self.name)
         pixels = np.stack([image for image, _ in items]).astype(np.float32)
         return torch.from_numpy(pixels).contiguous().div_(self.white).clamp_(0, 1)
 
@@ -161,7 +161,7 @@ def from_torch(
 ) -> Dataset:
     splits = {"test": TorchSplit(sources["test"], options, name)}
     if splits["test"].is_random:
-        raise _not_repeatable_error(name)
+        raise not_repeatable_error(name)
     notes = list(notes)
     names = splits["test"].class_names
     if "train" in sources:
@@ -179,7 +179,8 @@ def from_torch(
             "what the labels mean. To match classes by name, set `classes` on the outer Dataset."
         )
     raw = {key: split.raw_labels for key, split in splits.items()}
-    labels = read_dataset_labels(raw, name, names, options.class_order)
+    labels = options.label_reader.from_arrays(raw, name, names) if options.label_reader else None
+    labels = labels or read_dataset_labels(raw, name, names, options.class_order)
     for key, split in splits.items():
         split.labels = labels.by_split[key]
         notes += split.notes
@@ -196,7 +197,7 @@ def _checksum(image: NDArray[Any], label: NDArray[Any]) -> int:
     return zlib.crc32(np.ascontiguousarray(image).data, zlib.crc32(repr(label.tolist()).encode()))
 
 
-def _not_repeatable_error(name: str) -> InputError:
+def not_repeatable_error(name: str) -> InputError:
     return InputError(
         f"{name} draws random numbers or gives other items on each read, so no figure could be "
         "repeated. Remove random transforms from the test split. The parts of a random_split "

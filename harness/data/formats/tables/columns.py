@@ -1,5 +1,6 @@
 """Finding the columns of a table that hold the images and the labels, and reading the labels."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,15 @@ def find_label_column(
     return found[0], headers.label_column_notes(table.name, found[0], others, guessed)
 
 
-def class_label_names(table: DataTable, column: str) -> tuple[str, ...] | None:
-    """Return the class names of a `ClassLabel` column, or None for any other column."""
-    names = table.feature(column).get("names")
+def class_label_names(
+    table: DataTable, column: str, in_lists: bool = False
+) -> tuple[str, ...] | None:
+    """Return the class names of a `ClassLabel` column, or with `in_lists` also of lists of them."""
+    feature: Any = table.feature(column)
+    if in_lists and "feature" in feature:
+        feature = feature["feature"]
+        feature = feature[0] if isinstance(feature, list) and feature else feature
+    names = feature.get("names") if isinstance(feature, Mapping) else None
     return tuple(map(str, names)) if isinstance(names, list) and names else None
 
 
@@ -101,7 +108,7 @@ def read_label_column(table: DataTable, column: str) -> NDArray[Any]:
     if array is None or (labels := as_numpy(array)) is None:
         raise InputError(
             f"{where} holds {table.types[column]}, which is not one class for each image. Name a "
-            "column of numbers or names with --label-column."
+            "column of numbers or names with --label-column, or give --task multi-label."
         )
     blank = np.isin(labels, ["", "-1"] if arrow_type in _TEXT else [-1])
     if not depth and blank.any():

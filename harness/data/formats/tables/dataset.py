@@ -33,12 +33,15 @@ def from_tables(
         raise InputError(f"The {empty[0]} split of {name} is empty. Give it at least one image.")
     first = splits["test"][0]
     image, image_notes = columns.find_image_column(first)
-    label, label_notes = columns.find_label_column(first, image, options)
-    splits, split_notes = divide_rows(splits, label, role, options.split_column)
-    for table in (table for tables in splits.values() for table in tables):
-        _require_alike(first, table, image, label)
-    labels = _read_labels(name, splits, label, options)
-    notes = [*notes, *split_notes, *image_notes, *label_notes]
+    if options.label_reader:
+        splits, labels = options.label_reader.from_tables(name, splits, image, role, options)
+        notes = [*notes, *image_notes]
+    else:
+        label, label_notes = columns.find_label_column(first, image, options)
+        splits, split_notes = divide_rows(splits, [label], role, options.split_column)
+        require_alike(splits, image, label)
+        labels = _read_labels(name, splits, label, options)
+        notes = [*notes, *split_notes, *image_notes, *label_notes]
     if columns.is_array(first.types[image]):
         arrays = {key: _ArrayColumn(tables, image).lazy() for key, tables in splits.items()}
         return from_labelled_arrays(name, arrays, labels, options, notes)
@@ -51,13 +54,13 @@ def from_tables(
 
 
 def divide_rows(
-    splits: Shards, label: str, role: str | None, wanted: str | None
+    splits: Shards, labels: Sequence[str], role: str | None, wanted: str | None
 ) -> tuple[Shards, list[str]]:
     """Keep only the test rows under "test". The training rows serve if "train" is missing."""
     if wanted == NO_COLUMN:
         return splits, []
     tables = splits["test"]
-    headers = dict.fromkeys(name for table in tables for name in table.types if name != label)
+    headers = dict.fromkeys(name for table in tables for name in table.types if name not in labels)
     cells = {
         h: [cell for table in tables for cell in columns.read_cells(table, h)] for h in headers
     }
@@ -74,6 +77,12 @@ def divide_rows(
     return {**parts, **splits, "test": parts["test"]}, notes
 
 
+def require_alike(splits: Shards, image: str, label: str) -> None:
+    """Refuse tables that differ in the column of images or in this column of labels."""
+    for table in (table for tables in splits.values() for table in tables):
+        _require_alike(splits["test"][0], table, image, label)
+
+
 def _require_alike(first: DataTable, other: DataTable, image: str, label: str) -> None:
     if missing := [column for column in (image, label) if column not in other.types]:
         raise InputError(
@@ -84,7 +93,7 @@ def _require_alike(first: DataTable, other: DataTable, image: str, label: str) -
         raise InputError(
             f"{first.name} and {other.name} hold their images in different forms. Use one form."
         )
-    ours, theirs = (columns.class_label_names(table, label) or () for table in (first, other))
+    ours, theirs = (columns.class_label_names(table, label, True) or () for table in (first, other))
     if ours != theirs:
         raise InputError(
             f"{first.name} and {other.name} name their classes differently: "

@@ -53,7 +53,7 @@ def from_hugging_face(
     if not any(table.is_transformed for table in tables.values()):
         return from_tables(_NAME, shards, role, options, notes)
     items = {key: _TransformedItems(table, options) for key, table in tables.items()}
-    rows, split_notes = divide_rows(shards, items["test"].label, role, options.split_column)
+    rows, split_notes = divide_rows(shards, [items["test"].label], role, options.split_column)
     if rows is not shards:
         items = {key: _TransformedItems(cast(_LiveTable, t), options) for key, (t,) in rows.items()}
     notes += split_notes
