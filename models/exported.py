@@ -45,6 +45,8 @@ class Exported(ModelAdapter):
             self.__setstate__(weights)
         images = resize(images, self._size_for(images.shape))
         outputs = [self._run(batch) for batch in images.split(self.max_batch)]
+        if _is_dict_per_image(outputs[0]):
+            return [found for output in outputs for found in output]
         return tree_map(_concatenate, *outputs)
 
     def train(self, mode: bool = True) -> Self:
@@ -71,7 +73,10 @@ class Exported(ModelAdapter):
                 return output[: len(batch)]
             return output[None] if len(padded) == 1 else output  # `squeeze` drops a batch of one.
 
-        return tree_map_only(Tensor, unpadded, self.program(padded))
+        output = self.program(padded)
+        if _is_dict_per_image(output):
+            return output[: len(batch)]
+        return tree_map_only(Tensor, unpadded, output)
 
     def _load(self, device: torch.device) -> None:
         exported = move_to_device_pass(torch.export.load(io.BytesIO(self.content)), device)
@@ -89,6 +94,12 @@ class Exported(ModelAdapter):
         # The guards are Python source from the file, so they must not be run.
         self.program = exported.module(check_guards=False).requires_grad_(False)
         self.device = device
+
+
+def _is_dict_per_image(output: Any) -> bool:
+    """Return whether this is a detector's output, whose tensors have a row for each box."""
+    is_list = isinstance(output, list | tuple) and len(output) > 0
+    return is_list and all(isinstance(found, dict) and "boxes" in found for found in output)
 
 
 def _concatenate(*parts: Any) -> Any:

@@ -185,10 +185,13 @@ class OnnxModel(ModelAdapter):
         self.runtime = Runtime(model, self.layout, singly=self.runtime.singly)
         count = self.layout.batch or 3
         values = self.runtime.try_out(inputs[:count])
-        found = {}
+        found, is_multi_label = {}, self.dataset.task == "multi-label"
         for output, tails in candidates.items():
             for name, operators in tails.items():
-                if activation := try_candidate(model, output, name, operators, values[name], count):
+                activation = try_candidate(
+                    model, output, name, operators, values[name], count, is_multi_label
+                )
+                if activation:
                     found[output] = activation
                     break
         return found

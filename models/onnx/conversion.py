@@ -64,8 +64,8 @@ class Conversion:
         state = vars(self) | {"_device": torch.device("cpu")}
         return {key: value for key, value in state.items() if key != "_module"}
 
-    def __call__(self, inputs: Tensor) -> list[Tensor]:
-        """Return each output, with one row for each image."""
+    def __call__(self, inputs: Tensor, *, flat: bool = True) -> list[Tensor]:
+        """Return each output, with one row for each image if `flat`."""
         if inputs.device != self._device:
             self._module.to(inputs.device)
             self._device = inputs.device
@@ -74,7 +74,8 @@ class Conversion:
         def one_pass(batch: Tensor) -> list[Tensor]:
             values = module(batch if self.layout.has_batch else batch[0])
             values = values if isinstance(values, list) else [values]
-            return [values[i].reshape(len(batch), -1) for i in self._output_indices]
+            values = [values[i] for i in self._output_indices]
+            return [value.reshape(len(batch), -1) if flat else value for value in values]
 
         # onnx2pytorch's Range names no device, so it takes the default one.
         on_device = nullcontext() if inputs.is_cpu else inputs.device

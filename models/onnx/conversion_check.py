@@ -1,6 +1,6 @@
 """A conversion is checked against ONNX Runtime, which also finds its fastest way to batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx
 import torch
@@ -14,7 +14,7 @@ from harness.models.onnx.layout import Layout
 from harness.models.onnx.runtime import Runtime
 from harness.toolkit import resize
 
-_BATCH_SIZES = [1, 2, 5]
+_BATCH_SIZES = (1, 2, 5)
 """The eight trial inputs are split like this, because a conversion may work for only one size."""
 
 # The scores may differ from ONNX Runtime's by these shares of their size. We chose them to allow
@@ -40,16 +40,25 @@ def trial_inputs(layout: Layout, dataset: DatasetInfo) -> Tensor:
 
 
 def check_conversion(
-    conversion: Conversion, model: Proto, runtime: Runtime, inputs: Tensor, outputs: Sequence[str]
+    conversion: Conversion,
+    model: Proto,
+    runtime: Runtime,
+    inputs: Tensor,
+    outputs: Sequence[str],
+    batch_sizes: Sequence[int] = _BATCH_SIZES,
+    parts_of: Callable[[Tensor], Sequence[Tensor]] = lambda scores: [scores],
 ) -> None:
-    """Set the fastest batching that agrees and has a backward pass, or raise the last error."""
+    """Set the fastest batching that agrees and has a backward pass, or raise the last error.
+
+    `parts_of` splits an output that holds values of different scales, such as boxes and scores.
+    """
     quantised = is_quantised(model)
     tolerance = FLOAT32_TOLERANCE
     if quantised:
         tolerance = _QUANTISED_TOLERANCE
     elif any(tensor.data_type == tensor.FLOAT16 for tensor in find_all(model, onnx.TensorProto)):
         tolerance = _FLOAT16_TOLERANCE
-    batches = inputs.split(_BATCH_SIZES)
+    batches = inputs.split(list(batch_sizes))
     expected = [
         torch.cat([torch.from_numpy(part).float() for part in parts])
         for parts in zip(*(runtime(batch, outputs) for batch in batches), strict=True)
@@ -59,9 +68,10 @@ def check_conversion(
         conversion.batching = batching
         scores = [_forward_and_backward(conversion, batch) for batch in batches]
         for ours, theirs in zip(zip(*scores, strict=True), expected, strict=True):
-            error = _relative_error(torch.cat(ours), theirs, quantised)
-            if not error <= tolerance:  # This form of the test also catches NaN.
-                raise ModelError(f"its scores differ from ONNX Runtime's by {error:.1%}")
+            for our, their in zip(parts_of(torch.cat(ours)), parts_of(theirs), strict=True):
+                error = _relative_error(our, their, quantised)
+                if not error <= tolerance:  # This form of the test also catches NaN.
+                    raise ModelError(f"its scores differ from ONNX Runtime's by {error:.1%}")
 
     try:
         check("mapped" if runtime.layout.batch else "whole")

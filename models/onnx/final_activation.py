@@ -57,6 +57,12 @@ class FinalActivation:
     """The output has this many values for one image."""
     threshold: float
     """An output with one column predicts the second class if it is above this value."""
+    is_multi_label: bool = False
+    """Whether each column is a decision of its own, which is then made as for one column."""
+
+    @property
+    def _decides_by_sign(self) -> bool:
+        return self.columns == 1 or self.is_multi_label
 
     @property
     def name(self) -> str:
@@ -66,7 +72,7 @@ class FinalActivation:
     def may_tie(self) -> bool:
         """Return whether the operators can turn a clear margin into a tie, as a softmax cannot."""
         operators = [operator for operator in self.operators if operator not in _SCALING]
-        if self.columns == 1:
+        if self._decides_by_sign:
             return operators not in (["Sigmoid"], ["Tanh"])
         return operators not in (["Softmax"], ["LogSoftmax"], ["Softmax", "Log"])
 
@@ -74,7 +80,7 @@ class FinalActivation:
         """Return the logits as attacks get them, with as many columns as the output has."""
         if logits.shape[1] < self.columns:
             return torch.cat([torch.zeros_like(logits), logits], 1)
-        if self.columns == 1 or not (limit := _SATURATION_POINTS.get(self.name)):
+        if self._decides_by_sign or not (limit := _SATURATION_POINTS.get(self.name)):
             return logits
         # Saturated logits tie, however large they are. Compressing them makes an attack work on
         # the logits that are nearest to the saturation point.
@@ -84,7 +90,7 @@ class FinalActivation:
     def exact_scores(self, logits: Tensor, output: Tensor) -> Tensor:
         """Return `scores`, adjusted so that they predict what the file's own `output` predicts."""
         scores = self.scores(logits)
-        if self.columns == 1:
+        if self._decides_by_sign:
             is_second = output > self.threshold
             scores = scores.where(is_second == (scores > 0), _TIE_MARGIN * (2 * is_second - 1))
         else:
@@ -121,7 +127,13 @@ def tail_candidates(graph: Proto, output: str) -> dict[str, tuple[str, ...]]:
 
 
 def try_candidate(
-    model: Proto, output: str, logits: str, operators: tuple[str, ...], example: Any, count: int
+    model: Proto,
+    output: str,
+    logits: str,
+    operators: tuple[str, ...],
+    example: Any,
+    count: int,
+    is_multi_label: bool = False,
 ) -> FinalActivation | None:
     """Return the tail from `logits` to `output`, if it keeps the order of random logits.
 
@@ -145,14 +157,17 @@ def try_candidate(
         return None
     threshold = round(float(low + high) / 2, 4)
     columns = outputs.shape[1]
-    if columns == 1:
+    if columns == 1 or is_multi_label:
         # The midpoint is the boundary only of a probability, a percentage or a signed score.
         has_midpoint = threshold == 0 or (abs(low) < 1e-3 * high and high > 0.999)
-        keeps_order = inputs.shape[1] == 1 and has_midpoint and below <= threshold < above
+        keeps_order = inputs.shape[1] == columns and has_midpoint and below <= threshold < above
+        if keeps_order and is_multi_label:  # Each label must follow the sign of its own logit.
+            keeps_order = bool(((outputs > threshold) == (inputs > 0))[abs(inputs) > 0.01].all())
     else:
         inputs = np.hstack([0 * inputs, inputs]) if inputs.shape[1] == 1 else inputs
         keeps_order = inputs.shape == outputs.shape and _same_order(inputs, outputs)
-    return FinalActivation(logits, operators, columns, threshold) if keeps_order else None
+    activation = FinalActivation(logits, operators, columns, threshold, is_multi_label)
+    return activation if keeps_order else None
 
 
 def _same_order(inputs: NDArray[Any], outputs: NDArray[Any]) -> bool:

@@ -53,8 +53,10 @@ class Runtime:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sessions": {}}
 
-    def __call__(self, inputs: Tensor, outputs: Sequence[str]) -> list[NDArray[Any]]:
-        """Return the named outputs, each with one row for each image."""
+    def __call__(
+        self, inputs: Tensor, outputs: Sequence[str], *, flat: bool = True
+    ) -> list[NDArray[Any]]:
+        """Return the named outputs, each with one row for each image if `flat`."""
         values = inputs.detach().to("cpu", self.layout.dtype).contiguous().numpy()
         step = 1 if self.singly else self.layout.batch or len(values)
         size = self.layout.batch or step
@@ -64,7 +66,8 @@ class Runtime:
             for start in range(0, len(values), step):
                 batch = values[start : start + step]
                 arrays = session.run(outputs, self._feed(batch, size))
-                results.append([array.reshape(size, -1)[: len(batch)] for array in arrays])
+                arrays = [array.reshape(size, -1) for array in arrays] if flat else arrays
+                results.append([array[: len(batch)] for array in arrays])
         except Exception as error:
             if "allocate" in str(error) or "bad_alloc" in str(error):
                 raise MemoryError(str(error)) from error  # The harness then halves the batch.
