@@ -8,10 +8,11 @@ from harness.core.adapter import ModelAdapter
 from harness.core.info import DatasetInfo
 from harness.core.input_spec import InputSpec
 from harness.models.hubs.fine_tuned import HubSettings
-from harness.tasks.detection import torchvision_models
+from harness.tasks.detection import torchvision_models, yolo_onnx
 from harness.tasks.detection.adapter import Detector
 from harness.tasks.detection.queries import rule_of_processor
 from harness.tasks.hub_models import factory, load_transformers
+from harness.tasks.onnx_files import onnx_factory
 from harness.tasks.whole_images import LoadedNetwork, network_of
 
 
@@ -46,4 +47,5 @@ def _load_hugging_face(
 LOADERS: dict[str, Callable[..., ModelAdapter]] = {
     "hf:*": factory("hf", _load_hugging_face),
     "torchvision:*": factory("torchvision", torchvision_models.load),
+    "*.onnx": onnx_factory(yolo_onnx.read),
 }

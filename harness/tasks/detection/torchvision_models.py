@@ -14,6 +14,8 @@ from harness.core.input_spec import FROM_TRANSFORM, InputSpec
 from harness.models.hubs.fine_tuned import HubSettings
 from harness.models.hubs.preprocessing import describe_normalisation
 from harness.tasks.detection.adapter import Detector
+from harness.tasks.detection.candidates import wants_candidates
+from harness.tasks.detection.torchvision_candidates import WithCandidates, unpack
 from harness.tasks.hub_models import load_torchvision, torchvision_weights
 from harness.tasks.preprocessing import OWN, Steps, origin_of
 from harness.tasks.whole_images import LoadedNetwork, network_of
@@ -56,7 +58,8 @@ def load(
 
 def is_torchvision_detector(network: nn.Module) -> bool:
     """Return whether its `forward` is torchvision's, so that only its transform sees the image."""
-    return type(network).forward.__module__.startswith("torchvision.models.detection.")
+    forward = getattr(type(network), "forward", None)  # A scripted module's class has none.
+    return str(getattr(forward, "__module__", "")).startswith("torchvision.models.detection.")
 
 
 class TorchvisionDetector(Detector):
@@ -74,6 +77,8 @@ class TorchvisionDetector(Detector):
             network.roi_heads = heads = _shallow_copy(network.roi_heads)
             # Only boxes are scored, and without their pooling the other heads are not run.
             heads.mask_roi_pool = heads.keypoint_roi_pool = None
+        if hasattr(heads, "score_thresh") and "postprocess_detections" not in vars(heads):
+            heads.postprocess_detections = WithCandidates(heads)
         changed = _shallow_copy(bare)
         setattr(changed, bare._network_name, network)
         changed.model_traits = replace(bare.model_traits, preprocessing="; ".join(words))
@@ -84,6 +89,9 @@ class TorchvisionDetector(Detector):
         outside = outside if spec.crop_share else outside.without(["resize"])
         super().__init__(changed, outside, str(details))
         self.channels = len(transform.image_mean)
+
+    def forward(self, images: Tensor) -> Any:
+        return [unpack(found, wants_candidates(images)) for found in super().forward(images)]
 
     def input_forms(self, inputs: Tensor) -> list[Any]:
         return [list(inputs.expand(-1, max(inputs.shape[1], self.channels), -1, -1))]

@@ -12,11 +12,13 @@ from harness.models.declarations import DETECTION, EMBEDDING, unsupported_task
 from harness.tasks.resizing import Placement, Size
 from harness.tasks.whole_images import WholeImageModel, config_of
 
-_SCORE_NAMES = ("out", "logits")
+SCORE_NAMES = ("out", "logits")
 """torchvision and transformers give these names to a segmenter's main output."""
 
 MASK_SIZES = {"mask2former": (384, 384), "maskformer": None}
 """The processor of each model type resizes its masks to this size before it combines them."""
+
+INTEGER_MASK = "returns a mask of integers, and attacks need scores. Leave its argmax out."
 
 _CONVENTION = "Make it return N × classes × H × W scores."
 
@@ -52,11 +54,11 @@ def _scores_in(output: Any, path: str | None) -> Any:
     """Return the output at the path that `--logits` gives, or else the main one."""
     for step in path.split(".") if path else ():
         try:
-            if isinstance(output, Mapping | list | tuple):
-                output = output[step if isinstance(output, Mapping) else int(step)]  # type: ignore[call-overload]
+            if isinstance(output, Mapping):
+                output = output[step]
             else:
-                output = getattr(output, step)
-        except (AttributeError, LookupError, ValueError) as error:
+                output = output[int(step)] if step.isdecimal() else getattr(output, step)
+        except (AttributeError, LookupError, TypeError) as error:
             raise InputError(f"The segmenter has no output {path}. Check --logits.") from error
     if isinstance(output, list | tuple) and output:
         return _scores_in(output[0], None)
@@ -64,7 +66,7 @@ def _scores_in(output: Any, path: str | None) -> Any:
         return getattr(output, "logits", output)
     if "boxes" in output or "pred_boxes" in output:
         raise unsupported_task("It", DETECTION)
-    if name := next((name for name in _SCORE_NAMES if name in output), None):
+    if name := next((name for name in SCORE_NAMES if name in output), None):
         return output[name]
     if "last_hidden_state" in output:
         raise unsupported_task("It", EMBEDDING)
@@ -78,10 +80,7 @@ def _checked(scores: Any, count: int, canvas: Size) -> Tensor:
     if not isinstance(scores, Tensor):
         raise InputError(f"The segmenter returned a {type(scores).__name__}. {_CONVENTION}")
     if not scores.is_floating_point():
-        raise InputError(
-            "The segmenter returns a mask of integers, and attacks need scores. Leave its argmax "
-            "or threshold out."
-        )
+        raise InputError(f"The segmenter {INTEGER_MASK}")
     shape = tuple(scores.shape)
     if shape == (count, *canvas):  # A binary segmenter may have squeezed its one channel.
         return scores[:, None]

@@ -14,8 +14,10 @@ from harness.tasks.hub_models import (
     load_transformers,
     torchvision_weights,
 )
+from harness.tasks.onnx_files import onnx_factory
 from harness.tasks.preprocessing import OWN, Steps
 from harness.tasks.resizing import ShorterSide
+from harness.tasks.segmentation import onnx_file
 from harness.tasks.segmentation.adapter import MASK_SIZES, Segmenter
 from harness.tasks.whole_images import LoadedNetwork
 
@@ -70,4 +72,5 @@ def _load_torchvision(
 LOADERS: dict[str, Callable[..., ModelAdapter]] = {
     "hf:*": factory("hf", _load_hugging_face),
     "torchvision:*": factory("torchvision", _load_torchvision),
+    "*.onnx": onnx_factory(onnx_file.read),
 }
