@@ -99,10 +99,15 @@ def _verify_run(folder: RunFolder, manifest: Manifest, given: Settings) -> Itera
         name = manifest.without_seed(entry.smoothing.of if entry.smoothing else entry.model)
         if name not in sources:
             continue
+        base = _entry(manifest, name, entry.dataset)
+        # A zero-shot model is made from its class names, whose file may be gone by now.
+        has_names = recorded.classes and sources[name].hub
         source = replace(
             sources[name],
             weights=_weights_file(sources[name], entry),
-            logits_place=_entry(manifest, name, entry.dataset).logits_place,
+            logits_place=base.logits_place,
+            class_names=tuple(base.class_names) if has_names else None,
+            prompts=recorded.prompt,
         )
         checks: list[Check] = []
         title = f"{entry.model} on {entry.dataset}"

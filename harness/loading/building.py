@@ -149,7 +149,8 @@ def _private_module(source: ModelSource, info: DatasetInfo) -> nn.Module:
 
 def _tuning(source: ModelSource) -> HubSettings:
     find = partial(nearest_weights, source.weights, source.weights_key) if source.weights else None
-    return HubSettings(find, source.input_spec.image_size, source.folder)
+    side = source.input_spec.image_size
+    return HubSettings(find, side, source.folder, source.prompts, source.class_names)
 
 
 def _adjust_recipe(recipe: Recipe, settings: Settings) -> Recipe:

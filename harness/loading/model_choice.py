@@ -15,6 +15,7 @@ from harness.loading.checkpoints.hardened import read_hardening
 from harness.loading.checkpoints.series import Series
 from harness.loading.model_options import assign_input_specs, weights_files
 from harness.loading.sources import ModelSource, named_source
+from harness.models.hubs.zero_shot import may_be_zero_shot
 from harness.runtime.crashes import catch_crash
 from harness.runtime.journal import Journal
 
@@ -75,9 +76,15 @@ def find_sources(
             source.with_weights(files.get(source.name)),
             weights_key=keys.get(source.name),
             logits_place=logits.get(source.name),
+            prompts=settings.prompt,
         )
         for source in (*sources.values(), *surrogates.values())
     ]
+    if settings.prompt and not any(_may_be_zero_shot(source, settings) for source in combined):
+        raise InputError(
+            "--prompt is for a CLIP or SigLIP model with no classification head, and this run has "
+            "none. Remove it, or add one, such as hf:google/siglip-base-patch16-224."
+        )
     count = len(sources)
     combined = assign_input_specs(settings, transform, combined[:count], combined[count:])
     return tuple(combined[:count]), tuple(combined[count:])
@@ -95,6 +102,13 @@ def hardened_source(sources: Sequence[ModelSource], file: Path) -> ModelSource:
     if hardening.hardened in by_name:
         raise InputError(f"--hardened needs the name '{hardening.hardened}'. Rename that model.")
     return by_name[hardening.model].hardened_by(file)
+
+
+def _may_be_zero_shot(source: ModelSource, settings: Settings) -> bool:
+    hub, _, identifier = source.name.partition(":")
+    if not source.hub or source.weights or not (source.folder or hub.lower() == "hf"):
+        return False
+    return may_be_zero_shot(str(source.folder or identifier), settings.downloads_off)
 
 
 def _default_surrogate(settings: Settings) -> ModelSource:

@@ -48,6 +48,8 @@ class ModelSource:
     """The preprocessing that the user has stated or the input trial has found."""
     class_names: tuple[str, ...] | None = None
     """The value of `--classes`."""
+    prompts: tuple[str, ...] = ()
+    """The values of `--prompt`, which only a zero-shot model reads."""
     trial: TrialReport | None = None
     """The report of the input trial, or None until the trial has run."""
     checks_stated_input: bool = True

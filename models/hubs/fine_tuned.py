@@ -29,6 +29,10 @@ class HubSettings:
     """This is the value of `--image-size`."""
     folder: Path | None = None
     """This is the local folder that holds the model, if the model is not taken from the hub."""
+    prompts: tuple[str, ...] = ()
+    """These are the values of `--prompt`, which only a zero-shot model reads."""
+    class_names: tuple[str, ...] | None = None
+    """These are the names in `--classes`, from which a zero-shot model makes its outputs."""
 
 
 def side_of_positions(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from harness import DatasetInfo, Framing, InputError
 from harness.models.declarations import parse_declaration, unsupported_task
+from harness.models.hubs.class_texts import class_texts
 from harness.models.hubs.fine_tuned import HubSettings, assumed_preprocessing
 from harness.models.hubs.lora import LoraAdapter
 from harness.models.hubs.new_heads import BUILT_CLASSES, fit_to_checkpoint
@@ -20,10 +21,20 @@ from harness.models.hubs.preprocessing import (
     matching_preprocessing,
 )
 from harness.models.hubs.pretrained import Pretrained, hub_loader
+from harness.models.hubs.zero_shot import (
+    ZeroShot,
+    ZeroShotNetwork,
+    is_clip_like,
+    same_text_notes,
+    tokenise,
+)
 from harness.toolkit import describe, import_extra
 
 _HEAD = re.compile(r"(cls_)?classifier(\.\w+)?\.weight")
 """transformers' image classifiers give their heads such names."""
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
+"""The tokenizer of a CLIP-like model is saved with at least one of these."""
 
 _IMAGENET = Preprocessing(
     Framing((224, 224), (224, 224)), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (0, 1, 2)
@@ -55,11 +66,17 @@ def load(
 
     gets_new_head = bool(lora or settings.tensors_for)
     try:
-        config = _load_config(transformers, title, source, load_options, gets_new_head, options)
+        entries, _ = transformers.PretrainedConfig.get_config_dict(source, **load_options)
+        is_zero_shot = is_clip_like(entries) and not gets_new_head
+        if not is_zero_shot:
+            _require_classifier(transformers, title, entries, gets_new_head)
+        config = transformers.AutoConfig.from_pretrained(source, **load_options, **options)
     except OSError as error:
         if lora:
             raise lora.base_error(describe(error)[:200]) from error
         raise
+    if is_zero_shot:
+        return _load_zero_shot(transformers, title, source, config, load_options, dataset, settings)
     # The config's image_size is not read, because the processor's may differ.
     declared = parse_declaration(
         {k: getattr(config, k, None) for k in ("id2label", "problem_type")}
@@ -107,16 +124,10 @@ def load(
     return Pretrained(dataset, network, preprocessing, names, notes, patch_size)
 
 
-def _load_config(
-    transformers: Any,
-    title: str,
-    source: str,
-    load_options: Mapping[str, bool],
-    gets_new_head: bool,
-    options: Mapping[str, Any],
-) -> Any:
-    """Load the config, but refuse a model for another task before anything more is fetched."""
-    entries, _ = transformers.PretrainedConfig.get_config_dict(source, **load_options)
+def _require_classifier(
+    transformers: Any, title: str, entries: Mapping[str, Any], gets_new_head: bool
+) -> None:
+    """Refuse a model for another task by its config's entries, before anything more is fetched."""
     # The name of a user's own class says nothing of its task.
     known = [name for name in entries.get("architectures") or () if name in dir(transformers)]
     task = parse_declaration({"architectures": known}).other_task
@@ -127,7 +138,52 @@ def _load_config(
     cannot_classify = kind in transformers.CONFIG_MAPPING and kind not in classifiers
     if cannot_classify or (task and not gets_new_head):
         raise unsupported_task(title, task or f"something other than image classification ({kind})")
-    return transformers.AutoConfig.from_pretrained(source, **load_options, **options)
+
+
+def _load_zero_shot(
+    transformers: Any,
+    title: str,
+    source: str,
+    config: Any,
+    load_options: Mapping[str, bool],
+    dataset: DatasetInfo,
+    settings: HubSettings,
+) -> ZeroShot:
+    """Load a CLIP-like model. All that can be refused is checked before its weights are fetched."""
+    if dataset.task != "classification":
+        raise InputError(
+            f"{title} is a zero-shot model, which picks one class for each image, so it cannot do "
+            f"--task {dataset.task}. Give a model that was trained for that task."
+        )
+    texts = class_texts(title, dataset, settings.prompts, settings.class_names)
+    # Without its files, transformers would make up a tokenizer that knows no words.
+    if settings.folder and not (
+        _has_processor(source, config)
+        and any((settings.folder / name).is_file() for name in _VOCABULARY_FILES)
+    ):
+        raise InputError(
+            f"{title} lacks its tokenizer or its image processor. Save its processor into the same "
+            "folder with save_pretrained."
+        )
+    if config.model_type == "siglip":
+        import_extra("sentencepiece", "hf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **load_options)
+    tokens = tokenise(title, texts, tokenizer, config)
+    preprocessing, patch_size = _preprocessing(
+        transformers, title, source, load_options, dataset, config.vision_config.num_channels
+    )
+    model, info = transformers.AutoModel.from_pretrained(
+        source, output_loading_info=True, **load_options
+    )
+    if missing := _missing_weights(info):
+        raise InputError(
+            f"{title} has no trained weights for {min(missing)}, so it would answer at random. "
+            "Save the whole model, with both its image and its text encoder."
+        )
+    unused = _unused_weight_notes(title, model, info["unexpected_keys"] if settings.folder else ())
+    notes = (*texts.notes, *same_text_notes(texts, tokens), *unused)
+    network = ZeroShotNetwork(model, texts, tokens)
+    return ZeroShot(dataset, network, preprocessing, texts, notes, patch_size)
 
 
 def _load_lora(
