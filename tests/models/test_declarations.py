@@ -175,7 +175,7 @@ def test_torchvisions_other_tasks_are_refused(name, task):
         ("detr", {"architectures": ["DetrForObjectDetection"]}, "object detection"),
         ("segformer", {"architectures": ["SegformerForSemanticSegmentation"]}, "segmentation"),
         ("dinov2", {"architectures": ["Dinov2Model"]}, "embedding"),
-        ("clip", {"architectures": ["CLIPModel"]}, "embedding"),
+        ("clip", {"architectures": ["CLIPVisionModelWithProjection"]}, "embedding"),
         ("vit", {"problem_type": "multi_label_classification"}, "multi-label"),
         ("bert", {}, "something other"),
     ],
