@@ -252,10 +252,11 @@ def test_the_default_prompt_is_stated_and_another_reuses_no_records(cli, without
     assert cli(RUN).status == 0
     assert "--prompt changes it" in " ".join(results_json("run")["notes"])
     assert "by the prompt “a photo of a {}”" in results_json("run")["models"][0]["preprocessing"]
-    first = record_files("run")
+    first, weights_hash = record_files("run"), results_json("run")["models"][0]["weights_hash"]
     assert cli(RUN, "--prompt", "a photo of a {}").status == 0
     assert record_files("run") == first
     assert cli(RUN, "--prompt", "a drawing of a {}").status == 0
+    assert results_json("run")["models"][0]["weights_hash"] != weights_hash
     manifest = Path("run/run.json").read_text()
     assert not [name for name in first if Path(name).stem in manifest]
 
