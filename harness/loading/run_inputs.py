@@ -105,7 +105,7 @@ def read_inputs(
     device = choose_device(settings.device)
     is_named = objects.data is None and settings.dataset
     data = data_sources(settings.dataset) if is_named else [objects.data]
-    settings = with_task(settings, data, objects.modules)
+    settings = with_task(settings, data, _loader(settings), objects.modules)
     try:
         threats = asked_threats(settings)
         threat_models = [asked.threat for asked in threats]
@@ -193,11 +193,8 @@ def _require_distinct_names(inputs: RunInputs) -> None:
         raise InputError(f"--certify needs the name of the {clashes[0]} for itself. Rename it.")
 
 
-def _load_data(
-    settings: Settings, sources: Sequence[Any], journal: Journal
-) -> tuple[dict[str, Dataset], Dataset | None]:
-    """Return the data sets by name, and the data set of `--ood`."""
-    loader = Loader(
+def _loader(settings: Settings) -> Loader:
+    return Loader(
         settings.downloads_off,
         layout=settings.layout,
         image_size=settings.common_image_size,
@@ -208,6 +205,13 @@ def _load_data(
         split_column=settings.split_column,
         ignore_value=settings.ignore_value,
     )
+
+
+def _load_data(
+    settings: Settings, sources: Sequence[Any], journal: Journal
+) -> tuple[dict[str, Dataset], Dataset | None]:
+    """Return the data sets by name, and the data set of `--ood`."""
+    loader = _loader(settings)
     datasets: dict[str, Dataset] = {}
     task = task_part(settings.task or CLASSIFICATION, "inputs")
     for data in (task.read(source, loader) for source in sources):

@@ -29,7 +29,7 @@ class TaskInputs:
     keeps_whole_images: ClassVar[bool] = False
     """Whether images are attacked at their own sizes, and `adapt` does all preprocessing."""
 
-    def claim(self, source: Any) -> Claim:
+    def claim(self, source: Any, loader: Loader) -> Claim:
         """Say whether this data is for the task. This takes a quick look, and raises nothing."""
         return Claim.NO
 

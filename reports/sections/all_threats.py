@@ -264,8 +264,8 @@ def _corruptions_outcome(view: View, models: list[ModelRecords], clean: str) -> 
             ]
             lowest = min(counts) * len(members) / row["n"]
             return (
-                f"{name} has a mean {view.measure} of {percent(row['accuracy'])} under the {group}, "
-                f"and does worst under {short_list(worst, 3)} ({lowest:.1%})."
+                f"{name} has a mean {view.measure} of {percent(row['accuracy'])} under the "
+                f"{group}, and does worst under {short_list(worst, 3)} ({lowest:.1%})."
             )
     means = (
         f"{m.accuracy(m.correct(WORST_CASE)).mean():.1%} under {m.entry.threat}" for m in models

@@ -12,16 +12,22 @@ from harness.config.settings import Settings
 from harness.core.errors import InputError
 from harness.core.registry import MODELS
 from harness.core.task_names import TASKS, task_part
+from harness.data.loader import Loader
 from harness.models.declarations import module_declaration
 from harness.models.declared_tasks import DECLARED_TASKS
 from harness.tasks.inputs import Claim
 
 
-def with_task(settings: Settings, data: Sequence[Any], modules: Mapping[str, Any]) -> Settings:
+def with_task(
+    settings: Settings, data: Sequence[Any], loader: Loader, modules: Mapping[str, Any]
+) -> Settings:
     """Return the settings with their task, which stays unset for classification."""
     if settings.task:
         return settings
-    claims = {task: min(map(task_part(task, "inputs").claim, data)) for task in TASKS}
+    claims = {
+        task: min(task_part(task, "inputs").claim(source, loader) for source in data)
+        for task in TASKS
+    }
     certain = [task for task, claim in claims.items() if claim is Claim.YES]
     if len(certain) == 1:
         return replace(settings, task=certain[0])

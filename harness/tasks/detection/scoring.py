@@ -13,6 +13,8 @@ _LOWEST_RECALL = 0.05
 """A detector that finds less than this share of the clean objects counts as not working."""
 _FEWEST_OBJECTS = 10
 """With fewer objects, a working detector could miss all by chance. Both limits are our choice."""
+_ANY_SIZE = {"any": [0, 1e10]}
+"""This range of areas replaces COCO's small, medium and large, which would only cost time."""
 _LIBRARY = ("faster_coco_eval", "detection")
 
 
@@ -105,7 +107,7 @@ def _average_precisions(verdicts: Verdicts) -> dict[int, Array]:
         )
 
     detections = as_coco([*_annotations(verdicts["detections"], "score", set(classes))])
-    evaluation = library.COCOeval_faster(as_coco(objects), detections, "bbox", ranges={})
+    evaluation = library.COCOeval_faster(as_coco(objects), detections, "bbox", ranges=_ANY_SIZE)
     evaluation.params.maxDets = [100]
     evaluation.evaluate()
     evaluation.accumulate()
