@@ -53,7 +53,11 @@ def state(model):
 def randomised(network):
     """Spread the weights, as a new network's outputs hardly depend on its input."""
     torch.manual_seed(0)
-    for weight in network.parameters():
-        if weight.ndim > 1:
+    for name, weight in network.named_parameters():
+        if "query_position" in name:
+            torch.nn.init.normal_(weight, std=2)
+        elif weight.ndim > 1 and weight.numel():
             torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")
+        elif name.endswith("bias"):
+            torch.nn.init.normal_(weight, std=0.1)
     return network.eval()

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 TASK = "detection"
 NAMES = {"id2label": {0: "cat", 1: "dog", 2: "owl"}}
 SIZE = {"shortest_edge": 64, "longest_edge": 100}
-LAYERS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+LAYERS = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
 LAYERS |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1]}
 
@@ -54,9 +54,14 @@ def own_detections(network, processor, image, **options):
 
 
 def assert_same(ours, theirs):
-    for key, tolerance in (("labels", 0), ("scores", 1e-4), ("boxes", 1e-2)):
-        found = ours[key][ours["reported"]]
-        torch.testing.assert_close(found, theirs[key], atol=tolerance, rtol=0)
+    """The order is not compared, because rounding may swap two nearly equal scores."""
+    a, b = (
+        torch.cat([one["boxes"], 100 * one["scores"][:, None], one["labels"][:, None]], 1)
+        for one in (ours, theirs)
+    )
+    distances = (a[ours["reported"], None] - b).abs().amax(2)
+    assert distances.shape == (len(b), len(b))
+    assert max(distances.amin(0).max(), distances.amin(1).max()) < 0.01
 
 
 @pytest.mark.parametrize("make", [detr, lambda: detr("ConditionalDetr"), yolos, rt_detr])
@@ -75,10 +80,13 @@ def test_reports_what_the_processor_does_at_any_size(make, monkeypatch):
     found = model(images)[1]
     assert_same(found, own_detections(network, processor, pictures[1]))
     candidates = found["scores"][~found["reported"]]
-    assert len(candidates) and (candidates.diff() <= 0).all() and len(found["scores"]) <= 1000
+    assert len(candidates)
+    assert (candidates.diff() <= 0).all()
+    assert len(found["scores"]) <= 1000
     for key in ("boxes", "scores"):
         gradient = torch.autograd.grad(found[key][0].sum(), images, retain_graph=True)[0]
-        assert gradient[1].any() and not gradient[0].any()
+        assert gradient[1].any()
+        assert not gradient[0].any()
 
 
 def test_image_size_scales_the_processors_rule(monkeypatch):
@@ -96,16 +104,14 @@ def test_image_size_scales_the_processors_rule(monkeypatch):
 def test_boxes_of_a_padded_image_are_read_as_its_processor_labels_them(monkeypatch):
     size, pad_size = {"max_height": 64, "max_width": 64}, {"height": 64, "width": 64}
     network, processor = detr(size=size, pad_size=pad_size)
+    image, truth = picture(64, 128), {"bbox": [20, 10, 60, 30], "category_id": 0, "area": 1}
+    inputs = processor(image, {"image_id": 0, "annotations": [truth]}, return_tensors="pt")
+    last_layer = network.bbox_predictor.layers[-1].requires_grad_(False)
+    last_layer.weight[:], last_layer.bias[:] = 0, inputs["labels"][0]["boxes"][0].logit()
     model = adapted(TASK, loaded(TASK, saved(network, processor), monkeypatch))
-    image = picture(64, 128)
-    left, top, right, bottom = model(batch(image))[0]["boxes"][0].tolist()
-    assert 0 <= left < right <= 128 and 0 <= top < bottom <= 128
-    box = {"bbox": [left, top, right - left, bottom - top], "category_id": 0, "area": 1}
-    shares = network(**processor(image, return_tensors="pt")).pred_boxes[0, 0]
-    # The processor clips a label to the image, so only its left and top are compared.
-    inputs = processor(image, {"image_id": 0, "annotations": [box]}, return_tensors="pt")
-    label = inputs["labels"][0]["boxes"][0]
-    torch.testing.assert_close(label[:2] - label[2:] / 2, shares[:2] - shares[2:] / 2)
+    found = model(batch(image))[0]
+    assert found["boxes"][0].tolist() == pytest.approx([20, 10, 80, 40], abs=1e-3)
+    torch.testing.assert_close(found["scores"], own_detections(network, processor, image)["scores"])
 
 
 @pytest.mark.parametrize("make", [detr, lambda: detr("ConditionalDetr"), rt_detr])

@@ -62,7 +62,8 @@ def test_torchvision_reports_its_own_output_and_adds_suppressed_boxes(kind):
     model = adapted(TASK, network)
     model = repickled(model) if kind == "RetinaNet" else model
     own = network(list(IMAGES))
-    assert model.knows_normalisation and model.score_threshold == 0.5
+    assert model.knows_normalisation
+    assert model.score_threshold == 0.5
     assert all(found["reported"].all() for found in model(IMAGES))
     assert_same(model(IMAGES), own)
 

@@ -26,7 +26,8 @@ class Yolo(nn.Module):
         self.outputs = nn.ModuleList(nn.Conv2d(n, 4 * BINS + 3, 1) for n in (16, 8))
         self.expectation = nn.Conv2d(BINS, 1, 1, bias=False)
         randomised(self)
-        self.expectation.weight.data = torch.arange(float(BINS)).view(1, BINS, 1, 1)
+        # These distances make neighbouring boxes overlap enough to suppress each other.
+        self.expectation.weight.data = torch.arange(2.0, BINS + 2).view(1, BINS, 1, 1)
 
     def forward(self, images):
         fine = nn.functional.silu(self.fine(4 * images - 2))
@@ -113,7 +114,8 @@ def test_reports_what_the_deployment_does(head, monkeypatch):
     assert not found["reported"].all()
     for key in ("boxes", "scores"):
         gradient = torch.autograd.grad(found[key].sum(), images, retain_graph=True)[0]
-        assert gradient[1].any() and not gradient[0].any()
+        assert gradient[1].any()
+        assert not gradient[0].any()
 
 
 @pytest.mark.slow

@@ -134,7 +134,8 @@ def test_torchvisions_own_weights(monkeypatch, tmp_path):
 def test_a_plain_module_gets_the_image_as_it_is(wrap):
     model = adapted(TASK, Returns(wrap))
     assert torch.equal(model(IMAGES), IMAGES)
-    assert not model.knows_normalisation and not model.model_traits.preprocessing
+    assert not model.knows_normalisation
+    assert not model.model_traits.preprocessing
 
 
 def test_one_channel_stays_one_and_grey_is_repeated_where_needed():
