@@ -66,10 +66,10 @@ class WholeItems(WholeImageSplit):
                 f"The images of {name} have {max(used - {1, 3})} channels, which cannot be mixed "
                 "with grey or RGB or converted. Give all the same number, and no --channels."
             )
-        if len({high.dtype.kind == "f" for _, high in ranges}) > 1:
+        if len({"f" if high.dtype.kind == "f" else high.dtype.name for _, high in ranges}) > 1:
             raise InputError(
-                f"Some images of {name} are floats and others integers, so their white may differ. "
-                "Give them all one type."
+                f"The images of {name} have different types, such as float32 and uint8, so their "
+                "white may differ. Give them all one type."
             )
         self._white, self.notes = find_white_level(np.array(ranges), options.white_level, name)
         if channels == {1} and self.shape[0] == 3:

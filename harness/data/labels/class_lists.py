@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -81,7 +82,7 @@ def names_by_id(pairs: Sequence[tuple[Any, Any]], source: str) -> dict[int, str]
             raise InputError(f"{source}: class {index} has no name. Give it one, in quotes.")
         if int(index) in names:
             raise InputError(f"{source} has the class id {index} twice. Give each id one name.")
-        names[int(index)] = _unquote(normalise_names([name])[0])
+        names[int(index)] = _unquote(unicodedata.normalize("NFKC", normalise_names([name])[0]))
     if not names:
         raise InputError(f"{source} names no classes. Add their names.")
     return names

@@ -19,7 +19,7 @@ from harness.data.formats.stored_files import read_head
 from harness.data.images.decoding import Header
 from harness.data.images.whole_images import WholeFiles, assemble_whole, needs_turning
 from harness.data.labels.class_lists import names_by_id
-from harness.data.limits import MAX_ANNOTATION_BYTES
+from harness.data.limits import MAX_ANNOTATION_BYTES, MAX_DESCRIPTION_BYTES
 from harness.data.loader import refusing_os_errors
 from harness.data.options import ReadingOptions
 from harness.data.split_names import choose_labelled_splits, role_of, role_of_file
@@ -28,8 +28,10 @@ from harness.data.splits import Dataset
 from harness.data.text import printable, read_text
 from harness.tasks.detection import boxes
 
-CLEAR_NAME = re.compile(r"coco|^instances", re.IGNORECASE)
-_LIKELY_NAME = re.compile(r"annotations?|labels|(train|val|valid|test)\d*", re.IGNORECASE)
+_CLEAR_NAME = re.compile(r"_annotations\.coco|instances.*", re.IGNORECASE)
+_LIKELY_NAME = re.compile(r"coco|annotation|label|train|val|test", re.IGNORECASE)
+_MOST_FILES = 10
+"""At most this many JSON files are searched for boxes. We chose it to cover all usual splits."""
 
 
 class _Image(BaseModel):
@@ -61,8 +63,16 @@ def find_annotations(root: Path) -> list[Path]:
     """Return the files named as COCO's are, from a folder, its annotations/ and its splits."""
     inner = [f for f in visible(root) if f.name.lower() == "annotations" or role_of(f.name)]
     files = [f for folder in (root, *inner) for f in sorted(folder.glob("[!.]*.json"))]
-    clear = [file for file in files if CLEAR_NAME.search(file.stem)]
-    return clear or [file for file in files if _LIKELY_NAME.fullmatch(file.stem)]
+    clear = [file for file in files if _CLEAR_NAME.fullmatch(file.stem)]
+    likely = [file for file in files if _LIKELY_NAME.search(file.stem)]
+    # Many such files are one for each image, as other formats have them.
+    return clear or ([*filter(_has_boxes, likely)] if len(likely) <= _MOST_FILES else [])
+
+
+def _has_boxes(path: Path) -> bool:
+    """Tell COCO's format from the lists of classes that lie beside a classifier's data."""
+    is_large = path.stat().st_size > MAX_DESCRIPTION_BYTES
+    return is_large or '"bbox"' in read_text(path, MAX_DESCRIPTION_BYTES)
 
 
 def read_folder(root: Path, files: Collection[Path], options: ReadingOptions) -> Dataset:

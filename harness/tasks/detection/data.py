@@ -12,13 +12,11 @@ from harness.core.errors import InputError
 from harness.data.formats.pairs import inner_dataset, peek_truths, read_pairs
 from harness.data.images.whole_images import assemble_whole
 from harness.data.images.whole_items import WholeItems
-from harness.data.limits import MAX_DESCRIPTION_BYTES
 from harness.data.loader import Loader, refusing_os_errors
 from harness.data.options import ReadingOptions
 from harness.data.paths import local_path
 from harness.data.split_rows import refuse_split_column
 from harness.data.splits import Dataset
-from harness.data.text import read_text
 from harness.tasks.detection import boxes, coco_json, yolo_labels
 from harness.tasks.inputs import Claim
 
@@ -31,8 +29,10 @@ EXPECTED = (
 def claim(source: Any) -> Claim:
     with suppress(Exception):
         if path := local_path(source):
-            is_description = path.suffix.lower() in (".json", *yolo_labels.SUFFIXES)
-            is_ours = _holds_yolo(path) or _holds_coco(path) if path.is_dir() else is_description
+            if not path.is_dir():
+                is_ours = path.suffix.lower() in (".json", *yolo_labels.SUFFIXES)
+            else:
+                is_ours = _holds_yolo(path) or bool(coco_json.find_annotations(path))
             return Claim.YES if is_ours else Claim.NO
         for truth in peek_truths(source):
             if isinstance(truth, list | tuple) and not truth:
@@ -55,22 +55,13 @@ def _holds_yolo(folder: Path) -> bool:
     return False
 
 
-def _holds_coco(folder: Path) -> bool:
-    files = coco_json.find_annotations(folder)
-    if any(coco_json.CLEAR_NAME.search(file.stem) and "class" not in file.stem for file in files):
-        return True
-    smallest = sorted(files, key=lambda file: file.stat().st_size)[:2]
-    return any('"bbox"' in read_text(file, MAX_DESCRIPTION_BYTES) for file in smallest)
-
-
 def read(source: Any, loader: Loader) -> Dataset:
     refuse_split_column("data for detection", loader.split_column)
     if not isinstance(source, str):
         return _from_objects(source, loader)
     with refusing_os_errors(source):
         if (path := local_path(source)) and path.is_dir():
-            files = coco_json.find_annotations(path)
-            if files and not _holds_yolo(path):
+            if not _holds_yolo(path) and (files := coco_json.find_annotations(path)):
                 return coco_json.read_folder(path, files, loader)
             path = yolo_labels.find_description(path)
         if path and path.suffix.lower() in yolo_labels.SUFFIXES:

@@ -5,8 +5,10 @@ Throughout, a table is the cells under each header, without its columns of image
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -57,25 +59,25 @@ def choose(table: Cells, options: ReadingOptions, source: str) -> Choice:
             )
         return _one_column(table, wanted if wanted in table else found[0], [])
     usable = [h for h, cells in table.items() if _may_be_labels(h, cells, options.split_column)]
-    flags = [header for header in usable if _flag_share(table[header]) >= _MOSTLY]
+    flags = _flag_columns({header: _flag_share(table[header]) for header in usable})
     others = [header for header in usable if header not in flags]
     headed = headers.matching_headers(others if len(flags) > 1 else usable, LIST_HEADERS)
     listed = _one_column(table, headed[0], []) if headed else None
     if len(flags) > 1 and not (listed and listed.claim):
         unread = short_list(repr(header) for header in table if header not in flags)
-        notes = [f"The labels of {source} are its {len(flags)} columns of 0 and 1, not {unread}."]
-        values = np.array([[_FLAGS.get(_key(cell), 2) for cell in table[h]] for h in flags]).T
-        claim = matrices.claim_flags(values.clip(max=1) * (values != 2))
+        notes = [f"The labels of {source} are its columns of 0 and 1, and not {unread}."]
+        values = np.array([[_FLAGS.get(_key(cell), 0) for cell in table[h]] for h in flags]).T
+        claim = matrices.claim_flags(values)
         # A classifier takes the column headed "label", whatever stands beside it.
         if headers.matching_headers(usable, headers.LABEL_HEADERS):
             claim = Claim.NO if listed else min(claim, Claim.MAYBE)
-        return Choice(flags, True, claim, notes if others else [])
+        return Choice(flags, True, claim, notes if unread else [])
     found = headed[:1] or others or usable
     if len(found) != 1:
+        cause = "several columns that could list the labels" if found else "no column of labels"
         raise InputError(
-            f"{source} has {'several columns that could list' if found else 'no column of'} labels. "
-            "Name the one that lists them with --label-column, or give each label a column of 0 "
-            "and 1. In a CSV file, put a cell that holds the delimiter in quotation marks."
+            f"{source} has {cause}. Name the one that lists them with --label-column, or give each "
+            "label a column of 0 and 1. In a CSV file, quote a cell that holds the delimiter."
         )
     unread_headers = [header for header in usable if header != found[0]]
     is_guess = not headed and not found[0].isdecimal()
@@ -120,6 +122,13 @@ def _may_be_labels(header: str, cells: Sequence[Any], split_column: str | None) 
     return False
 
 
+def _flag_columns(shares: Mapping[str, float]) -> list[str]:
+    """Return the columns of 0 and 1. One between them with many mistakes must not go unnoticed."""
+    clear = [index for index, share in enumerate(shares.values()) if share >= _MOSTLY]
+    between = [*shares][clear[0] : clear[-1] + 1] if clear else []
+    return [header for header in between if shares[header]]
+
+
 def _flag_share(cells: Sequence[Any]) -> float:
     """Return the share of the filled cells that say present, absent or unknown."""
     filled = [key for key in map(_key, cells) if key not in NO_LABEL]
@@ -127,4 +136,11 @@ def _flag_share(cells: Sequence[Any]) -> float:
 
 
 def _key(cell: Any) -> str:
-    return "" if cell is None else re.sub(r"(?<=\d)[.,]0+$", "", str(cell).strip().lower())
+    return _spelling("" if cell is None else str(cell))
+
+
+@lru_cache(256)
+def _spelling(text: str) -> str:
+    """Return a spelling under which 1, 1.0 and numpy.savetxt's 1.000e+00 are equal."""
+    plain = unicodedata.normalize("NFKC", text).strip().lower()
+    return re.sub(r"(?<=\d)([.,]0+)?(e[-+]0+)?$", "", plain)

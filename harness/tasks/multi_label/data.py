@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,8 +26,8 @@ from harness.data.splits import Dataset, Split
 from harness.tasks.inputs import Claim
 from harness.tasks.multi_label import formats, matrices
 
-_PEEKED_LINES = 5000
-"""A quick look at a CSV list parses this many lines. We chose it to take a fraction of a second."""
+_PEEKED_ROWS = 5000
+"""A quick look covers this many rows of labels. We chose it to take a fraction of a second."""
 
 
 class _Judged(Exception):
@@ -50,12 +50,14 @@ def claim(source: Any, loader: Loader = Loader()) -> Claim:  # noqa: B008 (It is
     with suppress(Exception):
         path = source[0] if isinstance(source, FileGroup) else local_path(source)
         if path and path.suffix.lower() in LIST_SUFFIXES:
-            rows = read_csv_rows(path, _PEEKED_LINES)
+            rows = read_csv_rows(path, _PEEKED_ROWS)
             return formats.choose_in_csv(rows, loader, path)[1].claim
         if _holds_tables(path) if path else _is_stored_table(source):
             replace(loader, label_reader=judge).load(source)
         elif (first := as_array(next(truths := peek_truths(source)))).ndim == 1:
-            return matrices.claim_flags(np.array([first, *map(as_array, truths)]))
+            return matrices.claim_flags(
+                np.array([first, *map(as_array, islice(truths, _PEEKED_ROWS))])
+            )
     return judge.verdict
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from harness.core.errors import InputError
+from harness.core.errors import InputError, short_list
 from harness.data.formats import headers
 from harness.data.formats.csv import lists
 from harness.data.formats.csv.columns import Columns, find_header, find_image_column
@@ -111,6 +111,8 @@ def from_csv(path: Path, options: ReadingOptions) -> Dataset:
     all_rows = read_csv_rows(path)
     found, choice = choose_in_csv(all_rows, options, path)
     files, splits, notes = lists.list_entries(all_rows, found, options, path)
+    if choice.are_flags:
+        _refuse_short_rows([row for rows in splits.values() for row in rows], found.labels, path)
     names = [found.header.cell(column) or str(n) for n, column in enumerate(found.labels)]
     cells = {
         split: {n: [row.cell(c) for row in rows] for n, c in zip(names, found.labels, strict=True)}
@@ -120,6 +122,16 @@ def from_csv(path: Path, options: ReadingOptions) -> Dataset:
         choice, cells, None, path.name, lambda split, row: f"{path}, line {splits[split][row].line}"
     )
     return from_image_files(path.stem, files, labels, options, notes)
+
+
+def _refuse_short_rows(rows: Sequence[Row], labels: Sequence[int], path: Path) -> None:
+    """Refuse a row that lacks a cell among 0s and 1s, since the labels after it have shifted."""
+    short = [row.line for row in rows if len(row.cells) <= max(labels)]
+    if short and any(row.cell(column) in ("0", "-1") for row in rows for column in labels):
+        raise InputError(
+            f"{path}, line {short_list(short)}: there are fewer cells than columns. Give every "
+            "label a cell."
+        )
 
 
 def _read(

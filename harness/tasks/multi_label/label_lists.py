@@ -19,7 +19,7 @@ from harness.tasks.multi_label import matrices
 _BRACKETED = re.compile(r"\[.*\]|\{.*\}", re.DOTALL)
 _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'")
 _NUMBER = re.compile(r"[-+]?\d{1,9}(\.0*)?")
-_SPACE = r"\s+"
+_SPACE, _SEMICOLON = r"\s+", r"[;|\n]"
 
 
 def read_lists(
@@ -28,7 +28,7 @@ def read_lists(
     source: str,
     where: matrices.Where,
 ) -> Labels:
-    """Read each split's cells. `names` is what the numbers in them stand for, if that is known."""
+    """Read each split's cells. `names` is what their numbers stand for, if that is known."""
     all_cells = [cell for part in cells.values() for cell in part]
     separator = _find_separator(all_cells)
     lists = {split: [_split(cell, separator) for cell in part] for split, part in cells.items()}
@@ -43,8 +43,8 @@ def read_lists(
     are_numbers = all(map(_NUMBER.fullmatch, words))
     if (stray := _find_mistake(words, are_numbers, len(names or ()) or MAX_CLASSES)) is not None:
         raise InputError(
-            f"{where(*entries[stray][:2])}: '{words[stray]}' is no label. Give all labels as names, "
-            "or all as class numbers from 0, and leave the cell empty if there are none."
+            f"{where(*entries[stray][:2])}: '{words[stray]}' is no label. Give only names or "
+            "only class numbers from 0, and leave the cell empty if there are none."
         )
     if are_numbers:
         columns = {word: int(float(word)) for word in words}
@@ -69,7 +69,7 @@ def read_lists(
 def claim_lists(cells: Sequence[Any]) -> Claim:
     """Judge a column, in which "red, shirt" or "golden retriever" may well be one class."""
     separator = _find_separator(cells)
-    lists = [_split(cell, separator) for cell in cells]
+    lists = [[word.casefold() for word in _split(cell, separator)] for cell in cells]
     if _are_vectors(lists):
         return matrices.claim_flags(np.array(lists, np.float64))
     is_list = (isinstance(cell, list) or _BRACKETED.fullmatch(str(cell)) for cell in cells if cell)
@@ -90,10 +90,12 @@ def _plain_texts(cells: Iterable[Any]) -> set[str]:
 def _find_separator(cells: Sequence[Any]) -> str | None:
     """Return the pattern between labels. Spaces count only if the words behave as labels do."""
     texts = _plain_texts(cells)
-    # Beside semicolons, a comma joins synonyms, as in "tench, Tinca tinca; person".
-    for pattern in (r"[;|\n]", ","):
-        if any(re.search(pattern, text) for text in texts):
-            return pattern
+    if any(re.search(_SEMICOLON, text) for text in texts):
+        # Beside semicolons, a comma may join synonyms, as in "tench, Tinca tinca; person".
+        parts = [_split(word, ",") for text in texts for word in _split(text, _SEMICOLON)]
+        return f"{_SEMICOLON}|," if _also_stand_alone(parts) else _SEMICOLON
+    if any("," in text for text in texts):
+        return ","
     lists = [text.split() for text in texts]
     are_numbers = all(_NUMBER.fullmatch(word) for words in lists for word in words)
     return _SPACE if are_numbers or _are_combined(lists) or _also_stand_alone(lists) else None

@@ -53,8 +53,8 @@ def from_flags(
         split: np.select([np.isnan(v), v < 0], [blank, negative], v == 1).astype(np.int64)
         for split, v in raw.items()
     }
-    if (matrices["test"] < 0).all():
-        raise InputError(f"No test image of {source} has a known label. Give each a 0 or a 1.")
+    if not (matrices["test"] == 1).any():
+        raise InputError(f"No test image of {source} has a label. Mark those present with 1.")
     names = tuple(names or map(str, range(widths.pop())))
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)

@@ -17,7 +17,7 @@ from harness.data.labels.class_lists import read_class_ids
 from harness.data.loader import Loader, refusing_os_errors
 from harness.data.options import ReadingOptions
 from harness.data.paths import local_path
-from harness.data.split_names import choose_labelled_splits
+from harness.data.split_names import choose_labelled_splits, role_of
 from harness.data.split_rows import NO_COLUMN, refuse_split_column
 from harness.data.splits import Dataset
 from harness.tasks.inputs import Claim
@@ -31,7 +31,8 @@ def claim(source: Any) -> Claim:
     with suppress(Exception):
         root = local_path(source)
         if root and root.is_dir() and (splits := mask_folders.find_splits(root)):
-            return max(_claim_folders(folders, root) for folders in splits.values())
+            # A training split may be huge, so it is looked at only if there is no other.
+            return _claim_folders(splits[min(splits, key=lambda n: role_of(n) == "train")], root)
         truth = as_array(next(peek_truths(source)))
         if truth.dtype.kind in "biuf" and sum(side > 1 for side in truth.shape) > 1:
             return Claim.YES

@@ -97,6 +97,8 @@ def from_file(path: Path, image: Path, header: Header) -> NDArray[Any]:
                 "class id, and save the ids as a grey or palette PNG."
             )
         mask = mask[..., 0]
+    if own.orientation not in (1, header.orientation):
+        raise InputError(f"{where} has another EXIF orientation than its image. Remove that tag.")
     if own.orientation == 1 and needs_turning(own.size, image, header, "its mask"):
         across, down = header.orientation in (6, 7), header.orientation in (7, 8)
         mask = mask.T[:: -1 if down else 1, :: -1 if across else 1]
