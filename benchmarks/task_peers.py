@@ -60,7 +60,9 @@ class _DetrWithLosses(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.detr = importlib.import_module("transformers").DetrForObjectDetection.from_pretrained(DETR)
+        self.detr = importlib.import_module("transformers").DetrForObjectDetection.from_pretrained(
+            DETR
+        )
         self.detr.requires_grad_(False)
 
     def forward(self, images: Any, targets: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -70,7 +72,10 @@ class _DetrWithLosses(nn.Module):
         batch = torch.stack(list(images))
         scale = torch.tensor([batch.shape[3], batch.shape[2]] * 2)
         labels = [
-            {"class_labels": t["labels"], "boxes": box_convert(t["boxes"] / scale, "xyxy", "cxcywh")}
+            {
+                "class_labels": t["labels"],
+                "boxes": box_convert(t["boxes"] / scale, "xyxy", "cxcywh"),
+            }
             for t in targets
         ]
         resized = resize(batch, DETR_SIDE, max_size=round(DETR_SIDE * 1333 / 800))

@@ -7,8 +7,8 @@ training of robust semantic segmentation models": https://arxiv.org/abs/2306.129
 Departures from the paper:
 
 - The losses are those of `Task.losses`, and may sharpen during a run.
-- A step follows a running mean of the gradients, as in Dong et al. (2018), and shrinks on a fixed
-  schedule. The paper uses APGD, in a ball that shrinks from 2ε.
+- A step follows a running mean of the gradients, as in Dong et al. (2018), and shrinks
+  linearly from ε to 0. The paper uses APGD, in a ball that shrinks from 2ε.
 - A patch is tried in several places, where the gradient is largest and at random.
 """
 
@@ -23,10 +23,8 @@ from harness import Attack, AttackTask, InputError, Proposal, Traits
 from harness.threats.patch import Patch
 from harness.toolkit import Best, TaskLoss, Walk, require_counts, unit_length
 
-# These values are our choices, made on images that no published figure uses.
-MOMENTUM = 0.5
-FIRST_STEP = 1.0
-POWER = 1.0
+_MOMENTUM = 0.75
+"""We chose this decay of the running mean on images that no published figure uses."""
 _SHORT_STEPS = 10
 """The length of a run that refines the best image, or that tries one place for a patch."""
 
@@ -149,8 +147,8 @@ class _Run(Walk[float]):
             self.goal.labels,
             self.clean_outputs,
         )
-        self.momentum = MOMENTUM * self.momentum + unit_length(gradient)
-        share = FIRST_STEP * (1 - progress) ** POWER
+        self.momentum = _MOMENTUM * self.momentum + unit_length(gradient)
+        share = 1 - progress
         if self.window is None:
             direction = self.task.threat.steepest(self.momentum, images)
             self.current = self.project(images + share * self.eps * direction)

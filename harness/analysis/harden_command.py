@@ -18,7 +18,7 @@ from harness.records.schema import WORST_CASE
 _BAD_SHARE = 0.5
 """A verdict is bad if attacks break over this share of the correct images. It is our choice."""
 _BY_MODEL = ("weights", "weights_key", "logits", *PARTS)
-_DROPPED = (*NOT_FOR_HARDEN, "attacks", "certify", "epochs", "surrogate", "norm", "eps")
+_DROPPED = (*NOT_FOR_HARDEN, "attacks", "certify", "epochs", "surrogate", "prompt", "norm", "eps")
 _EXPORTS = (".onnx", ".pt2")
 
 
@@ -33,7 +33,8 @@ def suggest_hardening(
         least_eps: Each threat is trained for at its smallest bad budget from this one up.
     """
     first = models[0]
-    if first.threat.universal or not first.scoring.has_one_class:
+    is_zero_shot = "classified zero-shot" in first.entry.preprocessing
+    if is_zero_shot or first.threat.universal or not first.scoring.has_one_class:
         return None
     text = _model_text(manifest, first.entry.model)
     diagnosis = first.entry.diagnosis

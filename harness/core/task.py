@@ -67,8 +67,12 @@ class Task:
         return outputs.shape[1]
 
     def relabel(self, truth: Tensor, outputs_of_classes: Tensor) -> Tensor:
-        """Return the truth with the model's numbers for the data's classes."""
-        return outputs_of_classes[truth].where(truth != UNSCORED, UNSCORED)
+        """Return the truth with the model's numbers for the data's classes.
+
+        A class that only training images have may be beyond the table, and is not scored.
+        """
+        is_known = (truth != UNSCORED) & (truth < len(outputs_of_classes))
+        return outputs_of_classes[truth * is_known].where(is_known, UNSCORED)
 
     def margins(self, outputs: Tensor, truth: Tensor) -> Tensor:
         """Return N × units margins, which are above 0 where wrong, and infinite where unscored."""

@@ -70,6 +70,11 @@ class Split(ABC):
     def fingerprint(self) -> str:
         return digest(self.content_hash(), self.shape, array_hash(self.labels))
 
+    @property
+    def is_unread(self) -> bool:
+        """Whether the split is put off until it is needed, so that even its length costs time."""
+        return False
+
     def check(self, indices: Indices) -> None:  # noqa: B027
         """Refuse unreadable images now, before any long work."""
 

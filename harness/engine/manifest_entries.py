@@ -113,7 +113,7 @@ def _dataset_entry(protocol: Protocol, sweep: Sweep) -> DatasetEntry:
         class_names=list(info.class_names),
         hash=data.test.fingerprint,
         test_images=len(data.test),
-        train_images=len(data.train or ()),
+        train_images=len(data.train) if data.train and not data.train.is_unread else 0,
         evaluated=len(protocol.indices),
         budgets=list(sweep.budgets),
         threat=sweep.threat.name,

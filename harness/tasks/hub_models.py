@@ -16,10 +16,10 @@ from harness.core.info import DatasetInfo
 from harness.models.declarations import parse_declaration, unsupported_task
 from harness.models.hubs.fine_tuned import HubSettings
 from harness.models.hubs.hugging_face import (
-    _has_processor,
-    _missing_weights,
-    _refuse_code,
-    _unused_weight_notes,
+    has_processor,
+    missing_weights,
+    refuse_code,
+    unused_weight_notes,
 )
 from harness.models.hubs.preprocessing import ASSUMED
 from harness.models.hubs.pretrained import Loader, hub_loader
@@ -87,7 +87,7 @@ def load_transformers(
             "of merge_and_unload() in a folder of its own."
         )
     if Path(source, "config.json").is_file():
-        _refuse_code(transformers, Path(source))
+        refuse_code(transformers, Path(source))
     safely = {"local_files_only": offline or bool(settings.folder), "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(source, **safely, **options)
     candidates = (getattr(transformers, name) for name in auto_classes)
@@ -119,16 +119,16 @@ def load_transformers(
         names = names if classes == own_classes and saved_as.task == dataset.task else None
     else:
         network, info = auto_class.from_pretrained(source, output_loading_info=True, **safely)
-        if missing := _missing_weights(info):
+        if missing := missing_weights(info):
             raise InputError(
                 f"{title} has no trained weights for {min(missing)}, so it would answer at "
                 f"random. Choose a model that was trained for {dataset.task}."
             )
         unused = info["unexpected_keys"] if settings.folder else ()
-        notes = _unused_weight_notes(title, network, unused)
+        notes = unused_weight_notes(title, network, unused)
 
     processor, steps = None, Steps(channels=getattr(config, "num_channels", 3))
-    if _has_processor(source, config):
+    if has_processor(source, config):
         processor = transformers.AutoImageProcessor.from_pretrained(source, **safely)
         steps, crop_notes = restate(processor, title)
         steps = steps.attributed_to(ASSUMED) if settings.tensors_for else steps

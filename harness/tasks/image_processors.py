@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from harness.core.errors import InputError
-from harness.models.hubs.preprocessing import _colour_mapping, _noise
+from harness.models.hubs.preprocessing import colour_mapping, noise_picture
 from harness.tasks.preprocessing import OWN, Steps
 from harness.tasks.resizing import INTERPOLATIONS, Placement, ShorterSide, Size, Sizing
 from harness.tasks.whole_images import prepare
@@ -89,12 +89,12 @@ def restate(processor: Any, title: str) -> tuple[Steps, tuple[str, ...]]:
         values: Tensor = processor(picture, return_tensors="pt")["pixel_values"][0]
         return values
 
-    mean, std, order = _colour_mapping(process, "RGB")
+    mean, std, order = colour_mapping(process, "RGB")
     if is_bgr := order == [2, 1, 0]:
         mean, std = mean[::-1], std[::-1]
     sizing = ProcessorSizing(processor)
     steps = Steps(sizing, mean=tuple(mean), std=tuple(std), is_bgr=is_bgr, channels=3)
-    pictures = [_noise(size, "RGB") for size in _TRIAL_SIZES]
+    pictures = [noise_picture(size, "RGB") for size in _TRIAL_SIZES]
     for interpolation in INTERPOLATIONS:
         for antialias in (True, False):
             candidate = replace(steps, interpolation=interpolation, antialias=antialias)

@@ -58,7 +58,7 @@ def load(
     sources = [source, lora.base] if lora else [source]
     for folder in map(Path, sources):
         if (folder / "config.json").is_file():
-            _refuse_code(transformers, folder)
+            refuse_code(transformers, folder)
     load_options = {"local_files_only": offline if lora else is_local, "trust_remote_code": False}
     if lora:
         sources[0] = str(lora.folder)
@@ -95,21 +95,21 @@ def load(
     else:
         declared.require_task(title, dataset)
         network, info = auto_class.from_pretrained(source, output_loading_info=True, **load_options)
-        if missing := _missing_weights(info):
+        if missing := missing_weights(info):
             raise InputError(
                 f"{title} has no trained weights for {min(missing)}, so it would answer "
                 "at random. Choose a model that was trained for image classification."
             )
         classes = declared_classes
         unused = info["unexpected_keys"] if settings.folder else ()
-        notes = _unused_weight_notes(title, network, unused)
+        notes = unused_weight_notes(title, network, unused)
     names = None
     if classes == declared_classes:  # The config describes only the head that it was saved with.
         declared.require_task(title, dataset)
         names = declared.class_names
 
     channels = getattr(network.config, "num_channels", 3)
-    processor_source = next((s for s in sources if _has_processor(s, network.config)), None)
+    processor_source = next((s for s in sources if has_processor(s, network.config)), None)
     if processor_source is None:
         size = getattr(network.config, "image_size", None)
         saved_side = size if isinstance(size, int) else None
@@ -158,7 +158,7 @@ def _load_zero_shot(
     texts = class_texts(title, dataset, settings.prompts, settings.class_names)
     # Without its files, transformers would make up a tokenizer that knows no words.
     if settings.folder and not (
-        _has_processor(source, config)
+        has_processor(source, config)
         and any((settings.folder / name).is_file() for name in _VOCABULARY_FILES)
     ):
         raise InputError(
@@ -175,12 +175,12 @@ def _load_zero_shot(
     model, info = transformers.AutoModel.from_pretrained(
         source, output_loading_info=True, **load_options
     )
-    if missing := _missing_weights(info):
+    if missing := missing_weights(info):
         raise InputError(
             f"{title} has no trained weights for {min(missing)}, so it would answer at random. "
             "Save the whole model, with both its image and its text encoder."
         )
-    unused = _unused_weight_notes(title, model, info["unexpected_keys"] if settings.folder else ())
+    unused = unused_weight_notes(title, model, info["unexpected_keys"] if settings.folder else ())
     notes = (*texts.notes, *same_text_notes(texts, tokens), *unused)
     network = ZeroShotNetwork(model, texts, tokens)
     return ZeroShot(dataset, network, preprocessing, texts, notes, patch_size)
@@ -206,7 +206,7 @@ def _load_lora(
             )
         except OSError as error:
             raise lora.base_error(describe(error)[:200]) from error
-        network = lora.merge_into(base, tensors, _missing_weights(loading))
+        network = lora.merge_into(base, tensors, missing_weights(loading))
     note = f"is a LoRA adapter, merged into {lora.base}."
     if lora.holds_base:
         note = (
@@ -216,13 +216,13 @@ def _load_lora(
     return network, (note,)
 
 
-def _missing_weights(loading: Mapping[str, Any]) -> set[str]:
+def missing_weights(loading: Mapping[str, Any]) -> set[str]:
     """Return the weights that transformers initialised at random, from its loading info."""
     resized = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
     return {key for key in (*loading["missing_keys"], *resized) if "num_batches_tracked" not in key}
 
 
-def _unused_weight_notes(title: str, network: Any, keys: Collection[str]) -> tuple[str, ...]:
+def unused_weight_notes(title: str, network: Any, keys: Collection[str]) -> tuple[str, ...]:
     """Return a note on the saved weights that transformers dropped.
 
     Further blocks of a stack that the network has are refused, as the model would be cut short.
@@ -242,7 +242,7 @@ def _unused_weight_notes(title: str, network: Any, keys: Collection[str]) -> tup
     return (f"has weights that its architecture does not use, such as {min(keys)}.",)
 
 
-def _refuse_code(transformers: Any, folder: Path) -> None:
+def refuse_code(transformers: Any, folder: Path) -> None:
     """Refuse a folder whose config would make transformers run code."""
 
     def refuse_kernels(entries: dict[str, Any]) -> dict[str, Any]:
@@ -262,7 +262,7 @@ def _refuse_code(transformers: Any, folder: Path) -> None:
         )
 
 
-def _has_processor(source: str, config: Any) -> bool:
+def has_processor(source: str, config: Any) -> bool:
     """Return whether `source` has an image processor, which a model's `save_pretrained` omits.
 
     A wrapped timm model keeps the processor's settings in its own config.

@@ -59,11 +59,11 @@ def matching_preprocessing(
 ) -> Preprocessing:
     """Return a preprocessing that reproduces `processor`, with the first framing that does so."""
     mode = "L" if channels == 1 else "RGB"
-    mean, std, order = _colour_mapping(processor, mode)
+    mean, std, order = colour_mapping(processor, mode)
     for framing in framings:
         candidate = Preprocessing(framing, mean, std, order)
         sizes = [framing.file_size] if framing.file_size else _TRIAL_SIZES
-        if all(_agrees(candidate, processor, _noise(size, mode)) for size in sizes):
+        if all(_agrees(candidate, processor, noise_picture(size, mode)) for size in sizes):
             return candidate
     raise InputError(
         f"The harness cannot reproduce the preprocessing of {name}, so its results would be "
@@ -112,7 +112,7 @@ def hugging_face_framings(
     """Yield the framings that a processor's config may mean, as each class reads it differently."""
     if "data_config" in config:
         yield timm_framing(config["data_config"])
-    height, width = processor(_noise(data_size, "L" if channels == 1 else "RGB")).shape[1:]
+    height, width = processor(noise_picture(data_size, "L" if channels == 1 else "RGB")).shape[1:]
     method = Image.Resampling(int(config.get("resample", 2))).name.lower()
     squashed = Framing((height, width), (height, width), method, round_down=True)
     size = config.get("size") or {}
@@ -127,7 +127,7 @@ def hugging_face_framings(
     yield replace(squashed, file_size=data_size)
 
 
-def _colour_mapping(processor: Processor, mode: str) -> tuple[list[float], list[float], list[int]]:
+def colour_mapping(processor: Processor, mode: str) -> tuple[list[float], list[float], list[int]]:
     """Measure the processor's mean, std and channel order on pictures of a single colour.
 
     A processor's settings do not reveal that it uses BGR, or that it divides twice.
@@ -153,7 +153,7 @@ def _agrees(candidate: Preprocessing, processor: Processor, picture: Image.Image
     return ours.shape == theirs.shape and bool((ours - theirs).abs().mean() < _MAX_MEAN_ERROR)
 
 
-def _noise(size: tuple[int, int], mode: str) -> Image.Image:
+def noise_picture(size: tuple[int, int], mode: str) -> Image.Image:
     """Return a picture with noise at two scales, so that some noise survives any downscaling."""
     generator = np.random.default_rng(0)
     grids = (generator.integers(0, 256, (side, side, 3), np.uint8) for side in (23, 149))

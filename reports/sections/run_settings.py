@@ -7,6 +7,7 @@ from harness.reports.document import ABSENT, Block, Table, Text
 
 
 def settings(manifest: Manifest) -> Iterator[Block]:
+    up_to = "" if manifest.scoring.has_one_class else "up to "
     if manifest.command:
         is_short = any(entry.audit_was_cut_short for entry in manifest.entries)
         run = "the run with a whole audit, which may break more images" if is_short else "the run"
@@ -31,7 +32,7 @@ def settings(manifest: Manifest) -> Iterator[Block]:
         [
             entry.model,
             entry.dataset,
-            "×".join(map(str, entry.shape)),
+            up_to + "×".join(map(str, entry.shape)),
             _offered(entry.diagnosis),
             entry.preprocessing or "none outside the model",
         ]
@@ -46,8 +47,9 @@ def settings(manifest: Manifest) -> Iterator[Block]:
         header = ["Model", "Data", "Attacked images", "Offers", "Preprocessing"]
         yield Table("preprocessing", caption, header, rows, len(header))
     facts = {
-        f"Data: {d.name}": f"{d.evaluated:,} of {d.test_images:,} test images, {d.train_images:,} "
-        f"training images, shape {'×'.join(map(str, d.shape))}, hash {d.hash}"
+        f"Data: {d.name}": f"{d.evaluated:,} of {d.test_images:,} test images, "
+        + f"{d.train_images:,} training images, " * bool(d.train_images)
+        + f"shape {up_to}{'×'.join(map(str, d.shape))}, hash {d.hash}"
         for d in manifest.distinct_datasets
     }
     facts |= {"Seed": str(manifest.seed), "Device": manifest.device, **manifest.versions}

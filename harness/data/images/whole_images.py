@@ -163,6 +163,10 @@ class DeferredSplit(Split):
     def fingerprint(self) -> str:
         return self._split.fingerprint
 
+    @property
+    def is_unread(self) -> bool:
+        return "_split" not in vars(self)
+
     def __bool__(self) -> bool:
         return True
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from harness.core.errors import InputError
-from harness.core.inference.frozen_model import FrozenModel
 from harness.core.task import Task
 from harness.core.task_names import task_part
 from harness.core.threat import Threat
@@ -17,6 +16,7 @@ from harness.loading.input_spec.discovery import discover_interface
 from harness.loading.loaded_model import LoadedModel
 from harness.loading.tasks.classes import match_classes
 from harness.loading.tasks.probe import diagnose, discover_output_kind, freeze
+from harness.models.declarations import DeclaredNames
 from harness.training.cache import state_hash
 
 # These numbers are our choice. One pass of a detector on a photograph can take seconds.
@@ -47,9 +47,13 @@ class TaskModel(LoadedModel):
             self.model, notes = replace(interface.model, task=task, signals=None), interface.notes
         self.probe_tally, self.awaits_fitting = self.model.tally, False
         outputs = self.model.logits(images[:1])
-        self.classes = match_classes(
-            self.data, self.name, task.class_count(outputs), adapter.class_names
-        )
+        count, names = task.class_count(outputs), adapter.class_names
+        if isinstance(names, DeclaredNames) and count not in (None, len(names)):
+            notes += (
+                f"{self.name} lists {len(names)} classes but has {count}, so the list is unused.",
+            )
+            names = None
+        self.classes = match_classes(self.data, self.name, count, names)
         self.model.output = discover_output_kind(self.model, images, outputs)
         threshold = self.settings.score_threshold
         if threshold is None:
@@ -86,5 +90,4 @@ class TaskModel(LoadedModel):
         return False
 
     def _behaviour(self) -> list[object]:
-        model: FrozenModel = self.model
-        return [self.data.info.task, model.task.score_threshold, model.output]
+        return [self.data.info.task, self.model.task.score_threshold, self.model.output]

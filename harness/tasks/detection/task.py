@@ -7,6 +7,7 @@ suppressed, which is not scored but which an attack must push down too.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from harness.core.inference.frozen_model import FrozenModel
 from harness.core.scoring import CORRECT, MARGIN, UNITS, rows_of_arrays
 from harness.core.task import UNSCORED, Drawing, Task, TaskLoss
 from harness.tasks.detection.drawing import draw_boxes
-from harness.tasks.detection.losses import DetectionLoss
+from harness.tasks.detection.losses import hide, invent, just_hide
 from harness.tasks.detection.matching import (
     CLASS,
     CROWD,
@@ -80,7 +81,10 @@ class Detection(Task):
         return float(0.75 - found - precision / 2)
 
     def losses(self) -> Sequence[TaskLoss]:
-        return [TaskLoss(loss) for loss in DetectionLoss.variants(self.score_threshold)]
+        return [
+            TaskLoss(partial(loss, threshold=self.score_threshold), refines=loss is invent)
+            for loss in (hide, just_hide, invent)
+        ]
 
     def score(self, outputs: Tensor, truth: Tensor) -> dict[str, Any]:
         detections, objects, matchings = zip(*_matchings(outputs, truth), strict=True)

@@ -12,8 +12,9 @@ from torch import Tensor
 from harness.core.losses import log_odds, of_class, rivals
 from harness.core.task import UNSCORED
 
-FIRST_TEMPERATURE = 0.5
-LAST_TEMPERATURE = 0.03
+_FIRST_WIDTH, _LAST_WIDTH = 0.5, 0.01
+"""The width of the smooth step at the start and the end of a run, as shares of the mean clean
+margin. We chose them on images that no published figure uses."""
 
 
 def pixel_margins(logits: Tensor, truth: Tensor) -> Tensor:
@@ -58,7 +59,7 @@ def _soft_count(margins: Tensor, truth: Tensor, clean: Tensor, progress: float) 
     is_scored = truth != UNSCORED
     sizes = pixel_margins(clean, truth).abs().nan_to_num(0).where(is_scored, 0)
     scale = sizes.sum((1, 2), keepdim=True) / is_scored.sum((1, 2), keepdim=True).clamp_min(1)
-    temperature = FIRST_TEMPERATURE * (LAST_TEMPERATURE / FIRST_TEMPERATURE) ** progress
-    steps = torch.nn.functional.softsign(margins / (temperature * scale).clamp_min(1e-12))
+    width = scale * _FIRST_WIDTH * (_LAST_WIDTH / _FIRST_WIDTH) ** progress
+    steps = torch.nn.functional.softsign(margins / width.clamp_min(1e-12))
     counts: Tensor = steps.where(is_scored, 0).sum((1, 2))
     return counts
