@@ -40,7 +40,7 @@ class SegPGD(harness.Attack):
 
 
 class AlmaProx(harness.Attack):
-    """adv-lib's strongest ℓ∞ attack on segmenters. It seeks a small norm, so its result is clipped."""
+    """adv-lib's ℓ∞ attack on segmenters. It seeks a small norm, so its result is clipped to ε."""
 
     traits = _TRAITS
 

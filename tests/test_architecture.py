@@ -7,6 +7,7 @@ import pytest
 import harness
 from harness import toolkit
 from harness.core.registry import ATTACKS, THREATS
+from harness.core.task_names import TASKS
 from tests.support import ROOT
 
 PUBLIC = {"harness": harness.__all__, "harness.toolkit": toolkit.__all__}
@@ -54,3 +55,15 @@ def test_no_code_compares_the_name_of_a_threat_or_an_attack():
     }
     assert "harness/protocol/presets.py" in comparing
     assert not [file for file in comparing if not file.startswith(MAY_COMPARE_NAMES)]
+
+
+@pytest.mark.slow
+def test_only_a_tasks_own_folder_compares_its_name():
+    comparing = {
+        file
+        for file, node in nodes_in("harness", "attacks", "models", "reports")
+        if isinstance(node, ast.Compare | ast.MatchValue)
+        for part in ast.walk(node)
+        if getattr(part, "value", None) in TASKS or getattr(part, "id", "") == "CLASSIFICATION"
+    }
+    assert not [file for file in comparing if not file.startswith("harness/tasks/")]

@@ -62,6 +62,10 @@ class Task:
         """Return what kind of scores these outputs are, which were read as if they were logits."""
         return "logits"
 
+    def saturated(self, outputs: Tensor) -> Tensor:
+        """Return each image's sum of those outputs that stand for a probability of 0 or 1."""
+        return outputs.new_zeros(len(outputs))
+
     def class_count(self, outputs: Tensor) -> int | None:
         """Return the number of the model's classes, if its outputs show it."""
         return outputs.shape[1]

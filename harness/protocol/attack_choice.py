@@ -6,7 +6,7 @@ from dataclasses import replace
 from harness.config.settings import Settings
 from harness.core.errors import InputError, short_list
 from harness.core.registry import ATTACKS, THREATS, canonical_name
-from harness.core.threat import Threat
+from harness.core.threat import Ball, Threat
 from harness.protocol.attacks import NamedAttack, make_attack
 from harness.protocol.presets import (
     LONGER_SEARCH_ATTACK,
@@ -17,6 +17,7 @@ from harness.protocol.presets import (
     stages_with_fallbacks,
 )
 from harness.runtime.journal import Journal
+from harness.toolkit import PixelSet
 from harness.training.universal import Universal
 
 NO_ATTACK = "none"
@@ -105,7 +106,9 @@ def _require_fit_to_the_run(
     for threat in (threat for threat in threats if threat.adversarial):
         fitting = [attack for attack in attacks.values() if attack.fits(threat)]
         has_search = any(attack.traits.uses("gradients") for attack in fitting)
-        if (settings.universal or settings.runs_preset) and not has_search:
+        # Any other threat may move the image, and would leave its masks and boxes behind.
+        stays_in_place = isinstance(threat, Ball | PixelSet)
+        if not stays_in_place or ((settings.universal or settings.runs_preset) and not has_search):
             others = "l2 or patch" if settings.universal else "l2, patch or a corruption"
             raise InputError(
                 f"The threat '{threat.name}' does not work for {purpose}. Give linf, {others}."

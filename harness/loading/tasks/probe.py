@@ -14,6 +14,7 @@ from harness.core.adapter import ModelAdapter
 from harness.core.bpda.straight_through import bpda_calls
 from harness.core.errors import InputError, ModelError, describe
 from harness.core.inference.frozen_model import FrozenModel
+from harness.core.inference.pass_counts import Tally
 from harness.core.inference.repeatability import (
     differing_rows,
     jitter_tolerance,
@@ -99,7 +100,7 @@ def diagnose(model: FrozenModel, images: Tensor, truth: Tensor, *, random: bool)
         ).any()
     )
     with bpda_calls() as straight_through:
-        _, losses, gradient = model.differentiate(images, None, truth, keep_nan=True)
+        outputs, losses, gradient = model.differentiate(images, None, truth, keep_nan=True)
     gradient = gradient.flatten(1)[model.task.expects_gradient(losses)]
     zero, nan = int((gradient == 0).all(1).sum()), int(gradient.isnan().any(1).sum())
     if 2 * (zero + nan) > len(gradient):
@@ -108,6 +109,7 @@ def diagnose(model: FrozenModel, images: Tensor, truth: Tensor, *, random: bool)
             "looking robust, and only classifiers are attacked without gradients. Look for "
             "no_grad, detach or rounding in forward, and wrap such a step in harness.bpda."
         )
+    _require_gradients_where_saturated(model, images[model.task.saturated(outputs) != 0])
     return Diagnosis(
         probed=len(images),
         output=model.output,
@@ -122,3 +124,15 @@ def diagnose(model: FrozenModel, images: Tensor, truth: Tensor, *, random: bool)
         stand_in=model.adapter.model_traits.stand_in,
         uses_bpda=bool(straight_through),
     )
+
+
+def _require_gradients_where_saturated(model: FrozenModel, images: Tensor) -> None:
+    if not len(images):
+        return
+    uncounted = replace(model, tally=Tally())
+    if not uncounted.differentiate(images, model.task.saturated)[2].flatten(1).any(1).all():
+        raise ModelError(
+            "some of its probabilities are exactly 0 or 1 and have no gradient, so its most "
+            "confident answers would look robust. Return the logits, or for a detector compute the "
+            "scores in float64."
+        )

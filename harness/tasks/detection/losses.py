@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from harness.core.task import UNSCORED
 from harness.tasks.detection.matching import BOX, CLASS, CROWD, LEAST_IOU, SCORE
+from harness.tasks.probabilities import HIGHEST_PROBABILITY
 
 # These values are our choices, made on images that no published figure uses.
 _IOU_WIDTH = 0.1
@@ -64,7 +65,9 @@ def _is_object(truth: Tensor) -> Tensor:
 
 
 def _logits(outputs: Tensor) -> Tensor:
-    return outputs[..., SCORE].clamp(1e-30, 1 - 1e-7).logit()
+    """A softmax that rounds to 1 still has a gradient, which a plain `clamp` would drop."""
+    scores = outputs[..., SCORE]
+    return (scores.detach().clamp(1e-30, HIGHEST_PROBABILITY) + (scores - scores.detach())).logit()
 
 
 def _overlaps(outputs: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:

@@ -52,6 +52,9 @@ class Detection(Task):
     def class_count(self, outputs: Tensor) -> None:
         return None
 
+    def saturated(self, outputs: Tensor) -> Tensor:
+        return outputs[..., SCORE].where(outputs[..., SCORE] == 1, 0).sum(1)
+
     def relabel(self, truth: Tensor, outputs_of_classes: Tensor) -> Tensor:
         relabelled = truth.clone()
         relabelled[..., CLASS] = super().relabel(truth[..., CLASS].long(), outputs_of_classes)

@@ -15,7 +15,7 @@ from harness.core.outputs import MAX_LOGIT, OutputKind
 from harness.core.scoring import rows_of_arrays
 from harness.core.task import LARGEST_MARGIN, UNSCORED, Drawing, Task, TaskLoss, as_picture
 from harness.tasks.multi_label.scoring import verdicts_of
-from harness.tasks.sigmoid import logits_before_sigmoid
+from harness.tasks.probabilities import is_at_a_limit, logits_before_sigmoid
 
 
 class MultiLabel(Task):
@@ -27,6 +27,9 @@ class MultiLabel(Task):
 
     def output_kind(self, outputs: Tensor) -> OutputKind:
         return "logits" if ((outputs < 0) | (outputs > 1)).any() else "probabilities"
+
+    def saturated(self, outputs: Tensor) -> Tensor:
+        return outputs.abs().where(is_at_a_limit(outputs), 0).sum(1)
 
     def relabel(self, truth: Tensor, outputs_of_classes: Tensor) -> Tensor:
         """Move each label to its output's column. Outputs that the data lacks are not scored."""

@@ -13,8 +13,8 @@ from harness.core.outputs import MAX_LOGIT, OutputKind, output_kind
 from harness.core.scoring import CORRECT, MARGIN, UNITS, rows_of_arrays
 from harness.core.task import LARGEST_MARGIN, UNSCORED, Drawing, Task, TaskLoss, as_picture
 from harness.tasks.colours import class_colours
+from harness.tasks.probabilities import is_at_a_limit, logits_before_sigmoid, logits_before_softmax
 from harness.tasks.segmentation import losses
-from harness.tasks.sigmoid import logits_before_sigmoid
 
 _MOST_TARGETS = 9
 """A pixel is pushed towards at most this many other classes, as in AutoAttack."""
@@ -32,7 +32,7 @@ class Segmentation(Task):
         if model.output == "probabilities":
             model.tally.note_probabilities(scores)
             if scores.shape[1] > 1:
-                return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
+                return logits_before_softmax(scores)
             scores = logits_before_sigmoid(scores)
         if scores.shape[1] == 1:  # A single channel stands for two classes.
             scores = torch.cat([torch.zeros_like(scores), scores], 1)
@@ -42,6 +42,11 @@ class Segmentation(Task):
         is_single = outputs.shape[1] == 2 and not outputs[:, 0].any()
         by_pixel = outputs[:, int(is_single) :].movedim(1, -1).flatten(0, -2)
         return "probabilities" if output_kind(by_pixel) == "probabilities" else "logits"
+
+    def saturated(self, outputs: Tensor) -> Tensor:
+        first, second = outputs.topk(2, 1).values.unbind(1)
+        is_saturated = is_at_a_limit(first) | is_at_a_limit(second)
+        return (first - second).where(is_saturated, 0).sum((1, 2))
 
     def margins(self, outputs: Tensor, truth: Tensor) -> Tensor:
         margins = losses.pixel_margins(outputs, truth).float().nan_to_num(LARGEST_MARGIN)
