@@ -168,7 +168,7 @@ def _attack(inputs: RunInputs, journal: Journal) -> list[ModelRecords]:
     if not all(model.has_worst_case for model in records):
         raise InputError("No attack was run, so there is no worst case. Name one in attacks=.")
     # The report warns of this, but a bare 0 would pass for a working model that is not robust.
-    if (records[0].clean["prediction"] < 0).all():
+    if "prediction" in records[0].clean and (records[0].clean["prediction"] < 0).all():
         raise ModelError("The model's outputs are NaN on every image. Has its training diverged?")
     return records
 

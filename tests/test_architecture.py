@@ -64,6 +64,11 @@ def test_only_a_tasks_own_folder_compares_its_name():
         for file, node in nodes_in("harness", "attacks", "models", "reports")
         if isinstance(node, ast.Compare | ast.MatchValue)
         for part in ast.walk(node)
-        if getattr(part, "value", None) in TASKS or getattr(part, "id", "") == "CLASSIFICATION"
+        if (isinstance(part, ast.Constant) and part.value in TASKS)
+        or getattr(part, "id", "") == "CLASSIFICATION"
     }
-    assert not [file for file in comparing if not file.startswith("harness/tasks/")]
+    # Loaders that multi-label models share with classifiers read sigmoids and refuse CLIP.
+    assert {file for file in comparing if not file.startswith("harness/tasks/")} == {
+        "models/onnx/adapter.py",
+        "models/hubs/hugging_face.py",
+    }

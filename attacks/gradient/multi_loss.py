@@ -59,6 +59,8 @@ class MultiLoss(Attack):
                 search.try_places(eps, losses[0], self.places)
             for number, loss in enumerate(losses):
                 search.run(eps, loss, restart=0 if loss.refines else number)
+            if task.past_boundary and search.stops_early:
+                search.go_past_the_boundary(eps, losses[0])
             yield Proposal(search.best.images.clone())
 
 
@@ -73,26 +75,28 @@ class _Search:
     """The runs on one task, which share the best image so far across losses and budgets."""
 
     def __init__(self, task: AttackTask[Any], steps: int) -> None:
-        self.task, self.steps = task, steps
+        self.task, self.steps, self.short_steps = task, steps, min(steps, _SHORT_STEPS)
         self.clean_outputs = task.model.logits(task.images)
         self.best = Best(task, task.goal.margin(self.clean_outputs))
-        # An earlier gradient attack has already pushed the broken images as far as it could.
+        # After an earlier gradient attack, long runs on broken images would add little.
         self.stops_early = task.after_gradients or not task.past_boundary
 
     def run(self, eps: float, loss: TaskLoss, restart: int) -> None:
         """Run from the best images so far, or for a `restart` above 0 from random ones."""
         task, rows = self.task, self._rows()
-        start, window = self.best.images[rows], None
-        if isinstance(task.threat, Patch):
-            clean = task.images[rows]
-            window = task.threat.choose((start - clean).square().sum(1, keepdim=True), eps)
-            start = (
-                clean.where(~window, (task.uniform(restart, rows) + 1) / 2) if restart else start
-            )
+        start, window = self.best.images[rows], self._best_windows(rows, eps)
+        if restart and window is not None:
+            start = task.images[rows].where(~window, (task.uniform(restart, rows) + 1) / 2)
         elif restart and len(rows):
             start = task.random_start(eps, restart, rows)
-        steps = min(self.steps, _SHORT_STEPS) if loss.refines else self.steps
-        self._pursue(rows, eps, loss, steps, start, window)
+        steps = self.short_steps if loss.refines else self.steps
+        self._pursue(rows, eps, loss, steps, start, window, stop_early=self.stops_early)
+
+    def go_past_the_boundary(self, eps: float, loss: TaskLoss) -> None:
+        """Give the broken images a short run, since average precision can still fall there."""
+        rows = (self.best.score > 0).nonzero()[:, 0]
+        start, window = self.best.images[rows], self._best_windows(rows, eps)
+        self._pursue(rows, eps, loss, self.short_steps, start, window, stop_early=False)
 
     def try_places(self, eps: float, loss: TaskLoss, places: int) -> None:
         """Give a patch a short run in each place. Every third place is a random one."""
@@ -109,8 +113,16 @@ class _Search:
             is_random = place % 3 == 0
             window = task.threat.choose(task.uniform(place)[:, :1] if is_random else gain, eps)
             gain = gain if is_random else gain * ~window
-            rows, steps = self._rows(), min(self.steps, _SHORT_STEPS)
-            self._pursue(rows, eps, loss, steps, task.images[rows], window[rows])
+            rows = self._rows()
+            start, steps = task.images[rows], self.short_steps
+            self._pursue(rows, eps, loss, steps, start, window[rows], stop_early=self.stops_early)
+
+    def _best_windows(self, rows: Tensor, eps: float) -> Tensor | None:
+        """Return a window around each best patch so far, or None under a norm."""
+        if not (isinstance(self.task.threat, Patch) and len(rows)):
+            return None
+        change = self.best.images[rows] - self.task.images[rows]
+        return self.task.threat.choose(change.square().sum(1, keepdim=True), eps)
 
     def _rows(self) -> Tensor:
         return self.best.standing() if self.stops_early else self.best.every_row()
@@ -123,10 +135,12 @@ class _Search:
         steps: int,
         start: Tensor,
         window: Tensor | None,
+        *,
+        stop_early: bool,
     ) -> None:
         state = {"clean_outputs": self.clean_outputs[rows], "momentum": torch.zeros_like(start)}
         walk = _Run.for_rows(self.task, rows, eps, steps, start, loss=loss, window=window, **state)
-        self.best.pursue(walk, rows, stop_early=self.stops_early)
+        self.best.pursue(walk, rows, stop_early=stop_early)
 
 
 @dataclass

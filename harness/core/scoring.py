@@ -41,7 +41,7 @@ class Scoring:
     method: ClassVar[str] = ""
     """A sentence for the methods paragraph that defines the metrics."""
     metric_names: ClassVar[Mapping[str, str]] = {}
-    """The title of each column that `metrics` returns."""
+    """The title of each column that `metrics` returns, with the main one first."""
     change_names: ClassVar[Mapping[str, str]] = {}
     """The title of each column that `changes` returns."""
     change_note: ClassVar[str] = ""
@@ -56,6 +56,10 @@ class Scoring:
         is_tie = other[CORRECT] == one[CORRECT]
         is_worse = np.where(is_tie, other[MARGIN] > one[MARGIN], other[CORRECT] < one[CORRECT])
         return {name: np.where(is_worse, other[name], values) for name, values in one.items()}
+
+    def errors(self, verdicts: Verdicts) -> NDArray[Any]:
+        """Count each image's errors, by which the input trial tells a better preprocessing."""
+        return np.asarray(verdicts[UNITS] - verdicts[CORRECT])
 
     def metrics(self, verdicts: Verdicts, classes: Sequence[int]) -> dict[str, float]:
         """Return the task's usual metrics, as shares. `classes` are those that the data has."""

@@ -1,5 +1,7 @@
 """Arithmetic on batches of images, with one value for each image."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,11 @@ def unit_length(vectors: Tensor) -> Tensor:
 def movable(step: Tensor, images: Tensor) -> Tensor:
     """Return the step, with zeros where it would push a pixel at 0 or 1 out of range."""
     return step * torch.where(step > 0, images < 1, images > 0)
+
+
+def to_numpy(values: Any) -> Any:
+    """Return a tensor as an array of its own, and anything else as it is."""
+    return values.detach().cpu().numpy().copy() if isinstance(values, Tensor) else values
 
 
 def is_packed_by_torchao(weight: Tensor) -> bool:

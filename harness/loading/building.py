@@ -56,6 +56,11 @@ class BuiltModel:
 def build(source: ModelSource, data: Dataset, settings: Settings) -> BuiltModel:
     """Build the model for this data set, with a training job if it has a recipe and no weights."""
     bare, code, notes = _build_bare(source, data.info, settings.seed)
+    if not (settings.scoring.has_one_class or source.weights) and bare.recipe():
+        raise InputError(
+            f"{source.name} must be trained, and only classifiers are trained here. Give a model "
+            f"that is trained for {settings.task}."
+        )
     adapter, framing, input_notes = prepare_for_data(bare, source, data)
     notes += input_notes
     if source.weights and adapter.recipe() and (settings.epochs or not source.is_built_in):
@@ -65,11 +70,6 @@ def build(source: ModelSource, data: Dataset, settings: Settings) -> BuiltModel:
     recipe = None if source.weights or source.hardened else adapter.recipe()
     if recipe is None:
         return BuiltModel(source.name, adapter, code, None, source, notes, framing, bare)
-    if not settings.scoring.has_one_class:
-        raise InputError(
-            f"{source.name} must be trained, and only classifiers are trained here. Give a model "
-            f"that is trained for {settings.task}."
-        )
     if data.train is None or len(data.train) < 2:
         raise InputError(
             f"{source.name} must be trained, but {data.info.name} has no training split. Add one "

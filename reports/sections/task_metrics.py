@@ -22,17 +22,17 @@ def sentences(view: View, eps: float) -> Iterator[str]:
         return
     for name in view.names:
         clean, worst = view.clean(name), view.worst_case(name, eps)
-        whose = "Its" if len(view.names) == 1 else f"For {name},"
         titles = {column: _in_a_sentence(title) for column, title in scoring.metric_names.items()}
         if not worst:
             figures = (f"{title} is {percent(clean[c])}" for c, title in titles.items())
-            yield f"{whose} clean {listing(figures)}."
+            yield f"For {name}, the clean {listing(figures)}."
             continue
         moves = (
-            f"{title} goes from {percent(clean[column])} to {percent(worst[column])}"
+            f"{title} from {percent(clean[column])} to {percent(worst[column])}"
             for column, title in titles.items()
         )
-        yield f"{whose} {listing(moves)}."
+        opening = "The attacks" if len(view.names) == 1 else f"For {name}, the attacks"
+        yield f"{opening} take the {listing(moves)}."
         if scoring.change_sentence:
             yield scoring.change_sentence.format_map(worst)
 
@@ -122,4 +122,4 @@ def _count(value: float | None) -> str:
 
 
 def _in_a_sentence(title: str) -> str:
-    return f"share of images with {title.lower()}" if " " in title else title
+    return f"the share of images with {title.lower()}" if " " in title else title

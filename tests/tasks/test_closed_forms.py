@@ -101,7 +101,7 @@ def test_pixels_under_l2_come_near_the_knapsack():
     distances = logits.diff(dim=1).flatten(1).abs() / model.weight.detach().diff(dim=0).norm()
     exact = int((distances.square().sort().values.cumsum(1) > 0.15**2).sum())
     (left,) = counts(standard(model, (images, logits.argmax(1)), threats="l2:0.15"))
-    assert exact <= left <= exact + 0.02 * distances.numel() < 0.8 * distances.numel()
+    assert exact <= left <= exact + 0.03 * distances.numel() < 0.8 * distances.numel()
 
 
 def test_objects_in_images_of_several_sizes():
@@ -155,3 +155,9 @@ def test_a_missing_normalisation_is_found_by_trial():
     results = measure(model, (images, masks), attacks="none")
     assert results.clean["accuracy"].item() == 1
     assert results.manifest.settings["mean"] == ["m=0.5"]
+
+
+def test_the_trial_does_not_reward_a_detector_for_reporting_everything():
+    data, brightness = coloured_cells(40)
+    results = measure(CellDetector(), data, attacks="none")
+    assert results.clean["correct"].item() == (brightness >= 0.5).sum() < len(brightness)

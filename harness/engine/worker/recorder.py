@@ -3,7 +3,7 @@
 import io
 import json
 from dataclasses import asdict, replace
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from harness.core.attack import Attack
 from harness.core.goal import Goal
 from harness.core.inference.repeatability import generator_states
 from harness.core.scoring import scoring_of
+from harness.core.tensors import to_numpy
 from harness.core.threat import Ball, Legal
 from harness.engine.executors.work import Columns, Work, WorkResult
 from harness.engine.worker.broken_images import BrokenImages
@@ -132,7 +133,7 @@ class Recorder:
             "repaired": legal.repaired,
             **(self._signals(verdict, legal.images) if self._scoring.has_one_class else {}),
         }
-        columns = {name: _to_numpy(values) for name, values in columns.items()}
+        columns = {name: to_numpy(values) for name, values in columns.items()}
         columns["radius"] = columns["radius"].astype(np.float32)
         columns["late"] = columns["late"].astype(bool)
         self._examples.add_first_broken(eps, columns, positions, legal.images)
@@ -166,7 +167,7 @@ class Recorder:
         # If a proposal is not the image itself, as for a rotation, `verify` needs it to check that
         # the image is legal.
         if not isinstance(task.threat, Ball | PixelSet):
-            self.saved_arrays[saved_images.proposals_name(budget)] = _to_numpy(proposal.images)
+            self.saved_arrays[saved_images.proposals_name(budget)] = to_numpy(proposal.images)
         if task.threat.adversarial:
             by_format = predictions_after_saving(task.model, images, work.indices, work.seed, rows)
             for file_format, classes in by_format.items():
@@ -176,7 +177,3 @@ class Recorder:
         model = self.task.model
         verdict = judge(model, images, None, self.work.seed, self.work.with_signals)
         return model.task.summary(verdict.logits)
-
-
-def _to_numpy(values: Any) -> Any:
-    return values.detach().cpu().numpy().copy() if isinstance(values, Tensor) else values

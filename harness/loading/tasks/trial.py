@@ -8,14 +8,17 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
+from harness.core.inference.pass_counts import Tally
 from harness.core.input_spec import FOUND, InputSpec
-from harness.core.scoring import CORRECT, UNITS, Verdicts
+from harness.core.scoring import Verdicts
+from harness.core.tensors import to_numpy
 from harness.data.splits import Split, shuffled
 from harness.loading.input_spec.applying import merged_input_spec, prepare_for_data
 from harness.loading.loaded_model import LoadedModel
 from harness.loading.slicing import same_size_slices
 from harness.loading.sources import ModelSource, TrialReport
 from harness.models.hubs.pretrained import Pretrained
+from harness.records.schema import Array
 from harness.runtime.progress import Messenger
 
 _NORMALISATIONS = {
@@ -41,42 +44,48 @@ def run_short_trial(loaded: LoadedModel, messenger: Messenger) -> ModelSource:
     images = f"{min(len(split), _IMAGES)} {'training' if has_training_images else 'test'} images"
     messenger.say(f"Trying usual normalisations for {loaded.name} on {images}")
 
-    plain = _count_units(loaded, source, split)
-    best, best_source, choice = plain, source, ""
+    scoring, classes = loaded.scoring, [i for i in loaded.classes.outputs.tolist() if i >= 0]
+    metric, title = next(iter(scoring.metric_names.items()))
+    plain = _verdicts(loaded, source, split)
+    before = best = scoring.metrics(plain, classes)[metric]
+    best_source, choice = source, ""
     for words, spec in _NORMALISATIONS.items():
         if len(spec.mean or ()) > split.shape[0]:
             continue
         tried = replace(source, input_spec=spec.marked(FOUND).over(source.input_spec))
         try:
-            counts = _count_units(loaded, tried, split)
+            verdicts = _verdicts(loaded, tried, split)
         except Exception:  # A model may refuse values outside its range.
             continue
-        if counts[CORRECT].sum() > best[CORRECT].sum() and _is_clearly_better(counts, plain):
-            best, best_source = counts, tried
-            before, after = (c[CORRECT].sum() / c[UNITS].sum() for c in (plain, counts))
+        # Fewer errors alone could come from calling every pixel background, which mIoU shows.
+        after = scoring.metrics(verdicts, classes)[metric]
+        has_fewer_errors = _are_clearly_fewer(scoring.errors(verdicts), scoring.errors(plain))
+        if after > best and has_fewer_errors and not scoring.why_degenerate(verdicts):
+            best, best_source = after, tried
             choice = (
-                f"On {images}, its {loaded.scoring.measure} is {after:.1%} with {words}, and "
-                f"{before:.1%} with values from 0 to 1."
+                f"On {images}, its {title} is {after:.1%} with {words}, and {before:.1%} with "
+                "values from 0 to 1."
             )
     if choice:
         messenger.say(f"{loaded.name}: {choice}")
     return replace(best_source, trial=TrialReport(choice))
 
 
-def _count_units(loaded: LoadedModel, source: ModelSource, split: Split) -> Verdicts:
+def _verdicts(loaded: LoadedModel, source: ModelSource, split: Split) -> Verdicts:
     assert loaded.built.bare is not None
     adapter, _, _ = prepare_for_data(loaded.built.bare, source, loaded.data)
-    model = replace(loaded.model, adapter=adapter.to(loaded.device).eval())
+    model = replace(loaded.model, adapter=adapter.to(loaded.device).eval(), tally=Tally())
     view, chosen, parts = loaded.view(split), shuffled(len(split), 0)[:_IMAGES], []
     for positions in same_size_slices(loaded, view, chosen):
         indices = chosen[positions]
         outputs = model.logits(view.read(indices).to(loaded.device))
         parts.append(model.task.score(outputs, loaded.labels(view, indices).to(loaded.device)))
-    return {name: np.concatenate([p[name].tolist() for p in parts]) for name in (CORRECT, UNITS)}
+    return {name: np.concatenate([to_numpy(part[name]) for part in parts]) for name in parts[0]}
 
 
-def _is_clearly_better(counts: Verdicts, plain: Verdicts) -> bool:
-    gains = counts[CORRECT] - plain[CORRECT]
+def _are_clearly_fewer(errors: Array, before: Array) -> bool:
+    gains = before - errors
+    if gains.sum() <= _LEAST_SHARE_OF_ERRORS * before.sum():
+        return False
     test = stats.binomtest(int((gains > 0).sum()), int((gains != 0).sum()), alternative="greater")
-    errors = (plain[UNITS] - plain[CORRECT]).sum()
-    return bool(test.pvalue < _SIGNIFICANCE and gains.sum() >= _LEAST_SHARE_OF_ERRORS * errors)
+    return bool(test.pvalue < _SIGNIFICANCE)

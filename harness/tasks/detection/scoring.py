@@ -52,6 +52,10 @@ class DetectionScoring(Scoring):
     )
     class_metric_names: ClassVar = {"ap50": "AP50"}
 
+    def errors(self, verdicts: Verdicts) -> Array:
+        """Count false boxes too, or a detector that reports everything would seem the best."""
+        return np.asarray(super().errors(verdicts) + verdicts["spurious"])
+
     def metrics(self, verdicts: Verdicts, classes: Sequence[int]) -> dict[str, float]:
         by_class = [*_average_precisions(verdicts).values()]
         by_iou = np.mean(by_class, 0) if by_class else np.full(1, np.nan)

@@ -44,9 +44,7 @@ class MultiLabelScoring(Scoring):
     metric_names: ClassVar = {"map": "mAP", "all_correct": "All labels right"}
     change_names: ClassVar = {"removed": "Labels removed", "added": "Labels added"}
     change_note = "A label that was right when clean is removed if present, and added if absent."
-    change_sentence = (
-        "The attacks remove {removed:,.0f} true labels, and add {added:,.0f} false ones."
-    )
+    change_sentence = "They remove {removed:,.0f} true labels, and add {added:,.0f} false ones."
     class_metric_names: ClassVar = {
         "recall": "Right where present",
         "specificity": "Right where absent",

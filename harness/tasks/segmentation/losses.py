@@ -12,9 +12,11 @@ from torch import Tensor
 from harness.core.losses import log_odds, of_class, rivals
 from harness.core.task import UNSCORED
 
-_FIRST_WIDTH, _LAST_WIDTH = 0.5, 0.01
+_FIRST_WIDTH, _LAST_WIDTH = 0.5, 0.02
 """The width of the smooth step at the start and the end of a run, as shares of the mean clean
 margin. We chose them on images that no published figure uses."""
+_SHARPER_WHEN_WRONG = 6
+"""The step flattens this many times sooner past the boundary, where more effort would be wasted."""
 
 
 def pixel_margins(logits: Tensor, truth: Tensor) -> Tensor:
@@ -60,6 +62,7 @@ def _soft_count(margins: Tensor, truth: Tensor, clean: Tensor, progress: float) 
     sizes = pixel_margins(clean, truth).abs().nan_to_num(0).where(is_scored, 0)
     scale = sizes.sum((1, 2), keepdim=True) / is_scored.sum((1, 2), keepdim=True).clamp_min(1)
     width = scale * _FIRST_WIDTH * (_LAST_WIDTH / _FIRST_WIDTH) ** progress
-    steps = torch.nn.functional.softsign(margins / width.clamp_min(1e-12))
+    sharpness = torch.where(margins > 0, _SHARPER_WHEN_WRONG, 1)
+    steps = torch.nn.functional.softsign(sharpness * margins / width.clamp_min(1e-12)) / sharpness
     counts: Tensor = steps.where(is_scored, 0).sum((1, 2))
     return counts
