@@ -114,6 +114,12 @@ def test_a_format_6_run_gives_every_value_that_it_gave(cli):
     assert [row["audited"] for row in fresh["audit"]] == [6, 4]
 
 
+def test_a_format_7_run_of_a_detector_gives_every_value_that_it_gave(cli):
+    fresh = report_again(cli, 7, "cost", "audit")
+    assert fresh["clean"][0]["n"] > fresh["clean"][0]["images"] == 16
+    assert "Attacked: finds" in Path("run/report.html").read_text()
+
+
 def test_a_later_format_is_refused(cli):
     run = copy_run(1)
     manifest = json.loads((run / "run.json").read_text())

@@ -52,10 +52,6 @@ class Loader(ReadingOptions):
                 data = paths.read_path(source, self)
         return self._apply_options(data)
 
-    def load_each(self, texts: Sequence[str]) -> Iterator[Dataset]:
-        """Yield the data sets that --dataset names."""
-        return map(self.load, data_sources(texts))
-
     def _apply_options(self, data: Dataset) -> Dataset:
         return convert_channels(replace(data, stated_order=self.class_order), self.channels)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from harness.data.loader import Loader, data_sources
+
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
 
 
@@ -20,3 +22,7 @@ def pixels(split):
 
 def notes_of(holder):
     return " ".join(holder.notes)
+
+
+def load_each(texts, **options):
+    return [*map(Loader(**options).load, data_sources(texts))]

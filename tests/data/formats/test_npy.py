@@ -10,7 +10,7 @@ from PIL import Image
 
 from harness import InputError
 from harness.data.loader import Loader
-from tests.data.files import LFS_POINTER, notes_of, pixels, save
+from tests.data.files import LFS_POINTER, load_each, notes_of, pixels, save
 from tests.support import KNOWN_COUNTS, KNOWN_DATA, KNOWN_EPS, json_counts, write_known
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (150, 3, 4, 5), np.uint8)
@@ -24,7 +24,7 @@ def write(folder=".", **arrays):
 
 
 def load(line, **options):
-    return list(Loader(**options).load_each(line.split()))
+    return load_each(line.split(), **options)
 
 
 @pytest.mark.parametrize(

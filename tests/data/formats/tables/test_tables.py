@@ -17,7 +17,7 @@ from torchvision.transforms.functional import to_tensor
 import harness
 from harness import Framing, InputError
 from harness.data.loader import Loader
-from tests.data.files import LFS_POINTER, notes_of, pixels, save
+from tests.data.files import LFS_POINTER, load_each, notes_of, pixels, save
 from tests.support import KNOWN_COUNTS, KNOWN_DATA, KNOWN_EPS, counts, known_model
 
 NAMES = ("cat", "ant", "bee")
@@ -159,26 +159,26 @@ def test_shards_that_are_passed_together_are_one_data_set_and_a_folder_needs_all
     paths = [parquet(f"data/test-0000{index}-of-00003.parquet") for index in range(2)]
     refused("data", "not one full set of 3")
     with pytest.raises(InputError, match="not one full set of 3"):
-        list(Loader().load_each(paths))
-    (data,) = Loader(split_column="none").load_each(paths)
+        load_each(paths)
+    (data,) = load_each(paths, split_column="none")
     assert (data.info.name, len(data.test)) == ("test", 24)
 
 
 def test_a_pattern_must_match_all_numbered_shards():
     paths = [parquet(f"test/000{index}.parquet") for index in range(3)]
-    (data,) = Loader().load_each(paths)
+    (data,) = load_each(paths)
     assert len(data.test) == 36
     with pytest.raises(InputError, match=r"lack 0002\.parquet"):
-        list(Loader().load_each(paths[:2]))
+        load_each(paths[:2])
     Path(paths[1]).unlink()
     refused("test", "lack number 1")
-    assert len([*Loader().load_each([parquet("fog_1.parquet"), parquet("fog_2.parquet")])]) == 2
+    assert len(load_each([parquet("fog_1.parquet"), parquet("fog_2.parquet")])) == 2
 
 
 def test_a_pattern_that_matches_the_training_shards_too_does_not_score_them():
     train = parquet("data/train-00000-of-00001.parquet")
     test = parquet("data/test-00000-of-00001.parquet", image=PNGS[:3], label=LABELS[:3])
-    (data,) = Loader().load_each([test, train])
+    (data,) = load_each([test, train])
     assert (len(data.test), len(data.train)) == (3, 12)
 
 
