@@ -145,7 +145,7 @@ def evaluate(
         classes: The model's class names in the order of its outputs, or a file that lists them.
         prompt: Classify with a CLIP-like model by this text, such as "a photo of a {}", where {}
             stands for a class name. Several are averaged.
-        score_threshold: The lowest score at which an object detector reports an object. The
+        score_threshold: The lowest score at which a model reports an object or a label. The
             default is 0.5, or 0.25 for YOLO.
         transform: Your torchvision evaluation transform. Its resizing and cropping are applied to
             image files, and its normalisation goes inside the model.

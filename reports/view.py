@@ -79,6 +79,11 @@ class View:
         return self.scoring.measure
 
     @property
+    def robust_measure(self) -> str:
+        """The word for that share under attack. One perturbation for all shows no robustness."""
+        return f"{'universal-attack' if self.is_universal else 'robust'} {self.measure}"
+
+    @property
     def rule(self) -> str:
         """A sentence that says what the worst case counts."""
         return counting_rule(self.results.manifest)

@@ -45,6 +45,7 @@ class MultiLoss(Attack):
     def __init__(self, steps: int = 100, losses: int | None = None, places: int = 12) -> None:
         require_counts(steps=steps, losses=1 if losses is None else losses, places=places)
         self.steps, self.losses, self.places = steps, losses, places
+        # The task is not known yet, so this estimate counts its two long runs and no short ones.
         self.passes = 2 * steps * min(losses or 2, 2)
 
     def check_goal(self, is_targeted: bool) -> None:
@@ -78,7 +79,9 @@ class _Search:
         self.task, self.steps, self.short_steps = task, steps, min(steps, _SHORT_STEPS)
         self.clean_outputs = task.model.logits(task.images)
         self.best = Best(task, task.goal.margin(self.clean_outputs))
-        # After an earlier gradient attack, long runs on broken images would add little.
+        # A run usually drops an image once no unit is left. Average precision can fall further, so
+        # with `past_boundary` the first gradient attack keeps such images in its runs, and a later
+        # one gives them only `go_past_the_boundary`.
         self.stops_early = task.after_gradients or not task.past_boundary
 
     def run(self, eps: float, loss: TaskLoss, restart: int) -> None:

@@ -279,6 +279,10 @@ def _mismatches(one: Manifest, other: Manifest) -> Iterator[str]:
         ("the threats", *(short_list(sorted(m.threats), 30) for m in (one, other))),
         ("the targets", *(m.target or "none" for m in (one, other))),
         ("the perturbations", *(_perturbations(m) for m in (one, other))),
+        (
+            "the score thresholds",
+            *(m.settings.get("score_threshold", "the model's own") for m in (one, other)),
+        ),
         ("the units of ε", one.eps_units, other.eps_units),
         (
             "the surrogates",

@@ -243,7 +243,7 @@ class Settings:
         None,
         readers.share,
         "S",
-        "the lowest score at which an object detector reports an object (default: 0.5, or 0.25 for "
+        "the lowest score at which a model reports an object or a label (default: 0.5, or 0.25 for "
         "YOLO)",
     )
     channels: int | None = _option(

@@ -12,6 +12,9 @@ _TOLERANCE = 1e-5
 We chose it so that a success survives the float32 rounding of another batch size.
 """
 
+_SOFT_ERROR_WIDTH = 0.5
+"""The width of `soft_errors`, as a share of the median margin. It is our choice."""
+
 
 def of_class(logits: Tensor, classes: Tensor) -> Tensor:
     """Return each image's logit for its entry in `classes`."""
@@ -60,3 +63,13 @@ def target_margin(logits: Tensor, targets: Tensor) -> Tensor:
 def predicted(logits: Tensor) -> Tensor:
     """Return the class of each image, or −1 where the output is NaN."""
     return logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
+
+
+def soft_errors(margins: Tensor) -> Tensor:
+    """Return a smooth step at each margin's 0, for units that share one perturbation.
+
+    The step's width follows the margins of the batch, so scaling the logits changes nothing.
+    """
+    width = _SOFT_ERROR_WIDTH * margins.detach().abs().nanmedian().clamp_min(1e-12)
+    steps: Tensor = torch.nn.functional.softsign(margins / width)
+    return steps

@@ -48,6 +48,8 @@ class Scoring:
     """A sentence that defines those columns."""
     change_sentence: ClassVar[str] = ""
     """A sentence for the verdict, in which each of those columns stands in braces."""
+    drawing_key: ClassVar[str] = ""
+    """A sentence that explains the colours of the task's drawings."""
     class_metric_names: ClassVar[Mapping[str, str]] = {}
     """The title of each further share that `by_class` returns."""
 

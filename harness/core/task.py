@@ -40,6 +40,15 @@ class TaskLoss(NamedTuple):
         return lambda outputs, truth, clean: self.function(outputs, truth, clean, progress)
 
 
+class BackgroundClass(NamedTuple):
+    """An adapter's `background_class` says that its architecture keeps class 0 for no object."""
+
+    class_count: int
+    """The number of the model's classes, with the background."""
+    is_certain: bool
+    """False if that is only a convention, so that the model could be trained to report class 0."""
+
+
 class Drawing(NamedTuple):
     picture: Image.Image
     caption: str
@@ -79,7 +88,10 @@ class Task:
         return outputs_of_classes[truth * is_known].where(is_known, UNSCORED)
 
     def margins(self, outputs: Tensor, truth: Tensor) -> Tensor:
-        """Return N × units margins, which are above 0 where wrong, and infinite where unscored."""
+        """Return N × units margins, which are at most 0 exactly where a unit is right.
+
+        An unscored unit has +∞, so it never counts as right. A wrong one has a finite margin.
+        """
         raise NotImplementedError
 
     def margin(self, outputs: Tensor, truth: Tensor) -> Tensor:

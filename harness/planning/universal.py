@@ -69,7 +69,7 @@ class _Fitting:
         if self.loaded.diagnosis.gradients_mislead:
             raise ModelError(
                 "its gradients are missing or mislead, so a universal perturbation would prove "
-                "nothing. Run it without --universal, which has attacks for such models."
+                "nothing. Without --universal, a classifier gets attacks that need no gradient."
             )
         perturbations, entries = {}, []
         for eps in filter(None, self.plan.sweep.budgets):

@@ -16,10 +16,11 @@ _FOR_CLASSIFIERS = (
 
 def require_supported_options(settings: Settings, threats: Sequence[Threat]) -> None:
     given, task = settings.given(), settings.task or CLASSIFICATION
-    for owner in TASKS:
-        for name in task_part(owner, "inputs").options:
-            if name in given and name not in task_part(task, "inputs").options:
-                raise InputError(f"{flag(name)} is for {owner}, and not for {task}. Remove it.")
+    for name in given:
+        owners = [owner for owner in TASKS if name in task_part(owner, "inputs").options]
+        if owners and task not in owners:
+            listed = " and ".join(owners)
+            raise InputError(f"{flag(name)} is for {listed}, and not for {task}. Remove it.")
     if settings.universal:
         _require_one_perturbation(settings, threats)
     if settings.scoring.has_one_class:

@@ -5,7 +5,10 @@ al. (2017), "Adversarial patch": https://arxiv.org/abs/1712.09665.
 
 Departures from the papers:
 
-- The loss is the first of `Task.losses`, which like Shafahi's clipped loss spares broken images.
+- The loss is the first of `Task.losses`. For a classifier it is a smooth count of the errors, since
+  under a clipped cross-entropy the gradients of different classes cancel.
+- The ascent goes on from the best of several short ones. For a classifier each of those aims at one
+  class, since a strong universal perturbation usually sends most images to the same class.
 - A patch keeps one place, the best of nine, and is not rotated or scaled. Brown's moves at random.
 - Where image sizes vary, an image gets the top left of the perturbation, and a patch keeps its
   relative place.
@@ -14,9 +17,9 @@ Departures from the papers:
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -24,7 +27,7 @@ from torch import Tensor
 
 from harness.core.attack import Attack, AttackTask
 from harness.core.errors import AttackError
-from harness.core.losses import log_odds
+from harness.core.losses import log_odds, rivals
 from harness.core.tensors import unit_length
 from harness.core.threat import Ball, Threat
 from harness.core.traits import Traits
@@ -36,7 +39,12 @@ _MOMENTUM = 0.8
 _FIRST_STEP = 0.25
 """The first step is this share of the budget, or of a pixel's range for a patch."""
 _PLACES = tuple(product((0.5, 0.1, 0.9), (0.5, 0.1, 0.9)))
-_STEPS_FOR_A_PLACE = 5
+_TRIAL_STEPS = 6
+_TRIAL_TARGETS = 10
+_TRIAL_CORNERS = 3
+_JUDGING_BATCHES = 3
+_SHARE_FOR_TRIALS = 0.4
+"""Once this share of a time limit is over, the remaining places and starts are skipped."""
 _VALUES_IN_A_BATCH = 2**21
 _BATCH_SIZES = (4, 128)
 
@@ -116,25 +124,31 @@ class Universal(Attack):
         """
         started = time.time()
 
-        def progress(step: int) -> float:
-            return max(step / self.steps, (time.time() - started) / seconds)
+        def share_of_time() -> float:
+            return (time.time() - started) / seconds
 
-        ascent = _Ascent(Perturbation(blank), threat, eps)
+        def best_of(trials: Iterable[_Ascent]) -> _Ascent:
+            harms = {}
+            for trial in trials:
+                for step in range(_TRIAL_STEPS):
+                    trial.step(batches(step), progress=0)
+                harms[trial] = _harm(trial.perturbation, batches)
+                if share_of_time() > _SHARE_FOR_TRIALS:
+                    break
+            return max(harms, key=harms.__getitem__)
+
+        start = Perturbation(blank)
         if isinstance(threat, Patch):
             grey = blank[:, : int(eps), : int(eps)] + 0.5
-            best_harm = -math.inf
-            for place in _PLACES:
-                trial = _Ascent(Perturbation(grey, place), threat, eps)
-                harms = [trial.step(batches(step), 0) for step in range(_STEPS_FOR_A_PLACE)]
-                if not harms[-1] <= best_harm:
-                    ascent, best_harm = trial, harms[-1]
-                if progress(0) > 1 / 3:
-                    break
-        step = 0
-        while not step or progress(step) < 1:
-            ascent.step(batches(step), progress(step) if step else 0)
+            placed = best_of(_Ascent(Perturbation(grey, place), threat, eps) for place in _PLACES)
+            start = Perturbation(grey, placed.perturbation.place)
+        best_start = best_of(_trials(start, next(iter(batches(0))), eps)).perturbation
+        ascent, step, progress = _Ascent(best_start, threat, eps), 0, 0.0
+        while progress < 1:
+            ascent.step(batches(step), progress)
             step += 1
-        fitted = ascent.perturbation
+            progress = max(step / self.steps, share_of_time())
+        fitted = max(ascent.perturbation, best_start, key=lambda p: _harm(p, batches))
         if fitted.place:  # With 8 bits, the saved picture is exactly the patch that is scored.
             fitted = replace(fitted, values=(fitted.values * 255).round() / 255)
         return fitted, step
@@ -145,19 +159,55 @@ def images_in_a_step(shape: tuple[int, ...]) -> int:
     return min(max(_VALUES_IN_A_BATCH // math.prod(shape), fewest), most)
 
 
+def _trials(start: Perturbation, task: AttackTask[Any], eps: float) -> Iterator["_Ascent"]:
+    """Yield ascents that set off in different directions."""
+    threat = task.threat
+    yield _Ascent(start, threat, eps)
+    if task.targets is not None:
+        return
+    if task.labels.ndim == 1:
+        runners_up = rivals(task.model.logits(task.images), task.labels).argmax(1)
+        counts = runners_up.bincount(minlength=int(task.labels.max()) + 1)
+        for target in counts.argsort(descending=True, stable=True)[:_TRIAL_TARGETS].tolist():
+            yield _Ascent(start, threat, eps, target)
+    elif isinstance(threat, Ball):
+        for _ in range(_TRIAL_CORNERS):
+            noise = torch.randn(start.values.shape).to(start.values)
+            yield _Ascent(Perturbation(eps * threat.steepest(noise[None])[0]), threat, eps)
+
+
+def _harm(perturbation: Perturbation, batches: Batches) -> tuple[int, float]:
+    """Return the units lost on some training images, and the sum of the margins to break ties."""
+    lost, total = 0, 0.0
+    for task in chain.from_iterable(map(batches, range(_JUDGING_BATCHES))):
+        outputs = task.model.logits(perturbation.apply(task.images))
+        by_image = task.goal.margin(outputs)
+        margins = (
+            task.model.task.margins(outputs, task.labels) if task.targets is None else by_image
+        )
+        lost += int(((margins > 0) & margins.isfinite()).sum())
+        total += float(by_image.sum())
+    return lost, total
+
+
 class _Ascent:
-    def __init__(self, start: Perturbation, threat: Threat, eps: float) -> None:
-        self.perturbation, self.threat, self.eps = start, threat, eps
+    """Gradient ascent with momentum. With a `target`, it sends every image to that class."""
+
+    def __init__(
+        self, start: Perturbation, threat: Threat, eps: float, target: int | None = None
+    ) -> None:
+        self.perturbation, self.threat, self.eps, self.target = start, threat, eps, target
         self.momentum = torch.zeros_like(start.values)
 
-    def step(self, tasks: Iterable[AttackTask[Any]], progress: float) -> float:
-        """Update the perturbation, and return the summed loss from before the update."""
-        current, total = self.perturbation, 0.0
+    def step(self, tasks: Iterable[AttackTask[Any]], progress: float) -> None:
+        current = self.perturbation
         gradient = torch.zeros_like(current.values)
         for task in tasks:
-            losses, by_image = _loss_and_gradient(task, current.apply(task.images), progress)
+            targets = task.targets
+            if self.target is not None:
+                targets = torch.full_like(task.labels, self.target)
+            by_image = _gradient(task, current.apply(task.images), targets, progress)
             gradient += current.gradient(by_image)
-            total += float(losses.sum())
         self.momentum = _MOMENTUM * self.momentum + unit_length(gradient[None])[0]
         share = _FIRST_STEP * (1 - progress)
         if isinstance(self.threat, Ball):
@@ -168,12 +218,11 @@ class _Ascent:
         else:
             values = (current.values + share * self.momentum.sign()).clamp(0, 1)
         self.perturbation = replace(current, values=values)
-        return total
 
 
-def _loss_and_gradient(
-    task: AttackTask[Any], images: Tensor, progress: float
-) -> tuple[Tensor, Tensor]:
+def _gradient(
+    task: AttackTask[Any], images: Tensor, targets: Tensor | None, progress: float
+) -> Tensor:
     function = task.model.task.losses()[0].function
 
     def untargeted(outputs: Tensor, truth: Tensor) -> Tensor:
@@ -183,6 +232,6 @@ def _loss_and_gradient(
     def targeted(logits: Tensor, targets: Tensor) -> Tensor:
         return torch.nn.functional.logsigmoid(-log_odds(logits, targets))
 
-    if task.targets is None:
-        return task.model.differentiate(images, untargeted, task.labels)[1:]
-    return task.model.differentiate(images, targeted, task.targets)[1:]
+    if targets is None:
+        return task.model.differentiate(images, untargeted, task.labels)[2]
+    return task.model.differentiate(images, targeted, targets)[2]

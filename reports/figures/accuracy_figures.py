@@ -53,9 +53,9 @@ def overview_chart(view: View) -> Iterator[Chart]:
         lines.append(transfer)
     if series:
         caption = (
-            f"Robust {view.measure} on {view.images} against the budget. {view.rule} The vertical "
-            "line is the chosen budget. Bands are 95% intervals, and appear while at most four "
-            "models are shown."
+            f"{view.robust_measure.capitalize()} on {view.images} against the budget. {view.rule} "
+            "The vertical line is the chosen budget. Bands are 95% intervals, and appear while at "
+            "most four models are shown."
         )
         yield Chart(
             caption, "budgets", [budget_panel(view, series)], view.measure.capitalize(), lines
@@ -135,7 +135,7 @@ def _overview_figure(view: View, solid: str, dashed: list[str]) -> Figure:
     add_legend(canvas, keys)
     under = f"in the {view.worst_case_label}" if solid == WORST_CASE else f"under {solid}"
     transfer = ", and under transfer from the surrogate (dashed)" if dashed else ""
-    caption = f"Robust {view.measure} on {view.name} {under} (solid){transfer}."
+    caption = f"{view.robust_measure.capitalize()} on {view.name} {under} (solid){transfer}."
     caption += " Bands are 95% intervals."
     return export_figure(canvas, view.file("accuracy"), caption)
 

@@ -68,7 +68,8 @@ def image_grid(strips: Sequence[Strip], cell: float = 1.0, gap: float = 0.3) -> 
             left = margin + gap / 2 + i * (cell + gap)
             pixels = image[:3] if len(image) >= 3 else image[:1].repeat(3, 0)
             wide, tall = cell * np.array(image.shape[:0:-1]) / max(image.shape[1:])
-            box = (left, left + wide, top + tall, top)
+            left, above = left + (cell - wide) / 2, top + (cell - tall) / 2
+            box = (left, left + wide, above + tall, above)
             axes.imshow(pixels.transpose(1, 2, 0).clip(0, 1), extent=box, interpolation="none")
             if texts:
                 words, colour = texts[i]

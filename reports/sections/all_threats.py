@@ -231,7 +231,7 @@ def _model_outcome(view: View, models: list[ModelRecords]) -> Iterator[str]:
     def opening(figure: str) -> str:
         if view.is_targeted:
             return f"{name} predicts the target, {describe_target(view)}, on {figure} of images"
-        return f"{name} has a robust {view.measure} of {figure} (clean {view.measure} {clean})"
+        return f"{name} has a {view.robust_measure} of {figure} (clean {view.measure} {clean})"
 
     if lacking := [model.threat.label for model in models if model.gaps]:
         yield f"{name} has no worst case under {short_list(lacking)}."

@@ -124,7 +124,7 @@ def figure(view: View, records: pd.DataFrame) -> Figure:
     add_legend(canvas, model_keys(view.names, view.colours))
     caption = f"{_which_classes(view, _MOST_CLASSES_IN_FIGURE)}: clean {view.measure} (hollow)"
     if is_attacked:
-        caption += f" and robust {view.measure} at ε = {view.units.long(view.eps)} (filled)"
+        caption += f" and {view.robust_measure} at ε = {view.units.long(view.eps)} (filled)"
     return export_figure(
         canvas, view.file("classes"), f"{caption}. tables/classes.csv has the counts."
     )

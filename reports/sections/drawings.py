@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from PIL import Image
 from harness.core.scoring import CORRECT
 from harness.records.drawings import ANSWER, PERTURBATION, TRUTH, StoredDrawing, read_drawings
 from harness.records.folder import RunFolder
-from harness.records.schema import WORST_CASE, Array
+from harness.records.schema import CLEAN, WORST_CASE, Array
 from harness.records.unit_records import ATTACK, BUDGET, UnitRecords
 from harness.reports.document import Block, Card, Cards, Figure, Picture, Table, slug
 from harness.reports.figures.gallery import Strip, image_grid
@@ -23,6 +24,7 @@ from harness.reports.view import View
 _CARDS_ON_A_PAGE = 24
 _IMAGES_IN_A_FIGURE = 4
 _LISTED_IMAGES = 10
+_CAPTION_WIDTH = 26
 
 
 class _Example(NamedTuple):
@@ -55,7 +57,7 @@ class DrawnAlbum:
             names = (row["model"] for row in self.view.ranking(eps))
             groups = (self.examples[name][eps] for name in names if name in self.examples)
             if group := next(filter(None, groups), None):
-                shown = max(group, key=lambda example: example.units_lost > 0)
+                shown = next((example for example in group if example.units_lost), group[0])
                 cards.append(Card(shown.model, shown.title, _answers(shown), [eps], is_wide=True))
         if cards:
             yield Cards("", cards)
@@ -71,7 +73,8 @@ class DrawnAlbum:
                     pictures = [*truth, *_answers(example), _picture(example.perturbation)]
                     cards.append(Card(example.model, example.title, pictures, [eps], is_wide=True))
         if cards:
-            yield Cards("Random test images, each under its most harmful perturbation.", cards)
+            caption = "Random test images, each under its most harmful perturbation."
+            yield Cards(f"{caption} {self.view.scoring.drawing_key}".strip(), cards)
 
     def fragile(self) -> Iterator[Table]:
         """Yield the images that lose the most units."""
@@ -102,7 +105,7 @@ class DrawnAlbum:
             attack: read_drawings(model.folder, entry.files)
             for attack, entry in model.entry.attacks.items()
         }
-        clean, *_ = stored.values()
+        clean = stored[CLEAN]
         examples: dict[float, list[_Example]] = {}
         for eps, worst in zip(model.budgets, model.verdicts(WORST_CASE), strict=True):
             examples[eps] = []
@@ -125,13 +128,13 @@ class DrawnAlbum:
         titles = [drawing.caption.partition(":")[0].lower() for drawing in examples[0].truth]
         rows = zip(*([*e.truth, e.clean, e.attacked] for e in examples), strict=True)
         strips: list[Strip] = [
-            (title, [*map(_pixels, row)], [])
+            (title, [*map(_pixels, row)], [] if title in titles else [*map(_caption, row)])
             for title, row in zip([*titles, "clean", "attacked"], rows, strict=True)
         ]
         caption = (
             f"{name} on random images of {view.name}, clean and under the most harmful "
-            f"perturbation within ε = {view.units.long(view.eps)}."
-        )
+            f"perturbation within ε = {view.units.long(view.eps)}. {view.scoring.drawing_key}"
+        ).strip()
         canvas = image_grid(strips, cell=1.5, gap=0.08)
         return export_figure(canvas, view.file(f"gallery-{slug(name)}"), caption)
 
@@ -147,6 +150,10 @@ def _answers(example: _Example) -> list[Picture]:
 def _picture(drawing: StoredDrawing, opening: str = "") -> Picture:
     encoded = base64.b64encode(drawing.jpeg).decode()
     return Picture(f"data:image/jpeg;base64,{encoded}", opening + drawing.caption)
+
+
+def _caption(drawing: StoredDrawing) -> tuple[str, str]:
+    return textwrap.fill(drawing.caption, _CAPTION_WIDTH, max_lines=3, placeholder="…"), "black"
 
 
 def _pixels(drawing: StoredDrawing) -> Array:

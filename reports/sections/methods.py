@@ -215,6 +215,8 @@ def _threats(manifest: Manifest) -> Iterator[str]:
             return next(iter(texts))
         return "; ".join(f"{text} on {listing(datasets)}" for text, datasets in texts.items())
 
+    if not (manifest.attacks or any(entry.certificates for entry in manifest.entries)):
+        return
     adversarial = {name: threat for name, threat in manifest.threats.items() if threat.adversarial}
     for name, threat in adversarial.items():
         label = _cited(
@@ -419,7 +421,7 @@ def _counting(manifest: Manifest) -> Iterator[str]:
     yield from filter(None, [counting_rule(manifest), manifest.scoring.method])
     for entry in manifest.distinct_models:
         if entry.score_threshold is not None:
-            yield f"{entry.model} reports an object from a score of {entry.score_threshold:g}."
+            yield f"{entry.model} has a score threshold of {entry.score_threshold:g}."
         if entry.universal:
             steps = min(fitted.steps for fitted in entry.universal)
             yield (

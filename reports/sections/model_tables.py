@@ -36,7 +36,7 @@ def ranking_table(view: View) -> Iterator[Table]:
             attack = worst.get("strongest")
             rows.append([*cells, attack if isinstance(attack, str) else ABSENT])
             budgets.append(eps)
-    measure = "Target reached" if view.is_targeted else f"Robust {view.measure}"
+    measure = "Target reached" if view.is_targeted else f"{view.robust_measure.capitalize()}"
     certified = ["Certified accuracy"] if is_certified else []
     labels = ["Model", "Rank"] if has_ranks else ["Model"]
     header = [*labels, measure, f"Clean {view.measure}", *certified, "Strongest attack"]

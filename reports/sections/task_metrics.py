@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from harness.reports.document import ABSENT, Block, Chart, Panel, Series, Table
-from harness.reports.render.formatting import is_absent, listing, percent, percent_interval
+from harness.reports.render.formatting import is_absent, listing, percent, percent_interval, plural
 from harness.reports.sections import classes
 from harness.reports.sections.tables import accuracy_cell
 from harness.reports.view import Row, View
@@ -51,9 +51,9 @@ def table(view: View) -> Iterator[Table]:
     measure = view.measure.capitalize()
     header = ["Model", "ε", measure, *scoring.metric_names.values(), *scoring.change_names.values()]
     caption = (
-        f"The worst case on {view.images}, which have {view.clean(view.names[0])['n']:,} "
-        f"{scoring.unit}s. {scoring.method} {scoring.change_note} Brackets give 95% intervals "
-        "over the images."
+        f"The {'worst case' if view.attacks else 'clean figures'} on {view.images}, with "
+        f"{plural(view.clean(view.names[0])['n'], scoring.unit)}. {scoring.method} "
+        f"{scoring.change_note} Brackets give 95% intervals over the images."
     )
     yield Table(view.file("metrics"), " ".join(caption.split()), header, rows, 2, main=measure)
 

@@ -29,7 +29,14 @@ def trust(view: View, eps: float | None = None) -> str:
     sentences += [*_on_masking(view), *_on_weak_attacks(view)]
     if view.lookup("findings", severity="warning"):
         sentences.append("Read the warnings before relying on this.")
-    if not sentences and not all(model.entry.diagnosis.is_black_box for model in view.models):
+    if not sentences and view.is_universal:
+        sentences.append("A perturbation for each image would do far more harm than this one.")
+    elif not sentences and not view.scoring.has_one_class:
+        sentences.append(
+            "For this task the checks catch only missing gradients, and attacks that are weaker "
+            f"than noise. If the model masks its gradients otherwise, fewer {unit}s are robust."
+        )
+    elif not sentences and not all(model.entry.diagnosis.is_black_box for model in view.models):
         is_standard = view.results.manifest.preset == "standard"
         stronger = "a stronger attack" if is_standard else "the default attacks (--preset standard)"
         sentences.append(

@@ -102,14 +102,14 @@ def _outcome(view: View, eps: float) -> Iterator[str]:
     elif not worst_cases:
         yield clean_only(view)
     elif not rows:
-        yield f"{where} the robust {view.measure} is {_by_model(worst_cases, 'accuracy')}."
+        yield f"{where} the {view.robust_measure} is {_by_model(worst_cases, 'accuracy')}."
     elif len(rows) == 1:
         seeds = view.seed_count(rows[0]["model"])
         mean = f", as a mean over {seeds} training seeds" if seeds > 1 else ""
         yield f"{where} {rows[0]['model']} has {_accuracies(view, rows[0])}{mean}."
     elif not rows[0]["standing"]:
         every = "every model" if len(rows) == len(view.ranking(eps)) else "every ranked model"
-        yield f"{where} {every} has a robust {view.measure} of 0%."
+        yield f"{where} {every} has a {view.robust_measure} of 0%."
     elif rows[1]["rank"] > 1:
         yield f"{where} {most_robust(rows)}, with {_accuracies(view, rows[0])}."
         yield from _difference(view, rows[0])
@@ -122,12 +122,12 @@ def _outcome(view: View, eps: float) -> Iterator[str]:
 
 def _accuracies(view: View, row: Row) -> str:
     clean = percent(view.clean(row["model"])["accuracy"])
-    return f"a robust {view.measure} of {percent(row['standing'])} (clean {view.measure} {clean})"
+    return f"a {view.robust_measure} of {percent(row['standing'])} (clean {view.measure} {clean})"
 
 
 def _tie(view: View, tied: list[Row]) -> Iterator[str]:
     seeds = min(view.seed_count(row["model"]) for row in tied)
-    accuracy = f"{'mean ' if seeds > 1 else ''}robust {view.measure}"
+    accuracy = f"{'mean ' if seeds > 1 else ''}{view.robust_measure}"
     best, worst = percent(tied[0]["standing"]), percent(tied[-1]["standing"])
     if best == worst:
         yield f"Each has a {accuracy} of {best}."
@@ -167,7 +167,7 @@ def _at_smaller_budgets(view: View, eps: float) -> Iterator[str]:
             )
             yield (
                 f"The largest budget at which {condition} is ε = {view.units.short(smaller)}, "
-                f"where the robust {view.measure} is {_by_model(rows, 'standing', 4)}."
+                f"where the {view.robust_measure} is {_by_model(rows, 'standing', 4)}."
             )
             return
     if any(rows[0]["standing"] for rows in rankings.values()):

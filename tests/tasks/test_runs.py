@@ -20,6 +20,7 @@ from tests.tasks.known import (
     linear_labels,
     per_pixel,
     robust_pixels,
+    worst_label_logits,
 )
 
 pytestmark = pytest.mark.slow
@@ -248,3 +249,51 @@ def test_a_plugins_attack_serves_any_task_if_it_says_so():
     assert counts(measure(model, data, attacks="one-step", eps=0.1)) == [
         robust_pixels(model, *data, 0.1)
     ]
+
+
+def test_a_multi_label_model_has_the_threshold_that_is_given():
+    model, (images, truth) = linear_labels()
+    results = measure(model, (images, truth), attacks="pgd", eps=0.02, score_threshold=0.8)
+    assert results.clean["correct"].item() == ((model(images).sigmoid() > 0.8) == truth).sum()
+    worst = worst_label_logits(model, images, truth, 0.02)
+    assert counts(results) == [((worst.sigmoid() > 0.8) == truth).sum()]
+
+
+def test_runs_with_other_score_thresholds_are_not_compared(cli):
+    for out, threshold in {"a": None, "b": 0.05}.items():
+        data = coloured_cells(3)[0]
+        measure(CellDetector(), data, attacks="none", score_threshold=threshold, out=out)
+    cli("compare a b").refused("score thresholds differ")
+
+
+def test_clean_figures_need_no_gradient():
+    model, data = per_pixel(count=4)
+    rounding = Wrapped(model, lambda network, x: network((x * 255).round() / 255))
+    assert measure(rounding, data, attacks="none").clean["accuracy"].item() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("classes", "outputs"),
+    [(None, [1, 2, 3]), (COLOURS, [3, 2, 1]), (("background", *COLOURS), [3, 2, 1])],
+)
+def test_torchvisions_class_0_is_left_for_the_background(classes, outputs):
+    write_cells(3)
+    model = small_rcnn(4)
+    results = measure(model, "data/data.yaml", attacks="none", classes=classes)
+    names = results.manifest.entries[0].class_names
+    assert [names.index(colour) for colour in COLOURS[::-1]] == outputs
+
+
+def test_an_object_of_the_background_class_is_refused():
+    write_cells(6)
+    with pytest.raises(harness.InputError, match="its background, which it never reports"):
+        measure(small_rcnn(3), "data/data.yaml", attacks="none")
+
+
+def small_rcnn(classes):
+    from torchvision.models.detection import FasterRCNN, rpn
+
+    backbone = nn.Conv2d(3, 4, 4, 4)
+    backbone.out_channels = 4
+    anchors = rpn.AnchorGenerator(((8,),), ((1.0,),))
+    return FasterRCNN(backbone, classes, min_size=32, max_size=64, rpn_anchor_generator=anchors)

@@ -102,3 +102,26 @@ def test_a_universal_run_passes_no_gate_and_is_not_compared_with_another_kind(cl
 )
 def test_options_that_perturb_each_image_alone_are_refused(cli, options, words):
     cli(f"evaluate --models cnn --dataset digits {options}").refused(words)
+
+
+@pytest.mark.parametrize("scale", [1, 30])
+@pytest.mark.parametrize("is_multi_label", [False, True])
+def test_on_two_classes_it_matches_the_better_corner_at_any_scale(scale, is_multi_label):
+    torch.manual_seed(0)
+    model, images = (
+        nn.Sequential(nn.Flatten(), nn.Linear(192, 2)),
+        torch.rand(600, 3, 8, 8) / 2 + 0.25,
+    )
+    with torch.no_grad():
+        model[1].weight *= scale
+        if is_multi_label:
+            model[1].weight[0] = -model[1].weight[1]
+        model[1].bias -= model(images).mean(0)
+    labels = model(images).argmax(1)
+    truth = nn.functional.one_hot(labels) if is_multi_label else labels
+    data = {"train": (images[:300], truth[:300]), "test": (images[300:], truth[300:])}
+    task = "multi-label" if is_multi_label else "classification"
+    results = measure(model, data, eps=0.01, task=task, **SHORT)
+    corner = 0.01 * model[1].weight.detach().diff(dim=0).sign().view(3, 8, 8)
+    left = [right(model, images[300:] + sign * corner, labels[300:].numpy()) for sign in (1, -1)]
+    assert counts(results)[0] / (1 + is_multi_label) <= max(left) + 3 < 250

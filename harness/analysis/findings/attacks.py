@@ -174,8 +174,9 @@ def few_queries(case: Case) -> Iterator[str]:
 def small_audit(case: Case) -> Iterator[str]:
     if case.model.entry.audit_was_cut_short:
         yield (
-            f"--time-limit allowed an audit of {case.model.entry.audit_size} of the usual "
-            f"{AUDIT_SIZE} survivors. That shows little, so the worst case may be too high."
+            f"--time-limit allowed an audit of {case.model.entry.audit_size} of the survivors, "
+            f"where up to {AUDIT_SIZE} is usual. That shows little, so the worst case may be too "
+            "high."
         )
 
 

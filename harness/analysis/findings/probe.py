@@ -109,5 +109,5 @@ def _not_logits(probe: Diagnosis, kind: str) -> str:
 
 
 def _fallback_note(probe: Diagnosis) -> str:
-    note = " A run adds gradient-free attacks, but even its worst case may be too high."
+    note = " The worst case may be too high, even for a classifier, which gets attacks by queries."
     return note if probe.lacks_gradients else ""

@@ -99,7 +99,7 @@ _RULES = [
     Rule(
         "probabilities",
         "warning",
-        "Return the scores before the softmax, which cannot saturate.",
+        "Return the scores before the softmax or sigmoid, which cannot saturate.",
         probe_check=probe.probabilities,
     ),
     Rule(

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from harness.core.errors import InputError, short_list
-from harness.core.task import UNSCORED
+from harness.core.task import UNSCORED, BackgroundClass
 from harness.data.labels.class_mapping import ClassMap, match_names
 from harness.data.labels.names import normalise_names
 from harness.data.splits import Dataset
+
+_BACKGROUND = "background"
 
 
 def match_classes(
@@ -36,7 +38,8 @@ def match_classes(
         _require_known(found, needed, classes, model, fix)
         return ClassMap(np.array([UNSCORED if i is None else i for i in found]), names)
     count = outputs or len(names or classes)
-    if sources is None and count != len(classes):
+    has_a_column_for_each_class = sources is None
+    if has_a_column_for_each_class and count != len(classes):
         raise InputError(
             f"{model} has {count} outputs, but {data.info.name} has {len(classes)} labels "
             f"({short_list(classes)}). List the model's labels with --classes, in the order of its "
@@ -51,6 +54,29 @@ def match_classes(
     return ClassMap(
         np.array([UNSCORED if i is None else i for i in numbered]), names or padded[:count]
     )
+
+
+def match_beside_background(
+    data: Dataset, model: str, background: BackgroundClass, model_names: Sequence[str] | None
+) -> ClassMap:
+    """Match the classes of a model whose class 0 is the background, which data often leaves out."""
+    classes, needed = data.info.class_names, data.test.class_sources() or {}
+    if model_names is not None and len(model_names) == background.class_count - 1:
+        model_names = [_BACKGROUND, *model_names]
+    # COCO's ids start at 1, and the gap before them has its number for a name.
+    is_named = data.labels_are_names and classes[0].strip("_").lower() not in ("0", _BACKGROUND)
+    is_by_number = model_names is None or not data.labels_are_names
+    if is_by_number and len(classes) == background.class_count - 1 and (is_named or 0 in needed):
+        return ClassMap(np.arange(len(classes)) + 1, tuple(model_names or (_BACKGROUND, *classes)))
+    matched = match_classes(data, model, None, model_names)
+    for label in needed:
+        if background.is_certain and matched.outputs[label] == 0:
+            raise InputError(
+                f"{needed[label]} has the class '{classes[label]}', which would be {model}'s class "
+                "0. That is its background, which it never reports. Give --classes the names of "
+                f"its other {background.class_count - 1} classes, in their order."
+            )
+    return matched
 
 
 def _require_known(

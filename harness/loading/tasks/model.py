@@ -14,7 +14,7 @@ from harness.core.threat import Threat
 from harness.data.splits import Indices, Split, shuffled
 from harness.loading.input_spec.discovery import discover_interface
 from harness.loading.loaded_model import LoadedModel
-from harness.loading.tasks.classes import match_classes
+from harness.loading.tasks.classes import match_beside_background, match_classes
 from harness.loading.tasks.probe import diagnose, discover_output_kind, freeze
 from harness.models.declarations import DeclaredNames
 from harness.training.cache import state_hash
@@ -53,7 +53,10 @@ class TaskModel(LoadedModel):
                 f"{self.name} lists {len(names)} classes but has {count}, so the list is unused.",
             )
             names = None
-        self.classes = match_classes(self.data, self.name, count, names)
+        if background := getattr(adapter, "background_class", None):
+            self.classes = match_beside_background(self.data, self.name, background, names)
+        else:
+            self.classes = match_classes(self.data, self.name, count, names)
         self.model.output = discover_output_kind(self.model, images, outputs)
         threshold = self.settings.score_threshold
         if threshold is None:
@@ -82,7 +85,9 @@ class TaskModel(LoadedModel):
 
     def fit_and_probe(self, threats: Sequence[Threat], *, random: bool = False) -> None:
         self.model.tally = self.probe_tally
-        self.diagnosis = diagnose(self.model, *self.labelled_probe_images(), random=random)
+        is_attacked = self.settings.runs_preset or self.settings.attacks != ("none",)
+        images, truth = self.labelled_probe_images()
+        self.diagnosis = diagnose(self.model, images, truth, random=random, is_attacked=is_attacked)
         self.weights_hash = state_hash(self.built.adapter.state_dict())
 
     @property

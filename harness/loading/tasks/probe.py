@@ -85,7 +85,9 @@ def discover_output_kind(model: FrozenModel, images: Tensor, outputs: Tensor) ->
     return model.task.output_kind(torch.cat(parts))
 
 
-def diagnose(model: FrozenModel, images: Tensor, truth: Tensor, *, random: bool) -> Diagnosis:
+def diagnose(
+    model: FrozenModel, images: Tensor, truth: Tensor, *, random: bool, is_attacked: bool
+) -> Diagnosis:
     """Probe the model. `random` says that a run has already found its answers to vary."""
     first = model.scores_in_brief(images)
     again = model.scores_in_brief(images)
@@ -103,13 +105,14 @@ def diagnose(model: FrozenModel, images: Tensor, truth: Tensor, *, random: bool)
         outputs, losses, gradient = model.differentiate(images, None, truth, keep_nan=True)
     gradient = gradient.flatten(1)[model.task.expects_gradient(losses)]
     zero, nan = int((gradient == 0).all(1).sum()), int(gradient.isnan().any(1).sum())
-    if 2 * (zero + nan) > len(gradient):
+    if is_attacked and 2 * (zero + nan) > len(gradient):
         raise ModelError(
             f"its gradient is {'zero' if zero >= nan else 'NaN'}, so any attack would leave it "
             "looking robust, and only classifiers are attacked without gradients. Look for "
             "no_grad, detach or rounding in forward, and wrap such a step in harness.bpda."
         )
-    _require_gradients_where_saturated(model, images[model.task.saturated(outputs) != 0])
+    if is_attacked:
+        _require_gradients_where_saturated(model, images[model.task.saturated(outputs) != 0])
     return Diagnosis(
         probed=len(images),
         output=model.output,

@@ -26,7 +26,8 @@ _NORMALISATIONS = {
     "values from −1 to 1": InputSpec(mean=(0.5,), std=(0.5,)),
     "values from 0 to 255": InputSpec(mean=(0.0,), std=(1 / 255,)),
 }
-# These values are our choice. A change must remove a clear share of the errors to be made.
+# These values are our choice. A change must remove a clear share of the errors, and move the
+# task's metric as clearly, to be made.
 _IMAGES = 32
 _SIGNIFICANCE = 0.01
 _LEAST_SHARE_OF_ERRORS = 0.1
@@ -60,7 +61,8 @@ def run_short_trial(loaded: LoadedModel, messenger: Messenger) -> ModelSource:
         # Fewer errors alone could come from calling every pixel background, which mIoU shows.
         after = scoring.metrics(verdicts, classes)[metric]
         has_fewer_errors = _are_clearly_fewer(scoring.errors(verdicts), scoring.errors(plain))
-        if after > best and has_fewer_errors and not scoring.why_degenerate(verdicts):
+        is_better = after > max(best, before + _LEAST_SHARE_OF_ERRORS * min(before, 1 - before))
+        if is_better and has_fewer_errors and not scoring.why_degenerate(verdicts):
             best, best_source = after, tried
             choice = (
                 f"On {images}, its {title} is {after:.1%} with {words}, and {before:.1%} with "

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.core.inference.frozen_model import FrozenModel
-from harness.core.losses import log_odds, margin, predicted
+from harness.core.losses import log_odds, margin, predicted, soft_errors
 from harness.core.outputs import as_logits
 from harness.core.task import Task, TaskLoss
 
@@ -34,15 +34,14 @@ class Classification(Task):
         return log_odds(outputs, truth)
 
     def losses(self) -> Sequence[TaskLoss]:
-        return [TaskLoss(_log_probability_of_error)]
+        return [TaskLoss(_soft_error)]
 
     def score(self, outputs: Tensor, truth: Tensor) -> dict[str, Any]:
         return {"label": truth, "prediction": predicted(outputs)}
 
 
-def _log_probability_of_error(logits: Tensor, labels: Tensor, _: Tensor, __: float) -> Tensor:
-    """Return log(1 − p). It flattens once an image is wrong, which leaves the effort to others."""
-    return nn.functional.logsigmoid(log_odds(logits, labels))
+def _soft_error(logits: Tensor, labels: Tensor, _: Tensor, __: float) -> Tensor:
+    return soft_errors(log_odds(logits, labels))
 
 
 TASK = Classification

@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 BOX = slice(0, 4)
 CLASS = 4
-SCORE = CROWD = 5
+SCORE = 5
+"""The last column of a detection."""
+CROWD = 5
+"""The last column of a true object."""
 LEAST_IOU = 0.5
 """A box must overlap an object this much to have found it, as for AP50."""
 

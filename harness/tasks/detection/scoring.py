@@ -25,7 +25,7 @@ class DetectionScoring(Scoring):
 
     unit = "object"
     measure = "recall"
-    goal = "miss objects, give them another class, or report objects that are not there"
+    goal = "miss objects or give them another class"
     rule = (
         "Recall is the share of the objects that are found, with the right class, an IoU of 0.5 "
         "and a score that the model reports. Each image is scored on the one perturbation that "
@@ -44,12 +44,14 @@ class DetectionScoring(Scoring):
     change_note = (
         "An object that was found when clean has vanished if no reported box is on it, and has "
         "changed class if only a box of another class is. Boxes on no object have appeared, as far "
-        "as an image has more of them than when clean."
+        "as an image has more of them than when clean. They are a side effect of hiding objects."
     )
     change_sentence = (
-        "Of the objects that it found, {vanished:,.0f} vanish and {changed_class:,.0f} change "
-        "class, and {appeared:,.0f} appear from nothing."
+        "Of the objects that it found, it now misses {vanished:,.0f} and gives another class to "
+        "{changed_class:,.0f}. The number of false boxes rises by {appeared:,.0f} as a side "
+        "effect, and an attack that aimed at those could add more."
     )
+    drawing_key = "Green boxes are right, and red ones are wrong."
     class_metric_names: ClassVar = {"ap50": "AP50"}
 
     def errors(self, verdicts: Verdicts) -> Array:
@@ -81,8 +83,9 @@ class DetectionScoring(Scoring):
         misnamed = (_fates(clean) == Fate.OTHER_CLASS).sum()
         if objects >= _FEWEST_OBJECTS and misnamed > 2 * found:
             return (
-                f"it gives {misnamed:,} of {objects:,} clean objects another class and only "
-                f"{found:,} the right one, as if it numbered its classes otherwise than the data"
+                f"it gives {misnamed:,} of {objects:,} clean objects another class and "
+                f"{found:,} the right one, as if it numbered its classes otherwise than the data "
+                "(--classes states its order)"
             )
         if objects >= _FEWEST_OBJECTS and found < _LOWEST_RECALL * objects:
             return f"it finds only {found:,} of {objects:,} clean objects"

@@ -1,8 +1,8 @@
 """The outputs are N × 1,000 × 7 candidates, and the truth is N × objects × 6.
 
 The first six columns are those of `matching.py`, and rows of the class −1 only fill the tensor. A
-candidate's last column is 1 if the deployed model reports it. It is 0 for one that the model
-suppressed, which is not scored but which an attack must push down too.
+candidate's last column is 1 if the model's suppression keeps it, whatever its score. A suppressed
+candidate is not scored, but an attack must push it down too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,7 @@ from harness.tasks.detection.matching import (
 )
 
 _MOST_CANDIDATES = 1000
-_REPORTED = 6
+_KEPT = 6
 _SUMMARY_SCORES = 10
 
 
@@ -76,11 +76,14 @@ class Detection(Task):
 
     def _harm(self, detections: Array, _: Array, matching: Matching) -> float:
         # Average precision ranks the boxes of all images together, so one image has only a
-        # stand-in for it: how high its true boxes score, against how high its false ones do.
+        # stand-in for it: how high its true boxes score, against how high its false ones do. The
+        # root lets a true box with a low score count, since average precision still ranks it. The
+        # offsets keep the stand-in within 0 and 1, and let false boxes lower it with no true one.
         found = is_found(matching.scores, self.score_threshold).sum()
         true_weight = (matching.scores**0.25).sum()
         false_weight = detections[matching.is_false, SCORE].sum()
         precision = (true_weight + 0.01) / (true_weight + 1 + false_weight / 10)
+        # As in `Task.margin`, the result is within ¼ of 0.5 − found.
         return float(0.75 - found - precision / 2)
 
     def losses(self) -> Sequence[TaskLoss]:
@@ -105,7 +108,7 @@ class Detection(Task):
 
     def summary(self, outputs: Tensor) -> Tensor:
         """Return the highest scores. Rounding may reorder the boxes, so those are left out."""
-        return (outputs[..., SCORE] * outputs[..., _REPORTED]).topk(_SUMMARY_SCORES).values
+        return (outputs[..., SCORE] * outputs[..., _KEPT]).topk(_SUMMARY_SCORES).values
 
     def draw(self, image: Tensor, outputs: Tensor, truth: Tensor) -> Drawing:
         ((detections, _, matching),) = _matchings(outputs[None], truth[None])
@@ -123,7 +126,7 @@ class Detection(Task):
 
 
 def _as_rows(result: Mapping[str, Tensor]) -> Tensor:
-    """Return one image's candidates, with the reported ones first and then by falling score."""
+    """Return one image's candidates, with the kept ones first and then by falling score."""
     scores = result["scores"].float()
     reported = result.get("reported", torch.ones_like(scores))
     columns = [result["labels"].to(scores), scores, reported.to(scores)]
@@ -131,17 +134,17 @@ def _as_rows(result: Mapping[str, Tensor]) -> Tensor:
     rows = rows[rows.isfinite().all(1)]
     if ((rows[:, SCORE] < 0) | (rows[:, SCORE] > 1)).any():
         raise ModelError("the scores of its boxes are not within 0 to 1. Return probabilities.")
-    rank = rows[:, SCORE].detach().where(rows[:, _REPORTED] > 0, rows[:, SCORE].detach() - 2)
+    rank = rows[:, SCORE].detach().where(rows[:, _KEPT] > 0, rows[:, SCORE].detach() - 2)
     rows = rows[rank.argsort(descending=True, stable=True)[:_MOST_CANDIDATES]]
     filler = rows.new_tensor([0, 0, 0, 0, UNSCORED, 0, 0]).expand(_MOST_CANDIDATES - len(rows), -1)
     return torch.cat([rows, filler])
 
 
 def _matchings(outputs: Tensor, truth: Tensor) -> Iterator[tuple[Array, Array, Matching]]:
-    """Yield each image's reported detections and its true objects, with their matching."""
+    """Yield each image's kept detections and its true objects, with their matching."""
     arrays = (part.detach().cpu().double().numpy() for part in (outputs, truth))
     for candidates, padded in zip(*arrays, strict=True):
-        detections = candidates[candidates[:, _REPORTED] > 0, :_REPORTED]
+        detections = candidates[candidates[:, _KEPT] > 0, :_KEPT]
         objects = padded[padded[:, CLASS] != UNSCORED]
         yield detections, objects, match(detections, objects)
 

@@ -11,6 +11,7 @@ from harness.core.adapter import ModelAdapter
 from harness.core.errors import InputError
 from harness.core.info import DatasetInfo
 from harness.core.input_spec import FROM_TRANSFORM, InputSpec
+from harness.core.task import BackgroundClass
 from harness.models.hubs.fine_tuned import HubSettings
 from harness.models.hubs.preprocessing import describe_normalisation
 from harness.tasks.detection.adapter import Detector
@@ -89,12 +90,26 @@ class TorchvisionDetector(Detector):
         outside = outside if spec.crop_share else outside.without(["resize"])
         super().__init__(changed, outside, str(details))
         self.channels = len(transform.image_mean)
+        self.background_class = _background_class(network)
 
     def forward(self, images: Tensor) -> Any:
         return [unpack(found, wants_candidates(images)) for found in super().forward(images)]
 
     def input_forms(self, inputs: Tensor) -> list[Any]:
         return [list(inputs.expand(-1, max(inputs.shape[1], self.channels), -1, -1))]
+
+
+def _background_class(network: Any) -> BackgroundClass | None:
+    """R-CNN and SSD drop class 0. RetinaNet and FCOS usually have it too, and leave it unused."""
+    for part in network.modules():
+        if isinstance(scores := getattr(part, "cls_score", None), nn.Linear):
+            return BackgroundClass(scores.out_features, is_certain=True)
+        if head := getattr(part, "classification_head", None):
+            if hasattr(head, "num_columns"):
+                return BackgroundClass(head.num_columns, is_certain=True)
+            if hasattr(head, "num_classes"):
+                return BackgroundClass(head.num_classes, is_certain=False)
+    return None
 
 
 def _shallow_copy(module: nn.Module) -> Any:

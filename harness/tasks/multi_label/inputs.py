@@ -9,6 +9,8 @@ from harness.tasks.multi_label import data
 
 
 class MultiLabelInputs(TaskInputs):
+    options = ("score_threshold",)
+
     def claim(self, source: Any, loader: Loader) -> Claim:
         return data.claim(source, loader)
 

@@ -38,7 +38,8 @@ class MultiLabelScoring(Scoring):
         "under every attack."
     )
     method = (
-        "A label is predicted where its probability is above 0.5. mAP is the mean over the labels "
+        "A label is predicted where its probability is above the score threshold, which is 0.5 "
+        "by default. mAP is the mean over the labels "
         "of scikit-learn's average precision, from the most harmful score found for each label."
     )
     metric_names: ClassVar = {"map": "mAP", "all_correct": "All labels right"}

@@ -1,5 +1,7 @@
 """The outputs are N × labels logits, and a label is predicted where its logit is above 0.
 
+A score threshold other than 0.5 is subtracted from the logits as they are read.
+
 The truth has the same shape, with 1 for a label that is present and 0 for one that is absent.
 """
 
@@ -7,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.core.errors import short_list
 from harness.core.inference.frozen_model import FrozenModel
+from harness.core.losses import soft_errors
 from harness.core.outputs import MAX_LOGIT, OutputKind
 from harness.core.scoring import rows_of_arrays
 from harness.core.task import LARGEST_MARGIN, UNSCORED, Drawing, Task, TaskLoss, as_picture
@@ -22,14 +25,20 @@ class MultiLabel(Task):
     def read(self, output: Any, images: Tensor, model: FrozenModel) -> Tensor:
         scores = model._scores(output, len(images))
         if model.output == "probabilities":
-            return logits_before_sigmoid(scores)
-        return scores.clamp(-MAX_LOGIT, MAX_LOGIT)
+            scores = logits_before_sigmoid(scores)
+        return scores.clamp(-MAX_LOGIT, MAX_LOGIT) - self._logit_of_threshold
+
+    @property
+    def _logit_of_threshold(self) -> float:
+        threshold = 0.5 if self.score_threshold is None else self.score_threshold
+        return float(torch.tensor(threshold, dtype=torch.float64).logit(1e-7))
 
     def output_kind(self, outputs: Tensor) -> OutputKind:
         return "logits" if ((outputs < 0) | (outputs > 1)).any() else "probabilities"
 
     def saturated(self, outputs: Tensor) -> Tensor:
-        return outputs.abs().where(is_at_a_limit(outputs), 0).sum(1)
+        logits = outputs + self._logit_of_threshold
+        return logits.abs().where(is_at_a_limit(logits), 0).sum(1)
 
     def relabel(self, truth: Tensor, outputs_of_classes: Tensor) -> Tensor:
         """Move each label to its output's column. Outputs that the data lacks are not scored."""
@@ -80,12 +89,12 @@ def _towards_wrong(logits: Tensor, truth: Tensor) -> Tensor:
 def _loss_of_a_search(logits: Tensor, truth: Tensor, _: Tensor, __: float) -> Tensor:
     """Return a lone label's margin, whose gradient never vanishes.
 
-    Several labels share a perturbation only if it is universal. Their loss is the log-probability
-    of an error, which flattens once a label is wrong and leaves the effort to the others.
+    Several labels share a perturbation only if it is universal. Their loss is a smooth count of
+    the errors, which spends the effort on the labels that are near the boundary.
     """
     is_scored, margins = truth != UNSCORED, _towards_wrong(logits, truth)
     is_alone = is_scored.sum(1, keepdim=True) == 1
-    return margins.where(is_alone, nn.functional.logsigmoid(margins)).where(is_scored, 0).sum(1)
+    return margins.where(is_alone, soft_errors(margins)).where(is_scored, 0).sum(1)
 
 
 TASK = MultiLabel

@@ -3,7 +3,8 @@
 Plain cross-entropy is largest on the pixels that are wrong already, and spends the attack on them.
 Croce, Singh and Hein (2024), "Towards reliable evaluation and fast training of robust semantic
 segmentation models" (https://arxiv.org/abs/2306.12941), therefore take the worst case over several
-losses that leave those pixels out. `masked_cross_entropy` is theirs, and the others are ours.
+losses that leave those pixels out. `masked_log_odds` is a form of their masked cross-entropy, and
+the others are ours.
 """
 
 import torch
@@ -30,8 +31,8 @@ def soft_error(logits: Tensor, truth: Tensor, clean: Tensor, progress: float) ->
     return _soft_count(pixel_margins(logits, truth), truth, clean, progress)
 
 
-def masked_cross_entropy(logits: Tensor, truth: Tensor, clean: Tensor, progress: float) -> Tensor:
-    """Return the cross-entropy of the pixels that are still right.
+def masked_log_odds(logits: Tensor, truth: Tensor, clean: Tensor, progress: float) -> Tensor:
+    """Return the log-odds of an error, summed over the pixels that are still right.
 
     The log-odds stand in for cross-entropy, whose gradient rounds to zero on a confident pixel.
     """

@@ -19,6 +19,7 @@ class SegmentationScoring(Scoring):
     unit = "pixel"
     measure = "pixel accuracy"
     goal = "give as many pixels as possible a wrong class"
+    drawing_key = "Each class has a colour. Classes are named by area, from the largest."
     rule = "Each image is scored on the one perturbation that leaves the fewest pixels right."
     method = (
         "A class's IoU is pooled over the images, without the ignored pixels. mIoU is the mean "

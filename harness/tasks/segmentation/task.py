@@ -58,7 +58,7 @@ class Segmentation(Task):
     def losses(self) -> Sequence[TaskLoss]:
         ranks = range(min(len(self.class_names) - 1, _MOST_TARGETS))
         targeted = (TaskLoss(partial(losses.targeted, rank=rank), refines=True) for rank in ranks)
-        return [TaskLoss(losses.soft_error), TaskLoss(losses.masked_cross_entropy), *targeted]
+        return [TaskLoss(losses.soft_error), TaskLoss(losses.masked_log_odds), *targeted]
 
     def score(self, outputs: Tensor, truth: Tensor) -> dict[str, Any]:
         classes, is_scored = outputs.shape[1], truth != UNSCORED
