@@ -28,23 +28,22 @@ class Case(NamedTuple):
     images: int | str
     """A number selects the first test images, and a name selects a list in images.json."""
     threat: str
-    solver_seconds: int = 60
+    solver_seconds: tuple[int, ...] = (10, 20, 60, 180, 600)
+    """The solver's total time after each step."""
 
 
 CASES = {
-    "wk17a": Case("wk17a", "mnist", 200, "linf:0.1"),
-    "wk17a-500": Case("wk17a", "mnist", 500, "linf:0.1"),
-    "eran-l2": Case("eran-convsmall", "mnist", 200, "l2:0.5", 0),
+    "wk17a": Case("wk17a", "mnist", 500, "linf:0.1", (60,)),
+    "eran-l2": Case("eran-convsmall", "mnist", 200, "l2:0.5", ()),
     "eran": Case("eran-convsmall", "mnist", 200, "linf:0.12"),
     "cifar": Case("cifar-cnn-a-mix", "cifar10", "cifar10-sdp200", "linf:2/255"),
-    "breakable": Case(
-        "mnist-cnn-a-adv", "mnist", "mnist-cnn-a-adv-breakable-by-mip", "linf:0.3", 600
-    ),
+    "mnist": Case("mnist-cnn-a-adv", "mnist", "mnist-sdp200", "linf:0.3"),
+    "breakable": Case("mnist-cnn-a-adv", "mnist", "mnist-cnn-a-adv-breakable-by-mip", "linf:0.3"),
 }
 HEADER = ["Model", "Threat", "Images", "Step", "Verified", "Unknown", "Broken", "Seconds"]
 
 
-def run_case(case: Case, zoo: Path) -> list[list[object]]:
+def run_case(case: Case, zoo: Path, most_seconds: float) -> list[list[object]]:
     """Return a row for each step. A step extends the last run, so it times only its own work."""
     test = Loader().load(case.dataset).test
     if isinstance(case.images, str):
@@ -54,8 +53,8 @@ def run_case(case: Case, zoo: Path) -> list[list[object]]:
     data = UserObjects({}, (test.read(indices), test.labels[indices]))
     rows = []
     steps = {"standard": None, "linear": "linear"}
-    if case.solver_seconds:
-        steps["solver"] = f"solver:seconds={case.solver_seconds}"
+    for total in (total for total in case.solver_seconds if total <= most_seconds):
+        steps[f"solver {total}"] = f"solver:seconds={total}"
     with tempfile.TemporaryDirectory() as out:
         options: dict[str, Any] = {"plugin": zoo / ZOO_PLUGIN, "models": case.model, "out": out}
         options |= {"preset": "standard", "threats": case.threat, "no_detection": True}
@@ -77,9 +76,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.certificates", description=__doc__)
     parser.add_argument("--zoo", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--only", nargs="+", choices=CASES, default=[*CASES])
+    parser.add_argument("--seconds", type=float, default=600, help="the solver's most time")
     options = parser.parse_args()
     keep_freed_memory()
-    rows = [row for name in options.only for row in run_case(CASES[name], options.zoo)]
+    rows = [
+        row for name in options.only for row in run_case(CASES[name], options.zoo, options.seconds)
+    ]
     print(tabulate(rows, HEADER, "github", disable_numparse=True))
 
 

@@ -175,7 +175,7 @@ CERTIFIERS.add_built_ins(
         "linear": ("linear:LinearBounds", "Linear bound propagation (CROWN), under linf and l2"),
         "solver": (
             "solver:Solver",
-            "Complete verification of small ReLU networks (MILP), under linf",
+            "Complete verification of ReLU networks by branch and bound, under linf",
         ),
         "smoothing": ("smoothing:Smoothing", "Randomised smoothing of any model, under l2"),
     },

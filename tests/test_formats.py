@@ -106,6 +106,7 @@ def test_a_format_4_run_gives_every_value_that_it_gave(cli):
 def test_a_format_5_run_gives_every_value_that_it_gave(cli):
     fresh = report_again(cli, 5, "cost", "certified", "ranking")
     assert {row["method"] for row in fresh["certified"]} == {"linear", "solver", "smoothing"}
+    assert "mixed-integer programming" in Path("run/report.md").read_text()
     assert {row["seed"] for row in fresh["clean"] if row["model"] == "taught"} == {0, 1}
 
 

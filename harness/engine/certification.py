@@ -1,8 +1,7 @@
 """Running the methods of `--certify` after the attacks, and checking their claims against them."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from harness.engine.executors.work import CertificationTask
 from harness.engine.items import CertificationItem, Item, slices
 from harness.engine.model_state import ModelState
 from harness.engine.resume.reuse import StoredWork
+from harness.engine.solver_turns import run_in_turns
 from harness.protocol.certifiers import NamedCertifier
 from harness.records.certificates import Certificates
 from harness.records.manifest import Manifest
@@ -21,10 +21,6 @@ from harness.records.model_records import is_correct
 from harness.records.opening import open_records
 from harness.records.schema import CERTIFY, CLEAN, COUNTEREXAMPLE, Array
 from harness.verification.independence import DEPENDS_ON_BATCH
-
-_SHARE_OF_TIME_LEFT = 0.25
-"""Under `--time-limit`, a solver may take this share of the remaining time in one round. It is our
-choice: a larger share verifies more of the finished images, and finishes fewer."""
 
 
 @dataclass
@@ -107,6 +103,9 @@ class CertificationRunner:
         self, method: NamedCertifier, items: list[CertificationItem]
     ) -> dict[Item, list[str]]:
         """Run the items that are not stored, and return the record files of all items."""
+        if method.certifier.seconds:
+            limit = self.settings.time_limit
+            return run_in_turns(method, items, self.stored, self.dispatcher, limit)
         stems: dict[Item, list[str]] = {}
         missing: dict[CertificationItem, tuple[float, ...]] = {}
         for item in items:
@@ -115,24 +114,10 @@ class CertificationRunner:
                 missing[item] = budgets
         if missing and not self.dispatcher.may_work:
             raise OutOfTime
-        self._share_out_time(method, list(missing))
         pending = [Pending(item, budgets) for item, budgets in missing.items()]
         for finished, result in self.dispatcher.run(f"Certificates ({method.name})", pending):
             stems[finished].append(self.stored.add(finished, result))
         return stems
-
-    def _share_out_time(self, method: NamedCertifier, items: list[CertificationItem]) -> None:
-        """Divide a solver's remaining time among the items, by their numbers of unknown images."""
-        if (seconds := method.certifier.seconds) is None:
-            return
-        spent = self.dispatcher.seconds.items()
-        seconds -= sum(taken for attack, taken in spent if attack.name == CERTIFY + method.name)
-        if limit := self.settings.time_limit:
-            time_left = self.dispatcher.journal.started + limit - time.time()
-            seconds = min(seconds, _SHARE_OF_TIME_LEFT * time_left)
-        counts = [int(item.task.unknown.any(0).sum()) for item in items]
-        for item, count in zip(items, counts, strict=True):
-            item.task = replace(item.task, seconds=max(seconds, 0) * count / max(sum(counts), 1))
 
     def _judge_counterexamples(
         self, model: ModelState, stems: dict[CertificationItem, list[str]]

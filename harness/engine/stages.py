@@ -191,7 +191,7 @@ class StageRunner:
             if stale := set(self.folder.stems()) - used:
                 self.folder.set_aside(stale)
                 self.journal.messenger.say(
-                    f"{len(stale)} record files of other weights or code were moved to superseded/."
+                    f"{len(stale)} outdated record files were moved to superseded/."
                 )
             self.folder.drop_query_logs()
         saved = {stem: self.folder.adversarial(stem) for stem in sorted(used)}

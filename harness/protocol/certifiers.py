@@ -1,5 +1,6 @@
 """Builds the certifiers that `--certify` names."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,10 @@ class NamedCertifier:
 
     @property
     def identity(self) -> str:
-        return identity(self.certifier)
+        """A hash that leaves out a solver's time, so that a run with more finds its records."""
+        untimed = copy.copy(self.certifier)
+        untimed.seconds = None
+        return identity(untimed)
 
     @property
     def smoothing(self) -> Certifier | None:

@@ -188,6 +188,9 @@ class RunFolder:
             for path in (self._record_file(stem), self.examples(stem), self.adversarial(stem)):
                 supersede(path)
 
+    def remove(self, stem: str) -> None:
+        self._record_file(stem).unlink()
+
     def read(self, stems: Sequence[str], names: Mapping[str, str] | None = None) -> pd.DataFrame:
         """Return the rows of these files, sorted by budget and image, without the name columns."""
         tables = []

@@ -314,6 +314,8 @@ class Manifest:
     """How one model of the run was made from another by `harden`, if one was."""
     complete: bool = False
     format: int = FORMAT
+    solver_engine: str = "branch-and-bound"
+    """How `--certify solver` works. Up to format 6 it was "milp"."""
 
     @staticmethod
     def from_json(values: dict[str, Any]) -> "Manifest":

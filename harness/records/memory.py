@@ -33,6 +33,9 @@ class MemoryFolder(RunFolder):
         for stem in stems:
             self._records.pop(stem, None)
 
+    def remove(self, stem: str) -> None:
+        del self._records[stem]
+
     def query_log(self, key: str) -> None:
         return None
 

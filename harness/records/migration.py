@@ -51,6 +51,8 @@ def migrate(manifest: Json) -> Json:
     for old_format, convert in {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}.items():
         if manifest["format"] <= old_format:
             manifest = convert(manifest)
+    if manifest["format"] <= 6:
+        manifest = manifest | {"solver_engine": "milp"}
     return manifest | {"format": FORMAT}
 
 

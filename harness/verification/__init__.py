@@ -2,7 +2,7 @@
 
     contract.py     What the engine asks of a method, and what the method returns.
     linear.py       `linear`: CROWN and α-CROWN, whose mathematics is in `bounds/`.
-    solver.py       `solver`: the MILP of Tjeng et al., whose encoding is in `milp/`.
+    solver.py       `solver`: branch and bound, whose search is in `branching/`.
     smoothing.py    `smoothing`: the randomised smoothing of Cohen et al.
     graph/          The translation of a torch model into the layers that the bounds cover.
 

@@ -1,5 +1,6 @@
 """The contract between the engine and a method that verifies the robustness of images."""
 
+import copy
 import time
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -36,7 +37,9 @@ class VerificationQuery:
     """The `shortfalls` in the result of the method that this one builds on."""
     seed: int = 0
     seconds: float = np.inf
-    """The share of `Certifier.seconds` that these images may take."""
+    """The share of `Certifier.seconds` that these images may still take."""
+    earlier: "VerificationResult | None" = None
+    """What a method with `Certifier.seconds` has found in its earlier turns."""
 
     def require_time(self) -> None:
         """Raise `OutOfTime` if the work item's deadline has passed."""
@@ -54,13 +57,35 @@ class VerificationResult:
     """By how much the margin bound missed verification, for budgets × images, or else NaN."""
     abstained: Array
     """Whether the smoothed classifier abstained, for each image."""
+    seconds: Array
+    """The time that a search has spent on each pair of a budget and an image."""
+    expected_seconds: Array
+    """The time that another search of each pair should need. It is 0 before the first, and
+    infinite if there is to be none."""
     counterexamples: dict[tuple[int, int], Tensor] = field(default_factory=dict)
     """Adversarial images by (budget index, row). The engine judges them like any proposal."""
 
     @classmethod
     def all_unknown(cls, query: VerificationQuery) -> "VerificationResult":
         shape = query.asked.shape
-        return cls(np.zeros(shape, bool), np.full(shape, np.nan), np.zeros(shape[1], bool))
+        return cls(
+            verified=np.zeros(shape, bool),
+            shortfalls=np.full(shape, np.nan),
+            abstained=np.zeros(shape[1], bool),
+            seconds=np.zeros(shape),
+            expected_seconds=np.zeros(shape),
+        )
+
+    @classmethod
+    def continuing(cls, query: VerificationQuery) -> "VerificationResult":
+        return copy.deepcopy(query.earlier) or cls.all_unknown(query)
+
+    def is_due(self, asked: Array) -> Array:
+        """Return the asked pairs that are still unknown, and that more time might settle."""
+        is_due = asked & ~self.verified & np.isfinite(self.expected_seconds)
+        for budget_index, row in self.counterexamples:
+            is_due[budget_index:, row] = False
+        return np.asarray(is_due)
 
 
 class Certifier:
@@ -82,7 +107,11 @@ class Certifier:
     broken_images_checked: ClassVar[int] = 5
     """The number of broken images in each slice that test the method, which must verify none."""
     seconds: float | None = None
-    """The time for the whole run, if the method could otherwise search for ever."""
+    """The time for the whole run, if the method could otherwise search for ever.
+
+    Such a method works in turns. The engine stores each result, and hands it back as
+    `query.earlier` for as long as time is left and a pair is due.
+    """
 
     def covers(self, threat: Threat) -> bool:
         """Return whether the threat is one of `threats`. A subclass could allow other images."""

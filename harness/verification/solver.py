@@ -1,11 +1,17 @@
 """`--certify solver`: complete verification of the images that linear bounds leave unknown.
 
-Given enough time, each image is either verified or broken by a counterexample. The MILP, its paper
-(Tjeng et al., 2019) and the departures from it are in `milp/encoding.py`. This file shares the
-time among the images.
+Given enough time, each image is either verified or broken by a counterexample. The search on one
+image is in `branching/`. This file shares the time among the images.
+
+Every image first gets a short attempt. How fast its bound rose tells how long it would need, and
+the image that needs least goes next, from the start and with several times as long. So the memory
+holds one search at a time, and two numbers for each image are all that a later run needs to go on.
 """
 
+import math
 import time
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,31 +21,33 @@ from torch import Tensor
 from harness.core.errors import InputError, NotCovered
 from harness.core.losses import predicted
 from harness.threats.linf import Linf
-from harness.verification.bounds.coefficients import Coefficients
 from harness.verification.bounds.relaxations import Relu
+from harness.verification.branching.reducing import Reducer, Unsolvable
+from harness.verification.branching.search import Search
 from harness.verification.contract import Certifier, VerificationQuery, VerificationResult
 from harness.verification.graph.checked import MIN_MARGIN, CheckedNetwork
-from harness.verification.linear import ALPHA_STEPS, MarginBounds
-from harness.verification.milp.encoding import Milp
+from harness.verification.linear import MarginBounds
 
-# These limits are our choices. They keep the time for the programs that HiGHS has a chance on.
+# These values are our choices. They affect how soon an image is settled, but no verdict.
 _MAX_RELUS = 100_000
 """A network with more ReLUs than this is refused."""
-_MAX_BINARIES = 4000
-"""An image with more unstable ReLUs than this stays unknown."""
-_MIN_IMAGE_SECONDS = 10
-"""The least share of an image, since a few long searches settle more than many short ones."""
-_RETRY_FACTOR = 1.5
-"""A search starts from scratch, so it is repeated only with this many times its earlier time."""
+_FIRST_SECONDS = 0.3
+"""The time of an image's first search, which follows the bounds on the whole region."""
+_GROWTH = 4
+"""An attempt gets this many times the seconds that the image has had so far."""
+_EXPECTED_FACTORS = (2, 100)
+"""An image is expected to need between these multiples of its last attempt. With the upper limit,
+even one whose bound stands still gets its turn, in which a counterexample may be found."""
+_UNSTORED_SECONDS = 1.5
+"""`certify` returns before a verdict has waited this long to be stored."""
 
 
 class Solver(Certifier):
-    """Complete verification of a ReLU network under ℓ∞, by mixed-integer linear programming.
+    """Complete verification of a ReLU network under ℓ∞, by branch and bound.
 
     Args:
-        seconds: The time for the whole run.
-        image_seconds: The time for one image at one budget. The default is an even share of what
-            is left, and at least 10 s.
+        seconds: The time for the whole run. Repeating a run with more goes on where it stopped.
+        image_seconds: The longest search for one image at one budget. By default there is no limit.
     """
 
     threats = (Linf,)
@@ -62,70 +70,68 @@ class Solver(Certifier):
 
     @torch.no_grad()
     def certify(self, query: VerificationQuery) -> VerificationResult:
-        """Solve the instances with the smallest shortfalls first, and retry in any spare time."""
-        result = VerificationResult.all_unknown(query)
-        deadline = time.time() + query.seconds
-        nearest_first = np.argsort(query.shortfalls[query.asked], kind="stable")
-        pairs = np.argwhere(query.asked)[nearest_first].tolist()
-        instances = [Instance(query, result, budget_index, row) for budget_index, row in pairs]
-        for _round in range(2):
-            instances = [instance for instance in instances if instance.is_unknown]
-            for done, instance in enumerate(instances):
-                seconds_left = deadline - time.time()
-                share = max(seconds_left / (len(instances) - done), _MIN_IMAGE_SECONDS)
-                seconds = min(self.image_seconds or share, seconds_left)
-                if instance.is_unknown and seconds > _RETRY_FACTOR * instance.seconds_given:
-                    instance.seconds_given = seconds
-                    instance.solve(seconds)
+        """Take one turn, which continues `query.earlier` and ends when there is work to store."""
+        result, started = VerificationResult.continuing(query), time.time()
+        deadline, longest = started + query.seconds, self.image_seconds or math.inf
+        while (is_due := result.is_due(query.asked)).any() and time.time() < deadline:
+            # Among the images that have had no attempt, the nearest to being verified goes first.
+            order = np.lexsort((query.shortfalls[is_due], result.expected_seconds[is_due]))
+            pair = tuple(np.argwhere(is_due)[order[0]].tolist())
+            seconds = min(max(_GROWTH * result.seconds[pair], _FIRST_SECONDS), longest)
+            attempt_started = time.time()
+            has_worked = result.seconds.sum() > (
+                query.earlier.seconds.sum() if query.earlier else 0
+            )
+            if has_worked and attempt_started + seconds > started + _UNSTORED_SECONDS:
+                break
+            expected = Instance(query, result, *pair).attempt(seconds, deadline)
+            result.seconds[pair] += time.time() - attempt_started
+            has_had_all = seconds == longest and time.time() < deadline
+            result.expected_seconds[pair] = math.inf if has_had_all else expected
         return result
+
+
+class _TimeIsUp(Exception):
+    """The solver's own time has ended. Unlike `OutOfTime`, this loses no work."""
 
 
 @dataclass
 class Instance:
-    """One image at one budget. Solving it writes the outcome into `result`."""
+    """One image at one budget. An attempt writes its verdict into `result`."""
 
     query: VerificationQuery
     result: VerificationResult
     budget_index: int
     row: int
-    seconds_given: float = 0.0
-    """The time limit of the latest attempt to solve this instance."""
 
-    @property
-    def is_unknown(self) -> bool:
-        """Whether the image is neither verified, nor broken at this budget or a smaller one."""
-        counterexamples = self.result.counterexamples
-        is_broken = any((i, self.row) in counterexamples for i in range(self.budget_index + 1))
-        return not (is_broken or self.result.verified[self.budget_index, self.row])
+    def attempt(self, seconds: float, deadline: float) -> float:
+        """Search for about `seconds`, and return the time that another attempt would need."""
 
-    def solve(self, seconds: float) -> None:
-        """Spend up to half the time on the bounds, and the rest on a MILP for each other class."""
-        deadline = time.time() + seconds
-        bounds = MarginBounds(self.query, seconds / 2, self.row, self.budget_index)
-        bounds.optimise(ALPHA_STEPS)
-        crown = bounds.crown
-        intervals = crown.intermediate_bounds.values()
-        is_finite = all(bound.isfinite().all() for interval in intervals for bound in interval)
-        binaries = sum(len(crown.unstable_neurons(relu)) for relu in crown.network.activations)
-        if not is_finite or binaries > _MAX_BINARIES:
-            return
-        milp = Milp(crown)
-        # The class with the lowest bound goes first, as it is the likeliest to break the image.
-        order = bounds.lower.argsort()
-        unknown_classes = bounds.other_classes[order][~(bounds.lower[order] > MIN_MARGIN)]
-        margins = (crown.margin_coefficients(bounds.label, c[None]) for c in unknown_classes)
-        if all(self._verify_margin(milp, margin, deadline) for margin in margins):
-            self.result.verified[: self.budget_index + 1, self.row] = True
+        def require_time() -> None:
+            self.query.require_time()
+            if time.time() > deadline:
+                raise _TimeIsUp
 
-    def _verify_margin(self, milp: Milp, margin: Coefficients, deadline: float) -> bool:
-        """Return whether a margin is verified. If it is not, try to store a counterexample."""
-        is_verified, image = milp.verify(margin, MIN_MARGIN, deadline - time.time())
-        if image is not None and not self._store_if_adversarial(image):
-            # The solution lies just short of the decision boundary, so look for one beyond it.
-            image = milp.find_image(margin, -MIN_MARGIN, deadline - time.time())
-            if image is not None:
-                self._store_if_adversarial(image)
-        return is_verified
+        started = time.time()
+        try:
+            bounds = MarginBounds(self.query, deadline - started, self.row, self.budget_index)
+            if not bounds.is_verified:
+                reducer = Reducer(bounds.crown, require_time)
+                unknown_classes = bounds.other_classes[~(bounds.lower > MIN_MARGIN)]
+                search = Search(
+                    reducer.network,
+                    reducer.margins(bounds.label, unknown_classes),
+                    lambda point: self._store_if_adversarial(reducer.image(point)),
+                )
+                factor = _run(search, max(seconds, time.time() - started), require_time)
+                if not search.is_verified:
+                    return (time.time() - started) * float(np.clip(factor, *_EXPECTED_FACTORS))
+        except Unsolvable:
+            return math.inf
+        except _TimeIsUp:
+            return float(self.result.expected_seconds[self.budget_index, self.row])
+        self.result.verified[: self.budget_index + 1, self.row] = True
+        return 0
 
     def _store_if_adversarial(self, image: Tensor) -> bool:
         """Store the image if the model itself misclassifies it, and return whether it does."""
@@ -136,3 +142,25 @@ class Instance:
         if is_adversarial:
             self.result.counterexamples[self.budget_index, self.row] = image[0]
         return is_adversarial
+
+
+def _run(search: Search, seconds: float, require_time: Callable[[], None]) -> float:
+    """Advance the search, and return how many times as long it would need in all.
+
+    It goes on for up to twice the `seconds` if that should settle it, which saves a new start.
+    """
+    started, factor = time.time(), 1.0
+    times, bounds = list[float](), list[float]()
+    while not (search.is_verified or search.is_broken):
+        require_time()
+        if len(search.pool):
+            times.append(time.time() - started)
+            bounds.append(search.pool.lowest_bound)
+            # The lowest bound tends to rise by equal steps while the time grows by equal factors.
+            rise = bounds[-1] - bounds[bisect_left(times, times[-1] / _GROWTH)]
+            growths = -bounds[-1] / max(rise, 1e-30)
+            factor = _GROWTH ** min(growths, 10)
+            if times[-1] > seconds and times[-1] * factor > 2 * seconds:
+                break
+        search.advance()
+    return factor

@@ -46,7 +46,6 @@ CITATIONS = {
         "sigma-zero": "cina2025sigma",
         "adaptive": "bryniarski2021evading",
         "grid": "engstrom2019exploring",
-        "solver": "tjeng2019evaluating",
         "art": "nicolae2018art",
         "foolbox": "rauber2020foolbox",
     },
@@ -81,7 +80,8 @@ _VARIANTS: dict[str, tuple[str, ...] | None] = {
 own file lists the departures. Up to format 5, each of these departed under all threats."""
 _CERTIFIERS = {
     "linear": ("linear bounds with optimised slopes", "zhang2018efficient,xu2021fast"),
-    "solver": ("mixed-integer programming", "tjeng2019evaluating"),
+    "branch-and-bound": ("branch and bound with cutting planes", "wang2021beta,anderson2020strong"),
+    "milp": ("mixed-integer programming", "tjeng2019evaluating"),
     "smoothing": ("randomised smoothing", "cohen2019certified"),
 }
 
@@ -447,9 +447,8 @@ def _detection_counts(results: Results) -> Iterator[str]:
 def _certificates(manifest: Manifest) -> Iterator[str]:
     ran = dict.fromkeys(method for entry in manifest.entries for method in entry.certificates)
     if ran:
-        yield (
-            f"We certified robustness by {listing(_cited(*_CERTIFIERS[method]) for method in ran)}."
-        )
+        names = (manifest.solver_engine if method == "solver" else method for method in ran)
+        yield f"We certified robustness by {listing(_cited(*_CERTIFIERS[n]) for n in names)}."
     noises = (entry.smoothing for entry in manifest.entries if entry.smoothing)
     yield from dict.fromkeys(
         f"Smoothing with σ = {noise.sigma:g} used {noise.draws:,} draws and a failure probability "

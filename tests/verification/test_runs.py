@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ from tests.support import (
 DATA = first(digits()["test"], 130)
 """These images fill more than one slice of `linear`."""
 FEW = first(DATA, 16)
+RIGHT = tuple(part[exactly_robust(linear_model(), *DATA, 0.01)][:8] for part in DATA)
 QUICK = {"no_detection": True, "certify": True}
 
 
@@ -194,21 +196,64 @@ def test_a_time_limit_counts_the_certificates(monkeypatch):
     assert certified(measure(linear_model(), DATA, **options)) == [exact.sum()]
 
 
-@pytest.mark.slow
-def test_the_solver_keeps_to_its_time(monkeypatch):
-    now, given = [time.time()], []
+@pytest.fixture
+def attempts(monkeypatch):
+    """Make the search of image i take `needs(i)` seconds on a clock that only it advances."""
+    now, log = [time.time()], SimpleNamespace(made=[], needs=lambda row: 1000, stop_after=None)
 
-    def search(instance, seconds):
-        given.append(seconds)
-        now[0] += seconds
+    def attempt(instance, seconds, deadline):
+        if len(log.made) == log.stop_after:
+            raise KeyboardInterrupt
+        need = log.needs(instance.row)
+        taken = min(need, seconds, deadline - now[0])
+        log.made.append((instance.row, taken))
+        now[0] += taken
+        instance.result.verified[instance.budget_index, instance.row] = taken == need
+        return need
 
     monkeypatch.setattr(time, "time", lambda: now[0])
-    monkeypatch.setattr(Instance, "solve", search)
-    models = {"one": linear_model(), "two": linear_model()}
-    results = measure(models, DATA, attacks="noise", eps=0.1, **QUICK)
-    assert 50 < sum(given) <= 60.001
-    assert max(given) == 10
-    assert certified(results, "solver") == certified(results)
+    monkeypatch.setattr(Instance, "attempt", attempt)
+    monkeypatch.setattr(MarginBounds, "shortfall", 1.0)
+    return log
+
+
+def solved(seconds, models=None, eps=0.001):
+    options = {"attacks": "none", "eps": eps, "no_detection": True, "out": "run"}
+    certify = ["linear:steps=0", f"solver:seconds={seconds}"]
+    return measure(models or linear_model(), RIGHT, certify=certify, **options)
+
+
+@pytest.mark.slow
+def test_the_solver_keeps_to_its_time_over_all_models(attempts):
+    solved(60, {"one": linear_model(), "two": linear_model()})
+    assert sum(seconds for _, seconds in attempts.made) == pytest.approx(60, abs=0.2)
+
+
+@pytest.mark.slow
+def test_the_time_goes_to_the_images_that_need_least_and_more_time_goes_on(attempts):
+    attempts.needs = lambda row: {2: 5, 5: 40}.get(row, 1000)
+    assert certified(solved(20), "solver") == [1]
+    files, count = record_files("run"), len(attempts.made)
+    assert certified(solved(20), "solver") == certified(solved(5), "solver") == [1]
+    assert (record_files("run"), len(attempts.made)) == (files, count)
+    assert certified(solved(120), "solver") == [2]
+    assert 2 not in dict(attempts.made[count:])
+    assert sum(seconds for _, seconds in attempts.made) == pytest.approx(120, abs=0.2)
+    assert len(record_files("run")) == len(files)
+
+
+@pytest.mark.slow
+def test_ctrl_c_and_a_further_budget_keep_the_proofs(attempts):
+    attempts.needs, attempts.stop_after = (lambda row: 1), 11
+    with pytest.raises(KeyboardInterrupt):
+        solved(60)
+    proved = {row for row, seconds in attempts.made if seconds == 1}
+    attempts.made, attempts.stop_after = [], None
+    assert certified(solved(60), "solver") == [8]
+    assert {row for row, _ in attempts.made} == set(range(8)) - proved
+    assert len(proved) == 3
+    attempts.needs = lambda row: 1000
+    assert certified(solved(60, eps=[0.001, 0.002]), "solver") == [8, 0]
 
 
 @pytest.mark.slow

@@ -5,13 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch
-from scipy import sparse
 from torch import nn
 
 from harness.protocol.threats import make_threat
 from harness.verification.contract import VerificationQuery
 from harness.verification.linear import LinearBounds
-from harness.verification.milp.highs import Constraints, Variables, solve
 from harness.verification.solver import Solver
 from tests.support import Wrapped
 from tests.verification.networks import BUILDERS, checked, image, random_network
@@ -70,15 +68,6 @@ def test_rescaled_neurons_give_no_false_certificate_and_lose_no_true_one(seed, p
     linear, solver = verify_both(model, (EPS / 10, EPS))
     assert linear.verified[:, 0].tolist() == solver.verified[:, 0].tolist() == [True, False]
     assert model(solver.counterexamples[1, 0][None]).argmax() == 1
-
-
-def test_coefficients_that_are_too_small_for_highs_still_count_together():
-    """x₀ − 10⁻¹⁰·Σxᵢ ≤ −5·10⁻⁶ holds where x₀ is 0 and the other 100,000 are 1."""
-    row = np.append(1, np.full(100_000, -1e-10))
-    variables = Variables(np.zeros(len(row)), np.ones(len(row)), np.zeros(len(row), bool))
-    limits = np.array([[-np.inf], [-5e-6], [0]])
-    constraints = Constraints(sparse.csr_matrix(row), *limits)
-    assert not solve(variables, constraints, 60, is_widened=True).is_infeasible
 
 
 def tied_in_one_corner():

@@ -21,6 +21,7 @@ from harness.planning.plan import Plan
 from harness.records.folder import RunFolder
 from harness.records.schema import CARRIED, is_broken
 from harness.runtime.journal import Journal
+from harness.runtime.progress import Update
 
 
 class Pending(NamedTuple):
@@ -56,16 +57,23 @@ class Dispatcher:
         if not pending:
             return
         with self.journal.messenger.progress(title, sum(map(_passes, pending))) as update:
-            done, last_time = 0.0, time.perf_counter()
-            for job, outcome in self.executor.map(self._load(pending)):
-                if isinstance(outcome, WorkResult):
-                    yield job.item, outcome
-                else:
-                    self.fail(job.item.attack_id, outcome)
-                now = time.perf_counter()
-                self.seconds[job.item.attack_id] += now - last_time
-                last_time = now
-                done += _passes(job)
+            yield from self.results(pending, update)
+
+    def results(
+        self, pending: Sequence[Pending], update: Update | None = None
+    ) -> Iterator[tuple[Item, WorkResult]]:
+        """Run the items, and yield those that succeed."""
+        done, last_time = 0.0, time.perf_counter()
+        for job, outcome in self.executor.map(self._load(pending)):
+            if isinstance(outcome, WorkResult):
+                yield job.item, outcome
+            else:
+                self.fail(job.item.attack_id, outcome)
+            now = time.perf_counter()
+            self.seconds[job.item.attack_id] += now - last_time
+            last_time = now
+            done += _passes(job)
+            if update:
                 update(done, f"{job.item.name} on {job.item.loaded.name}")
 
     def fail(self, attack: AttackId, error: Exception) -> None:

@@ -19,7 +19,7 @@ from harness.core.threat import Threat
 from harness.data.splits import Indices
 from harness.records.replay import ReplayData
 from harness.records.schema import Array
-from harness.verification.contract import Certifier
+from harness.verification.contract import Certifier, VerificationResult
 from harness.verification.graph.checked import CheckedNetwork
 
 Columns = dict[str, Any]
@@ -62,6 +62,8 @@ class CertificationTask:
     shortfalls: Array
     """The amounts by which the previous method's bounds fell short of verifying each image."""
     seconds: float = math.inf
+    earlier: VerificationResult | None = None
+    """What a solver has found in its earlier turns."""
 
 
 @dataclass(frozen=True)

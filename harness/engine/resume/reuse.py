@@ -79,6 +79,15 @@ class StoredWork:
                 self._set_aside(item, stem)
         return stems, tuple(sorted(missing))
 
+    def intact_stems(self, item: Item) -> list[str]:
+        """Return the item's files that are not damaged, even if their budgets overlap."""
+        return [stem for stem in self._stored_stems(item) if self.folder.budgets_in(stem)]
+
+    def remove(self, item: Item, stem: str) -> None:
+        """Delete a record file whose content a newer one of the same item includes."""
+        self.folder.remove(stem)
+        self._stems[item.key].remove(stem)
+
     def usable_in_audit(self, item: AuditItem) -> list[str]:
         """Return intact files of the item's attack that hold only this run's images, each once."""
         stems, indices = [], item.plan.protocol.indices
@@ -213,7 +222,7 @@ class StoredWork:
     def _matches(self, item: Item, result: WorkResult) -> bool:
         """Return whether a repeated clean pass agrees with the item's intact record files."""
         replayed = pd.read_parquet(io.BytesIO(result.records)).sort_values("index", kind="stable")
-        stems = [stem for stem in self._stored_stems(item) if self.folder.budgets_in(stem)]
+        stems = self.intact_stems(item)
         return all(_same_answers(self.folder.read([stem]), replayed) for stem in stems)
 
 

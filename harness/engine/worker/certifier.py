@@ -1,6 +1,7 @@
 """Running a certifier on one slice of images, checking its soundness, and recording its answers."""
 
 import io
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +12,11 @@ import torch
 from harness.core.threat import Ball
 from harness.engine.executors.work import CertificationTask, SharedObjects, Work, WorkResult
 from harness.records.schema import COUNTEREXAMPLE
-from harness.verification.contract import VerificationQuery
+from harness.verification.contract import VerificationQuery, VerificationResult
 from harness.verification.worst_points import worst_points
 
 _SHARE_FOR_THE_CHECK = 0.1
-"""The share of a solver's time that goes to the soundness check on broken images (our choice)."""
+"""The most of a solver's time that goes to the soundness check on broken images (our choice)."""
 
 
 def run_certifier(
@@ -38,16 +39,23 @@ def run_certifier(
         asked=task.unknown & (budgets != 0),
         shortfalls=task.shortfalls,
         seed=work.seed,
-        seconds=(1 - _SHARE_FOR_THE_CHECK) * task.seconds,
+        seconds=task.seconds,
+        earlier=task.earlier,
     )
+    before, started = VerificationResult.continuing(query), time.time()
     answer = task.certifier.certify(query)
-    if network:
+    if network and not before.seconds.any():
         # A sound certifier verifies none of the broken images. Any that it does verify are stored
         # as verified, so that the conflict with the attacks stops the run.
-        check = replace(query, asked=task.broken, seconds=_SHARE_FOR_THE_CHECK * task.seconds)
-        answer.verified |= task.certifier.certify(check).verified | (task.unknown & (budgets == 0))
-        if answer.verified.any():
-            network.require_agreement(query.model, worst_points(query, answer.verified))
+        seconds = _SHARE_FOR_THE_CHECK * task.seconds
+        check = replace(query, asked=task.broken, seconds=seconds, earlier=None)
+        answer.verified |= task.certifier.certify(check).verified
+    if network:
+        answer.verified |= task.unknown & (budgets == 0)
+        if (is_new := answer.verified & ~before.verified).any():
+            network.require_agreement(query.model, worst_points(query, is_new))
+    if (searched := answer.seconds - before.seconds).any():  # The checks count as a solver's time.
+        answer.seconds = before.seconds + searched * (time.time() - started) / searched.sum()
 
     shape = task.unknown.shape
     counterexamples = np.full(shape, None)
@@ -62,6 +70,8 @@ def run_certifier(
         "shortfall": answer.shortfalls,
         "abstained": answer.abstained,
     }
+    if task.certifier.seconds:
+        grids |= {"seconds": answer.seconds, "expected_seconds": answer.expected_seconds}
     columns = work.name_columns(work.threat, counterexamples.size)
     columns |= {name: np.broadcast_to(grid, shape).ravel() for name, grid in grids.items()}
     columns[COUNTEREXAMPLE] = pa.array(counterexamples.ravel(), pa.binary())

@@ -20,7 +20,7 @@ Departures from the paper:
   search stops when all have or when progress is too slow. Only the verdict is needed.
 - Intermediate bounds are optimised only in as many layers as fit in memory, the last ones first.
 - The slope of a tanh's relaxation is optimised too; the paper covers ReLUs.
-- There is no branch and bound. The MILP of `solver.py` is the complete method here.
+- The paper's branch and bound is not here, but in `branching/`.
 """
 
 import copy

@@ -1,8 +1,6 @@
 """Reruns that are refused or interrupted, and `verify` on another person's run."""
 
 import shutil
-import signal
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,6 @@ from harness.cli.evaluate import note_refusal
 from harness.core.registry import MODELS
 from harness.records.folder import RunFolder
 from harness.records.replay import agrees
-from harness.verification.milp import highs as milp
 from tests.support import KNOWN_DATA, KNOWN_PLUGIN, KNOWN_RUN, counts, measure, write_known
 
 pytestmark = pytest.mark.usefixtures("without_figures")
@@ -90,25 +87,6 @@ def test_an_interrupted_extension_leaves_the_finished_run_readable(cli, finished
     assert Path("run/config.toml").read_text() == config
     assert cli(GATE).status == 1
     assert cli(f"{RUN} --out run").status == cli(GATE).status == 0
-
-
-def test_ctrl_c_does_not_wait_for_the_solver(monkeypatch):
-    waiter, over = threading.get_ident(), threading.Event()
-
-    def deaf(*arguments, **options):
-        assert threading.get_ident() != waiter, "compiled code would hold the signal back"
-        signal.pthread_kill(waiter, signal.SIGINT)
-        over.wait()
-
-    monkeypatch.setattr(milp.optimize, "milp", deaf)
-    one, before = np.ones(1), signal.signal(signal.SIGINT, signal.default_int_handler)
-    constraints = milp.Constraints(milp.sparse.csr_matrix([[1.0]]), 0 * one, one, 0 * one)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            milp.solve(milp.Variables(0 * one, one, 0 * one), constraints, 60, is_widened=True)
-    finally:
-        over.set()
-        signal.signal(signal.SIGINT, before)
 
 
 def test_verify_imports_only_what_plugin_names(cli):

@@ -107,7 +107,7 @@ def test_the_methods_state_this_run(reports):
         r"$\varepsilon$ is 20 degrees",
         r"Under $\ell_2$ we ran fgsm (loss=cross-entropy)~\cite{goodfellow2015explaining",
         "severities 1 and 3",
-        r"mixed-integer programming~\cite{tjeng2019evaluating}",
+        r"branch and bound with cutting planes~\cite{wang2021beta,anderson2020strong}",
     ):
         assert words in text
     cited = {key for keys in re.findall(r"\\cite\{(.*?)\}", text) for key in keys.split(",")}

@@ -1,6 +1,5 @@
 """No point of a region may ever leave the bounds."""
 
-import itertools
 import math
 
 import numpy as np
@@ -17,7 +16,6 @@ from harness.verification.bounds.coefficients import Coefficients
 from harness.verification.bounds.crown import Crown
 from harness.verification.bounds.regions import input_region
 from harness.verification.bounds.relaxations import Relu, Tanh
-from harness.verification.milp.encoding import Milp
 from tests.verification.networks import BUILDERS, checked, image, random_network
 
 OTHER_CLASSES = torch.tensor([1, 2, 3])
@@ -147,32 +145,3 @@ def test_bounds_that_run_out_of_time_are_looser_and_still_hold(monkeypatch):
     assert hurried.timed_out
     assert not full.timed_out
     assert (hurried.margin_bounds(0, OTHER_CLASSES) < full.margin_bounds(0, OTHER_CLASSES)).all()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_the_milp_finds_the_least_margin_over_all_patterns_of_the_relus(seed):
-    torch.manual_seed(seed)
-    layers = [nn.Linear(3, 4), nn.Linear(4, 3), nn.Linear(3, 2)]
-    model = nn.Sequential(nn.Flatten(), layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
-    for layer in layers:
-        layer.weight.data.normal_(std=2)
-    centre = torch.full((1, 1, 3), 0.5)
-    layers[0].bias.data = -layers[0].weight.data.sum(1) / 2
-    (w1, b1), (w2, b2), (w3, b3) = ([p.detach().numpy() for p in x.parameters()] for x in layers)
-    least = math.inf
-    for pattern in map(np.array, itertools.product([0, 1], repeat=7)):
-        slopes, shifts = (w2 * pattern[:4]) @ w1, (w2 * pattern[:4]) @ b1 + b2
-        margin, signs = (w3[0] - w3[1]) * pattern[4:], 1 - 2 * pattern
-        sides = signs[:, None] * np.vstack([w1, slopes]), -signs * np.concatenate([b1, shifts])
-        if (found := optimize.linprog(margin @ slopes, *sides, bounds=(0.1, 0.9))).success:
-            least = min(least, found.fun + margin @ shifts + b3[0] - b3[1])
-
-    bounds = run_crown(checked(model, centre[None])[1], centre, 0.4)
-    milp, margin = Milp(bounds), bounds.margin_coefficients(0, torch.tensor([1]))
-    assert milp.variables.is_binary.sum() >= 4
-    assert milp.verify(margin, least - 0.005, 60) == (True, None)
-    assert not milp.verify(margin, least + 0.005, 60)[0]
-    found = milp.find_image(margin, least + 0.005, 60)
-    logits = model(found.float())[0]
-    assert (logits[0] - logits[1]).item() == pytest.approx(least, abs=0.006)

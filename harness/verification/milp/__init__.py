@@ -1,1 +1,0 @@
-"""Complete verification by mixed-integer linear programming (MILP)."""
