@@ -1,7 +1,8 @@
 """`--certify linear`: CROWN on every image, and then α-CROWN where CROWN leaves it unknown.
 
-The algorithms, their papers and the departures from them are in `bounds/crown.py` and
-`bounds/alpha_crown.py`. This file decides on which images and budgets they run.
+The algorithms, their papers and the departures from them are in `bounds/crown.py`,
+`bounds/alpha_crown.py` and, for ℓ2, `bounds/sdp_crown.py`. This file decides on which images and
+budgets they run.
 """
 
 import time
@@ -17,6 +18,7 @@ from harness.threats.linf import Linf
 from harness.verification.bounds.alpha_crown import optimise_margin_bounds
 from harness.verification.bounds.crown import Crown
 from harness.verification.bounds.regions import input_region
+from harness.verification.bounds.sdp_crown import binding_balls
 from harness.verification.contract import Certifier, VerificationQuery, VerificationResult
 from harness.verification.graph.checked import MIN_MARGIN
 
@@ -99,8 +101,10 @@ class MarginBounds:
         return self.shortfall < 0
 
     def optimise(self, steps: int) -> None:
-        """Tighten the bounds by α-CROWN, in the time that CROWN has left over."""
+        """Tighten the bounds by α-CROWN and then SDP-CROWN, in the time that CROWN has left."""
         self.crown.deadline = time.time() + self._seconds_left
-        self.lower = optimise_margin_bounds(
-            self.crown, self.label, self.other_classes, self.lower, MIN_MARGIN, steps
-        )
+        tighten = partial(optimise_margin_bounds, self.crown, self.label, self.other_classes)
+        self.lower = tighten(self.lower, MIN_MARGIN, steps)
+        may_go_on = steps and not self.is_verified and time.time() < self.crown.deadline
+        if may_go_on and (balls := binding_balls(self.crown)):
+            self.lower = tighten(self.lower, MIN_MARGIN, steps, balls)

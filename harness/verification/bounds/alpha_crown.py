@@ -26,14 +26,16 @@ Departures from the paper:
 import copy
 import math
 import time
+from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from harness.verification.bounds.coefficients import Coefficients
-from harness.verification.bounds.crown import Crown
-from harness.verification.bounds.relaxations import Activation, Relaxation
+from harness.verification.bounds.crown import Crown, substitute_relaxation
+from harness.verification.bounds.relaxations import Activation
+from harness.verification.bounds.sdp_crown import FIRST_LEVEL, Ball, substitute_in_ball
 from harness.verification.graph.layers import Interval, Layer
 
 _FIRST_STEP_SIZE = 0.5
@@ -50,7 +52,13 @@ This is our choice. A larger value spends more steps on images that stay unknown
 
 
 def optimise_margin_bounds(
-    crown: Crown, label: int, other_classes: Tensor, bounds: Tensor, threshold: float, steps: int
+    crown: Crown,
+    label: int,
+    other_classes: Tensor,
+    bounds: Tensor,
+    threshold: float,
+    steps: int,
+    balls: Mapping[Layer, Ball] | None = None,
 ) -> Tensor:
     """Return lower bounds on the margins that are at least as tight as `bounds`.
 
@@ -61,6 +69,7 @@ def optimise_margin_bounds(
         bounds: CROWN's lower bound on each of those margins.
         threshold: A margin whose bound is above this value is verified, and needs no more work.
         steps: The most steps of gradient ascent.
+        balls: The layers that get the upper lines of `sdp_crown.py`, each with its ball.
     """
     best = bounds.clone()
     unknown = (~(bounds > threshold)).nonzero()[:, 0]  # A bound that is NaN counts as unknown.
@@ -69,7 +78,7 @@ def optimise_margin_bounds(
     if not (steps and neurons and 0 < len(unknown) <= max_rows) or crown.timed_out:
         return best
     C = crown.margin_coefficients(label, other_classes[unknown])
-    alpha_crown = _AlphaCrown(crown, max_rows - len(unknown))
+    alpha_crown = _AlphaCrown(crown, max_rows - len(unknown), balls or {})
     previous = -math.inf
     for step in range(steps + 1):
         with torch.enable_grad():
@@ -97,12 +106,15 @@ class _AlphaCrown:
     Args:
         crown: The bounds to start from.
         max_rows: The most intermediate bounds that may be optimised.
+        balls: As for `optimise_margin_bounds`.
     """
 
-    def __init__(self, crown: Crown, max_rows: int) -> None:
-        self.crown = crown
+    def __init__(self, crown: Crown, max_rows: int, balls: Mapping[Layer, Ball]) -> None:
+        self.crown, self.balls = crown, balls
         self.alphas: dict[tuple[Layer, Activation], Tensor] = {}
         """The slopes, by the layer that is being bounded and the activation that they relax."""
+        self.levels: dict[tuple[Layer, Activation], Tensor] = {}
+        """The levels of the multipliers on the balls, with the keys of `alphas`."""
         self.bound_indices: dict[Activation, Tensor] = {}
         """The optimised entries of each layer's vector (l, −u), from the last layer backwards."""
         # The last layers gain most. The first activation has no relaxation before it to optimise.
@@ -119,27 +131,35 @@ class _AlphaCrown:
         crown.intermediate_bounds = dict(crown.intermediate_bounds)
         for layer, indices in reversed(self.bound_indices.items()):
             rows = crown.neuron_coefficients(layer, indices)
-            bounds = crown.lower_bound(layer.sources[0], rows, partial(self._relax, crown, layer))
+            bounds = crown.lower_bound(
+                layer.sources[0], rows, partial(self._substitute, crown, layer)
+            )
             crown.tighten(layer, indices, bounds)
             lower, upper = crown.intermediate_bounds[layer]
             self.crown.intermediate_bounds[layer] = Interval(lower.detach(), upper.detach())
         output = crown.network.output
-        return crown.lower_bound(output, C, partial(self._relax, crown, output))
+        return crown.lower_bound(output, C, partial(self._substitute, crown, output))
 
     def ascend(self, objective: Tensor, step_size: float) -> None:
         """Take one projected step along the sign of the objective's gradient."""
-        alphas = list(self.alphas.values())
+        alphas = [*self.alphas.values(), *self.levels.values()]
         gradients = torch.autograd.grad(objective, alphas, materialize_grads=True)
         with torch.no_grad():
             for alpha, gradient in zip(alphas, gradients, strict=True):
                 alpha.add_(gradient.sign(), alpha=step_size).clamp_(0, 1)
 
-    def _relax(
+    def _substitute(
         self, crown: Crown, bounded: Layer, layer: Activation, A: Coefficients
-    ) -> Relaxation:
-        """Return a relaxation of `layer` with slopes of its own for each row of A."""
+    ) -> tuple[Coefficients, Tensor]:
+        """Substitute a relaxation of `layer` with slopes of its own for each row of A."""
         lower, upper = map(A.crop, crown.intermediate_bounds[layer])
         if (bounded, layer) not in self.alphas:
             initial = layer.default_alpha(lower, upper).detach().expand_as(A.values)
             self.alphas[bounded, layer] = initial.clone().requires_grad_()
-        return layer.relax(lower, upper, self.alphas[bounded, layer])
+        lines = layer.relax(lower, upper, self.alphas[bounded, layer])
+        if layer not in self.balls:
+            return substitute_relaxation(A, lines)
+        first_levels = A.values.new_full([len(A.values)], FIRST_LEVEL).requires_grad_()
+        levels = self.levels.setdefault((bounded, layer), first_levels)
+        bounds = crown.intermediate_bounds[layer]
+        return substitute_in_ball(A, bounds, self.balls[layer], lines.lower_slope, levels)

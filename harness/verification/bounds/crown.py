@@ -22,7 +22,7 @@ bounds, layer by layer: it starts at y with C = I for l, and with C = −I for �
     Theorem 3.2: the recursion for Ω                `Crown.backward`; Ω is A once an activation
                                                     has been replaced by its lines
     Theorem 3.2: the sum of Ω·(b + Θ)               `d` in `Crown.backward`
-    Theorem 3.2: the choice of ω and Θ by sign      `_substitute_relaxation`
+    Theorem 3.2: the choice of ω and Θ by sign      `substitute_relaxation`
     Corollary 3.3: the closed-form bound γ^L        `concretise` in `regions.py`
     The pre-activation bounds l and u               `Crown.intermediate_bounds`
 
@@ -66,8 +66,6 @@ from harness.verification.bounds.relaxations import Activation, Relaxation
 from harness.verification.graph.layers import Interval, Layer, LinearLayer
 from harness.verification.graph.network import Network
 
-Relax = Callable[[Activation, Coefficients], Relaxation]
-"""A function that gives an activation's relaxation, cropped to the windows of the coefficients."""
 Substitute = Callable[[Activation, Coefficients], tuple[Coefficients, Tensor | float]]
 """A function from coefficients on an activation's output to those on its input, and a constant."""
 
@@ -124,16 +122,14 @@ class Crown:
         by_ibp = self._ibp_logits.lower[label] - self._ibp_logits.upper[other_classes]
         return self._in_batches(bound, other_classes).maximum(by_ibp)
 
-    def lower_bound(self, start: Layer, C: Coefficients, relax: Relax | None = None) -> Tensor:
+    def lower_bound(
+        self, start: Layer, C: Coefficients, substitute: Substitute | None = None
+    ) -> Tensor:
         """Return a lower bound over the region on each row of C·(the output of `start`).
 
-        α-CROWN passes a `relax` of its own, in place of CROWN's fixed relaxations.
+        α-CROWN passes a `substitute` of its own, in place of CROWN's fixed relaxations.
         """
-
-        def substitute(layer: Activation, A: Coefficients) -> tuple[Coefficients, Tensor]:
-            return _substitute_relaxation(A, (relax or self._relax)(layer, A))
-
-        A, d, rounding_error = self.backward(start, C, substitute)
+        A, d, rounding_error = self.backward(start, C, substitute or self._substitute)
         return self.region.concretise(A) + d - rounding_error
 
     def backward(
@@ -194,11 +190,12 @@ class Crown:
         lower, minus_upper = bounds.view(2, *layer.shape)
         self.intermediate_bounds[layer] = Interval(lower, -minus_upper)
 
-    def _relax(self, layer: Activation, A: Coefficients) -> Relaxation:
-        """Return CROWN's relaxation, which is the same for every row of A."""
+    def _substitute(self, layer: Activation, A: Coefficients) -> tuple[Coefficients, Tensor]:
+        """Substitute CROWN's relaxation, which is the same for every row of A."""
         lower, upper = self.intermediate_bounds[layer]
         relaxation = layer.relax(lower, upper, layer.default_alpha(lower, upper))
-        return Relaxation._make(None if part is None else A.crop(part) for part in relaxation)
+        cropped = (None if part is None else A.crop(part) for part in relaxation)
+        return substitute_relaxation(A, Relaxation._make(cropped))
 
     def _refine_intermediate_bounds(self, layer: Activation, largest_clean_value: Tensor) -> None:
         """Tighten the IBP bounds of the unstable neurons, with a backward pass for each bound.
@@ -241,7 +238,7 @@ class Crown:
         return bounds
 
 
-def _substitute_relaxation(A: Coefficients, lines: Relaxation) -> tuple[Coefficients, Tensor]:
+def substitute_relaxation(A: Coefficients, lines: Relaxation) -> tuple[Coefficients, Tensor]:
     """Replace σ(y) by its lower line where A ≥ 0, and by its upper line where A < 0.
 
     Since A = A⁺ + A⁻, the positive part need not be computed:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from harness.verification.bounds.coefficients import Coefficients
 from harness.verification.bounds.rounding import rounding_error
+from harness.verification.graph.spectral_norm import convolution_norm
 
 
 class Interval(NamedTuple):
@@ -41,6 +42,11 @@ class Layer:
     def interval(self, *inputs: Interval) -> Interval:
         """Bound each neuron in exact arithmetic, as interval bound propagation (IBP) does."""
         raise NotImplementedError
+
+    @cached_property
+    def lipschitz_constants(self) -> tuple[float, ...]:
+        """For each source, the most that the output moves in ℓ2 if that source moves by 1."""
+        return (1.0,) * len(self.sources)
 
     @property
     def terms(self) -> int:
@@ -111,6 +117,10 @@ class Sum(LinearLayer):
     def mixes_neurons(self) -> bool:
         return len(self.sources) > 1
 
+    @cached_property
+    def lipschitz_constants(self) -> tuple[float, ...]:
+        return tuple(1.0 if scale is None else float(scale.abs().max()) for scale in self.scales)
+
     def rounding_error(self, *inputs: Interval) -> Tensor:
         magnitude = self.forward_abs(*(interval.magnitude for interval in inputs))
         return rounding_error(magnitude + self.bias_magnitude, self.terms)
@@ -131,6 +141,10 @@ class Sum(LinearLayer):
 
 class Maximum(LinearLayer):
     """max(a, b) = a + relu(b − a). The sources are a, relu(b − a) and b, which only IBP reads."""
+
+    @cached_property
+    def lipschitz_constants(self) -> tuple[float, ...]:
+        return 1.0, 0.0, 1.0
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return inputs[0] + inputs[1]
@@ -167,6 +181,10 @@ class Gather(LinearLayer):
     indices: Tensor
     """Each neuron's flat index in the source, counted from 1. The index 0 stands for a zero."""
 
+    @cached_property
+    def lipschitz_constants(self) -> tuple[float, ...]:
+        return (float(self.indices.bincount(minlength=2)[1:].max()) ** 0.5,)
+
     def forward(self, *inputs: Tensor) -> Tensor:
         padded = nn.functional.pad(inputs[0].flatten(1), (1, 0))
         return padded[:, self.indices].view(-1, *self.shape)
@@ -192,6 +210,10 @@ class MatMul(LinearLayer):
     @property
     def terms(self) -> int:
         return self.operator_terms
+
+    @cached_property
+    def lipschitz_constants(self) -> tuple[float, ...]:
+        return (float(torch.linalg.matrix_norm(self.matrix, 2)),)
 
     def rounding_error(self, *inputs: Interval) -> Tensor | None:
         if not self.terms:
@@ -257,6 +279,11 @@ class Convolution(LinearLayer):
     @property
     def terms(self) -> int:
         return self.weight[0].numel()
+
+    @cached_property
+    def lipschitz_constants(self) -> tuple[float, ...]:
+        geometry = self.stride, self.dilation, self.groups
+        return (convolution_norm(self.weight, *geometry, outputs=self.shape[-2:]),)
 
     def rounding_error(self, *inputs: Interval) -> Tensor:
         return rounding_error(self.forward_abs(inputs[0].magnitude), self.terms)

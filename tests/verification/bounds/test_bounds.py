@@ -16,6 +16,8 @@ from harness.verification.bounds.coefficients import Coefficients
 from harness.verification.bounds.crown import Crown
 from harness.verification.bounds.regions import input_region
 from harness.verification.bounds.relaxations import Relu, Tanh
+from harness.verification.bounds.sdp_crown import Ball, binding_balls, substitute_in_ball
+from harness.verification.graph.layers import Interval, LinearLayer
 from tests.verification.networks import BUILDERS, checked, image, random_network
 
 OTHER_CLASSES = torch.tensor([1, 2, 3])
@@ -54,10 +56,16 @@ def test_no_sampled_or_attacked_point_leaves_the_bounds(kind, norm, seed, size):
     bounds = run_crown(network, centre, eps, norm)
     plain = bounds.margin_bounds(0, OTHER_CLASSES)
     tight = optimise_margin_bounds(bounds, 0, OTHER_CLASSES, plain, float(plain.max()) + 1e-3, 3)
+    balls = binding_balls(bounds)
+    tight = optimise_margin_bounds(
+        bounds, 0, OTHER_CLASSES, tight, float(tight.max()) + 1e-3, 3, balls
+    )
     values = network.network.values(attacked(network.network, centre, eps, norm))
     for layer, (low, high) in bounds.intermediate_bounds.items():
         assert (low - 1e-9 <= values[layer.sources[0]]).all()
         assert (values[layer.sources[0]] <= high + 1e-9).all()
+    for layer, (middle, radius) in balls.items():
+        assert ((values[layer.sources[0]] - middle).flatten(1).norm(dim=1) <= radius).all()
     scores = values[network.network.output][:, 0]
     assert (plain <= tight).all()
     assert (tight - 1e-9 <= scores[:, :1] - scores[:, 1:]).all()
@@ -145,3 +153,44 @@ def test_bounds_that_run_out_of_time_are_looser_and_still_hold(monkeypatch):
     assert hurried.timed_out
     assert not full.timed_out
     assert (hurried.margin_bounds(0, OTHER_CLASSES) < full.margin_bounds(0, OTHER_CLASSES)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", BUILDERS)
+def test_each_linear_layers_lipschitz_constant_is_just_above_its_jacobians_norm(kind):
+    for layer in random_network(kind)[1].network.layers:
+        if isinstance(layer, LinearLayer) and len(layer.sources) == 1:
+            shape = layer.sources[0].shape
+            basis = torch.eye(shape.numel()).double().view(-1, *shape)
+            jacobian = (layer.forward(basis) - layer.forward(0 * basis)).flatten(1)
+            norm = float(torch.linalg.matrix_norm(jacobian, 2))
+            assert norm - 1e-9 <= layer.lipschitz_constants[0] <= 1.6 * norm
+
+
+@given(seed=st.integers(0, 999), level=st.floats(0, 1), radius=st.floats(0.01, 3))
+def test_the_lines_of_a_ball_hold_at_all_its_points(seed, level, radius):
+    torch.manual_seed(seed)
+    shape = torch.Size([1, 3])
+    centre, below, above, slopes = torch.rand(4, *shape).double()
+    centre, A = centre - 0.5, Coefficients(torch.randn(1, *shape).double(), shape)
+    bounds, ball = Interval(centre - below, centre + above), Ball(centre, torch.tensor(radius))
+    lower_slope = Relu((), ()).relax(*bounds, slopes).lower_slope
+    on_y, constant = substitute_in_ball(A, bounds, ball, lower_slope, torch.tensor([level]))
+    y = (centre + (2 * torch.randn(3000, 3)).renorm(2, 0, radius)).clamp(*bounds)
+    assert (y @ on_y.values.flatten() + constant <= y.relu() @ A.values.flatten() + 1e-6).all()
+
+
+def test_under_l2_the_bound_on_a_sum_of_relus_grows_with_the_root_of_their_number():
+    """3 − Σ relu(xᵢ − ½) over 100 pixels is at least 3 − 10ε, where CROWN finds 3 − 55ε."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 2))
+    model[1].weight.data, model[1].bias.data = torch.eye(100), torch.full([100], -0.5)
+    model[3].weight.data, model[3].bias.data = (
+        torch.eye(2)[1:].T.repeat(1, 100),
+        torch.eye(2)[0] * 3,
+    )
+    centre, other = torch.full((1, 10, 10), 0.5), torch.tensor([1])
+    bounds = run_crown(checked(model, centre[None])[1], centre, 0.2, "l2")
+    plain = bounds.margin_bounds(0, other)
+    tight = optimise_margin_bounds(bounds, 0, other, plain, 0.99, 10, binding_balls(bounds))
+    assert plain.item() == pytest.approx(-8, abs=0.01)
+    assert 0.95 < tight.item() < 1
