@@ -43,7 +43,9 @@ CASES = {
     "eran": Case("eran-convsmall", "mnist", 200, "linf:0.12"),
     "cifar": Case("cifar-cnn-a-mix", "cifar10", "cifar10-sdp200", "linf:2/255"),
     "mnist": Case("mnist-cnn-a-adv", "mnist", "mnist-sdp200", "linf:0.3"),
-    "breakable": Case("mnist-cnn-a-adv", "mnist", "mnist-cnn-a-adv-breakable-by-mip", "linf:0.3"),
+    "breakable": Case(
+        "mnist-cnn-a-adv", "mnist", "mnist-cnn-a-adv-breakable-by-mip", "linf:0.3", (60,)
+    ),
 }
 HEADER = ["Model", "Threat", "Images", "Step", "Verified", "Unknown", "Broken", "Seconds"]
 

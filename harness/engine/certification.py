@@ -126,7 +126,7 @@ class CertificationRunner:
         if any(table[COUNTEREXAMPLE].notna().any() for table in records.values()):
             earlier = dict(model.revisions)
             self.run_attack_items(
-                "Counterexamples",
+                f"Counterexamples for {model.entry.model}",
                 [counterexample_item(item, stems[item], records[item], earlier) for item in stems],
             )
 

@@ -33,9 +33,8 @@ class _Progress:
         self.item, self.stored = item, stored
         self.stem: str | None = None
         self.result: VerificationResult | None = None
-        self.allowance = 0.0
-        """The item is finished for this command once it has had this many seconds."""
-        self._is_from_this_command = False
+        self.seconds_left = 0.0
+        self._is_from_this_command = self._has_stalled = False
         records = {stem: stored.folder.read([stem]) for stem in stored.intact_stems(item)}
         if records:
             stem = max(records, key=lambda s: (records[s]["seconds"].sum(), len(records[s])))
@@ -53,12 +52,11 @@ class _Progress:
 
     @property
     def is_due(self) -> bool:
-        has_time = self.allowance - self.seconds >= _SHORTEST_TURN
-        return self.stem is None or (has_time and self.has_open_images)
+        has_time = self.seconds_left >= _SHORTEST_TURN and not self._has_stalled
+        return self.stem is None or has_time
 
     def next_turn(self) -> Pending:
-        seconds = max(self.allowance - self.seconds, 0)
-        self.item.task = replace(self.item.task, seconds=seconds, earlier=self.result)
+        self.item.task = replace(self.item.task, seconds=self.seconds_left, earlier=self.result)
         return Pending(self.item, self.item.budgets)
 
     def record(self, stem: str) -> None:
@@ -68,8 +66,7 @@ class _Progress:
         before = self.seconds
         self.stem, self._is_from_this_command = stem, True
         self.result = _as_result(self.stored.folder.read([stem]), self.item)
-        if self.seconds == before:
-            self.allowance = 0
+        self._has_stalled = self.seconds == before and self.seconds_left >= _SHORTEST_TURN
 
 
 def run_in_turns(
@@ -82,51 +79,64 @@ def run_in_turns(
     """Work on the items until their time is spent, and return the record file of each."""
     by_item: dict[Item, _Progress] = {item: _Progress(item, stored) for item in items}
     progress = list(by_item.values())
-    if dispatcher.may_work:
-        _share_out_time(method, progress, dispatcher, time_limit)
-    elif any(part.is_due for part in progress):
+    if not dispatcher.may_work and any(part.stem is None for part in progress):
         raise OutOfTime
+    available, stored_seconds = _seconds_available(method, dispatcher, time_limit), _total(progress)
 
     def due() -> list[_Progress]:
+        left = available - (_total(progress) - stored_seconds)
+        _share_out_time(progress, method.certifier.seconds or 0, left)
         return [p for p in progress if p.is_due and p.item.attack_id not in dispatcher.failed]
 
-    if started := due():
-        total = sum(part.allowance for part in started) or 1
-        with dispatcher.journal.messenger.progress(
-            f"Certificates ({method.name})", total
-        ) as update:
-            while parts := due():
+    if parts := due():
+        title, total = f"Certificates ({method.name})", sum(p.seconds_left for p in parts) or 1
+        with dispatcher.journal.messenger.progress(title, total) as update:
+            while parts:
                 for item, result in dispatcher.results([part.next_turn() for part in parts]):
                     by_item[item].record(stored.add(item, result))
-                    update(min(sum(part.seconds for part in started), total), _status(started))
-            update(total, _status(started))
+                    update(min(_total(progress) - stored_seconds, total), _status(progress))
+                parts = due()
+            update(total, _status(progress))
     return {item: [part.stem] if part.stem else [] for item, part in by_item.items()}
 
 
-def _share_out_time(
-    method: NamedCertifier,
-    progress: Sequence[_Progress],
-    dispatcher: Dispatcher,
-    time_limit: float | None,
-) -> None:
-    """Give each item a share by its number of unknown images, which counts its stored seconds."""
-    seconds = method.certifier.seconds or 0
+def _seconds_available(
+    method: NamedCertifier, dispatcher: Dispatcher, time_limit: float | None
+) -> float:
+    """Return the most time that the solver may take now, after this command's earlier rounds."""
+    if not dispatcher.may_work:
+        return 0
     spent = (
         taken for key, taken in dispatcher.seconds.items() if key.name == CERTIFY + method.name
     )
-    available = seconds - sum(spent)
+    available = (method.certifier.seconds or 0) - sum(spent)
     if time_limit:
         time_left = dispatcher.journal.started + time_limit - time.time()
-        available = min(available, _SHARE_OF_TIME_LEFT * time_left)
+        return min(available, _SHARE_OF_TIME_LEFT * time_left)
+    return available
+
+
+def _share_out_time(progress: Sequence[_Progress], seconds: float, available: float) -> None:
+    """Share the run's `seconds` by the numbers of unknown images, counting the time spent so far.
+
+    What a finished item has left goes to the others. An item that was added to a run later keeps
+    its own share, even if the others have spent the whole.
+    """
     counts = np.array([part.item.task.unknown.any(0).sum() for part in progress])
-    shares = seconds * counts / max(counts.sum(), 1)
-    wanted = [
-        max(share - part.seconds, 0) * part.has_open_images
-        for share, part in zip(shares, progress, strict=True)
-    ]
-    scale = min(max(available, 0) / (sum(wanted) or 1), 1)
-    for part, more in zip(progress, wanted, strict=True):
-        part.allowance = part.seconds + scale * more
+    spent = np.array([part.seconds for part in progress])
+    is_open = np.array([part.has_open_images for part in progress], bool)
+    per_image = max(
+        seconds / max(counts.sum(), 1),
+        (seconds - spent[~is_open].sum()) / max(counts[is_open].sum(), 1),
+    )
+    wanted = (per_image * counts - spent).clip(0) * is_open
+    scale = np.clip(available / (wanted.sum() or 1), 0, 1)
+    for part, more in zip(progress, scale * wanted, strict=True):
+        part.seconds_left = float(more)
+
+
+def _total(progress: Sequence[_Progress]) -> float:
+    return sum(part.seconds for part in progress)
 
 
 def _status(progress: Sequence[_Progress]) -> str:

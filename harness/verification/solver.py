@@ -84,15 +84,18 @@ class Solver(Certifier):
             )
             if has_worked and attempt_started + seconds > started + _UNSTORED_SECONDS:
                 break
-            expected = Instance(query, result, *pair).attempt(seconds, deadline)
+            expected = Instance(query, result, *pair).attempt(
+                seconds, min(deadline, attempt_started + longest)
+            )
             result.seconds[pair] += time.time() - attempt_started
-            has_had_all = seconds == longest and time.time() < deadline
+            was_the_longest = seconds == longest or time.time() >= attempt_started + longest
+            has_had_all = was_the_longest and time.time() < deadline
             result.expected_seconds[pair] = math.inf if has_had_all else expected
         return result
 
 
 class _TimeIsUp(Exception):
-    """The solver's own time has ended. Unlike `OutOfTime`, this loses no work."""
+    """The time for the solver or for an image has ended. Unlike `OutOfTime`, this loses no work."""
 
 
 @dataclass

@@ -51,6 +51,11 @@ def blocks(view: View) -> Iterator[Block]:
     )
     yield from _figures(view)
     yield _table(view)
+    if any(row["open"] for row in view.lookup("certified", method="solver")):
+        yield Text(
+            "More time may settle the unknown images. Repeat the command with a larger N in "
+            "--certify solver:seconds=N, and the solver goes on where it stopped."
+        )
     for model in _certified_models(view):
         if noise := model.entry.smoothing:
             row = view.certified(model.entry.model, view.eps)

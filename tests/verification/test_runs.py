@@ -230,6 +230,20 @@ def test_the_solver_keeps_to_its_time_over_all_models(attempts):
 
 
 @pytest.mark.slow
+def test_time_that_one_model_leaves_goes_to_the_other(attempts):
+    attempts.needs = lambda row: 0.1 if len(attempts.made) < 8 else 1000
+    results = solved(60, {"one": linear_model(), "two": linear_model()})
+    assert certified(results, "solver") == [8, 0]
+    assert sum(seconds for _, seconds in attempts.made) == pytest.approx(60, abs=0.2)
+
+
+@pytest.mark.slow
+def test_an_image_gets_no_second_search_of_its_image_seconds(attempts):
+    solved("60,image_seconds=1")
+    assert [seconds for _, seconds in attempts.made] == pytest.approx([0.3] * 8 + [1] * 8)
+
+
+@pytest.mark.slow
 def test_the_time_goes_to_the_images_that_need_least_and_more_time_goes_on(attempts):
     attempts.needs = lambda row: {2: 5, 5: 40}.get(row, 1000)
     assert certified(solved(20), "solver") == [1]

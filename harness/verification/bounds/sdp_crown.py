@@ -79,7 +79,8 @@ def substitute_in_ball(
     largest_tau = row_dot(a, a).detach().sqrt() / (2 * ball.radius) + _TINY
     tau = (largest_tau * _TAU_RANGE ** (level - 1)).view(-1, *[1] * (a.ndim - 1))
     reach = a / tau + _TINY
-    # The slope is the chord of relu(y) − τ/2a·(y − ŷ)² between the likeliest two maxima.
+    # Any slope is sound, and the best makes the two maxima equal. Without bounds they then lie at
+    # ∓a/2τ. So the slope is that of relu(y) − τ/2a·(y − ŷ)² between those points, within bounds.
     left, right = lower.maximum(-reach / 2), upper.minimum(reach / 2)
     chord = right / (right - left + _TINY)
     slope = (chord - (left + right - 2 * centre) / (2 * reach)).clamp(0, 1)

@@ -164,6 +164,7 @@ class BetaCrown:
 
     def _forward(self, x: Tensor, backward: _BackwardPass) -> tuple[Tensor, Tensor]:
         """Return y and z at x = σ, with each ReLU replaced by the line that `backward` took."""
+        # The cut's term Σ|Mⱼ|·σⱼ·xⱼ has the square of x here, since x is σ.
         lines, x_squared = backward.upper_lines, x * x
         y = torch.empty_like(backward.slopes)
         variables = x.new_empty(len(x) + len(y), x.shape[1])

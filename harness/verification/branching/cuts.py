@@ -17,8 +17,11 @@ tⱼ = sign(Mⱼ)·xⱼ, that gives
 
     y − l ≥ Σ|Mⱼ|·(1 + tⱼ)        u − y ≥ Σ|Mⱼ|·(1 − tⱼ).
 
-Let μ = M·σ and P = Σ|Mⱼ|·σⱼ·xⱼ. Since |σⱼ| ≤ 1, the two inequalities imply P ≤ (y − l) − μ and
-P ≤ (u − y) + μ. For any q with 0 ≤ q ≤ min(s, 1 − s), the line
+Let μ = M·σ and P = Σ|Mⱼ|·σⱼ·xⱼ. With τⱼ = sign(Mⱼ)·σⱼ, which lies in [−1, 1],
+
+    P + μ = Σ|Mⱼ|·τⱼ·(1 + tⱼ) ≤ y − l        P − μ = −Σ|Mⱼ|·τⱼ·(1 − tⱼ) ≤ u − y.
+
+For any q with 0 ≤ q ≤ min(s, 1 − s), the line
 
     s·y + c − q·P        with    s = (u + 2qμ) / (u − l),    c = −s·l − q·μ
 

@@ -73,12 +73,11 @@ class ReducedNetwork:
         fewest, most = _BATCH_SIZES
         return min(max(values // (self.pixels + self.relus), fewest), most)
 
-    def forward(self, x: Tensor, is_active: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the variables (x, z) and the ReLUs' inputs y. `is_active` fixes their states."""
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the variables (x, z) and the ReLUs' inputs y."""
         y = self.bias.to(x).repeat(1, x.shape[1])
         variables = torch.cat([x, y])
         for layer in self.layers:
             inputs = y[layer.neurons].add_(layer.weights.times(variables[: layer.outputs.start]))
-            outputs = inputs.relu() if is_active is None else inputs * is_active[layer.neurons]
-            variables[layer.outputs] = outputs
+            variables[layer.outputs] = inputs.relu()
         return variables, y

@@ -129,6 +129,8 @@ class Reducer:
         )
         inputs = _Affine(weights.div_(width[:, None]), bias / width, error / width)
         lower, upper, cut_weights = self._linear_bounds(inputs)
+        # A cut is sound only with the very l and u that came with its M. So a neuron that keeps a
+        # tighter bound from before gets an M of 0.
         has_cut = (lower > old_lower - _PRICE_OF_A_CUT) & (upper < old_upper + _PRICE_OF_A_CUT)
         lower = lower.where(has_cut, lower.fmax(old_lower))
         upper = upper.where(has_cut, upper.fmin(old_upper))

@@ -318,7 +318,8 @@ class Convolution(LinearLayer):
         products = torch.einsum("rhwgo,goikl->rhwklgi", grouped, weight)
         axes = zip(windows.shape[2:], weight.shape[3:], self.stride, self.dilation, strict=True)
         down, across = (
-            torch.arange(side)[:, None] * stride + torch.arange(kernel) * dilation
+            torch.arange(side, device="cpu")[:, None] * stride
+            + torch.arange(kernel, device="cpu") * dilation
             for side, kernel, stride, dilation in axes
         )
         height, width = int(down.max()) + 1, int(across.max()) + 1

@@ -37,7 +37,7 @@ def margins_at(network, images):
 
 def stays_above(network, reducer, level):
     """Return the search's verdict on whether the margin of class 0 over class 1 exceeds a level."""
-    weights, constants = reducer.margins(0, ONE)
+    weights, constants = reducer.margins(0, ONE.to(reducer.network.bias.device))
     search = Search(
         reducer.network,
         Objectives(weights, constants - level),
@@ -192,3 +192,23 @@ def test_a_matrix_gives_the_products_of_a_dense_one(density):
     matrix, right, left = Matrix(dense.to_sparse()), torch.randn(14, 3), torch.randn(9, 3).double()
     torch.testing.assert_close(matrix.times(right), dense.float() @ right)
     torch.testing.assert_close(matrix.transposed_times(left), dense.T @ left)
+
+
+@pytest.mark.slow
+def test_the_search_makes_no_tensor_on_the_default_device():
+    """With "meta" as the default, a tensor that would be left on the CPU of a GPU machine fails."""
+    (network, least), centre = perceptron(0), torch.full((1, 1, 3), 0.5)
+    wide, wide_centre = random_network("residual")[1].network, image(0)
+    with torch.device("meta"):
+        assert stays_above(network, reduced(network, centre, 0.4), least - 0.002)
+        assert not stays_above(wide, reduced(wide, wide_centre, 0.02), 100)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gpu_gives_the_verdict_of_enumeration(seed):
+    network, least = perceptron(seed)
+    network.move_to(torch.device("cuda"))
+    reducer = reduced(network, torch.full((1, 1, 3), 0.5, device="cuda"), 0.4)
+    assert stays_above(network, reducer, least - 0.002)
+    assert not stays_above(network, reducer, least + 0.002)
