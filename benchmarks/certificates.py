@@ -83,7 +83,7 @@ def draw_curves(rows: list[list[Any]], file: Path) -> None:
     """Draw the images that are verified against the solver's time, with what the attacks leave."""
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, group in groupby(rows, key=lambda row: f"{row[0]}, {row[2]} images"):
+    for (name, *_), group in groupby(rows, key=lambda row: row[:3]):
         steps = [row for row in group if row[3] != "standard"]
         if len(steps) > 2 and steps[-1][4]:
             seconds = [0, *accumulate(float(row[7]) for row in steps[1:])]

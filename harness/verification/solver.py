@@ -72,26 +72,27 @@ class Solver(Certifier):
     def certify(self, query: VerificationQuery) -> VerificationResult:
         """Take one turn, which continues `query.earlier` and ends when there is work to store."""
         result, started = VerificationResult.continuing(query), time.time()
-        deadline, longest = started + query.seconds, self.image_seconds or math.inf
+        deadline, has_worked = started + query.seconds, False
         while (is_due := result.is_due(query.asked)).any() and time.time() < deadline:
             # Among the images that have had no attempt, the nearest to being verified goes first.
             order = np.lexsort((query.shortfalls[is_due], result.expected_seconds[is_due]))
             pair = tuple(np.argwhere(is_due)[order[0]].tolist())
-            seconds = min(max(_GROWTH * result.seconds[pair], _FIRST_SECONDS), longest)
-            attempt_started = time.time()
-            has_worked = result.seconds.sum() > (
-                query.earlier.seconds.sum() if query.earlier else 0
-            )
-            if has_worked and attempt_started + seconds > started + _UNSTORED_SECONDS:
+            seconds = max(_GROWTH * result.seconds[pair], _FIRST_SECONDS)
+            if has_worked and time.time() + seconds > started + _UNSTORED_SECONDS:
                 break
-            expected = Instance(query, result, *pair).attempt(
-                seconds, min(deadline, attempt_started + longest)
-            )
-            result.seconds[pair] += time.time() - attempt_started
-            was_the_longest = seconds == longest or time.time() >= attempt_started + longest
-            has_had_all = was_the_longest and time.time() < deadline
-            result.expected_seconds[pair] = math.inf if has_had_all else expected
+            self._attempt(Instance(query, result, *pair), seconds, deadline)
+            has_worked = True
         return result
+
+    def _attempt(self, instance: "Instance", seconds: float, deadline: float) -> None:
+        """Make an attempt within `image_seconds`, and note its time and that of the next."""
+        result, pair = instance.result, (instance.budget_index, instance.row)
+        started, longest = time.time(), self.image_seconds or math.inf
+        expected = instance.attempt(min(seconds, longest), min(deadline, started + longest))
+        taken = time.time() - started
+        has_had_the_longest = max(seconds, taken) >= longest and started + taken < deadline
+        result.seconds[pair] += taken
+        result.expected_seconds[pair] = math.inf if has_had_the_longest else expected
 
 
 class _TimeIsUp(Exception):
