@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from harness.config import readers
 from harness.config.budgets import parse_budgets, require_few_budgets
@@ -15,8 +15,10 @@ from harness.config.readers import Reader, by_name, integer, one_of
 from harness.core.errors import InputError, suggest
 from harness.core.input_spec import ACTIVATIONS
 from harness.core.registry import canonical_name
-from harness.core.scoring import Scoring, scoring_of
-from harness.core.task_names import TASKS
+from harness.core.task_names import CLASSIFICATION, TASKS, task_part
+
+if TYPE_CHECKING:  # It imports numpy, which `--help` must not wait for.
+    from harness.core.scoring import Scoring
 
 DEFAULT_SURROGATE = "cnn"
 PRESETS = ("standard", "paper")
@@ -339,8 +341,9 @@ class Settings:
         return self.runs_preset and self.preset != "paper"
 
     @property
-    def scoring(self) -> Scoring:
-        return scoring_of(self.task)
+    def scoring(self) -> "Scoring":
+        scoring: Scoring = task_part(self.task or CLASSIFICATION, "scoring")
+        return scoring
 
     @property
     def scores_signals(self) -> bool:
