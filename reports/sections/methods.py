@@ -31,7 +31,7 @@ CITATIONS = {
         **dict.fromkeys(("apgd", "autoattack"), "croce2020reliable"),
         **dict.fromkeys(("sparse-rs", "patch-rs"), "croce2022sparse"),
         "pgd": "madry2018towards",
-        "multi-loss": "croce2024towards",
+        **dict.fromkeys(("multi-loss", "short-multi-loss"), "croce2024towards"),
         "universal": "shafahi2020universal,brown2017adversarial",
         **dict.fromkeys(("short-bpda", "auto-bpda"), "athalye2018obfuscated"),
         "multi-target": "gowal2019alternative",
@@ -72,7 +72,8 @@ _UNPUBLISHED = {
 }
 _VARIANTS: dict[str, tuple[str, ...] | None] = {
     **dict.fromkeys(("multi-target", "fab-fmn", "square", "min-norm", "rays", "hop-skip-jump")),
-    **dict.fromkeys(("sigma-zero", "sparse-rs", "patch-rs", "multi-loss", "universal")),
+    **dict.fromkeys(("sigma-zero", "sparse-rs", "patch-rs", "universal")),
+    **dict.fromkeys(("multi-loss", "short-multi-loss")),
     "apgd": ("l1",),
     "fab": (),
 }

@@ -16,8 +16,8 @@ from tests.support import Wrapped, all_records, digits, first, linear_model, mea
     ],
 )
 def test_the_records_are_those_of_separate_searches(monkeypatch, options):
-    for module in "items", "audit":
-        monkeypatch.setattr(f"harness.engine.{module}.slice_size", lambda _: 9)
+    for module in "engine.items", "loading.slicing":
+        monkeypatch.setattr(f"harness.{module}.slice_size", lambda *_: 9)
     calls = []
 
     def run(out):
