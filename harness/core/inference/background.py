@@ -1,4 +1,4 @@
-"""Waiting for code that cannot be stopped, such as a call to a service or a solver in C++."""
+"""Waiting for code that cannot be stopped, such as a call to a service."""
 
 import contextvars
 import threading
