@@ -15,9 +15,9 @@ from harness.config.readers import Reader, by_name, integer, one_of
 from harness.core.errors import InputError, suggest
 from harness.core.input_spec import ACTIVATIONS
 from harness.core.registry import canonical_name
-from harness.core.task_names import CLASSIFICATION, TASKS, task_part
+from harness.core.task_names import TASKS, scoring_of
 
-if TYPE_CHECKING:  # It imports numpy, which `--help` must not wait for.
+if TYPE_CHECKING:  # That module imports numpy, which `--help` must not wait for.
     from harness.core.scoring import Scoring
 
 DEFAULT_SURROGATE = "cnn"
@@ -342,8 +342,7 @@ class Settings:
 
     @property
     def scoring(self) -> "Scoring":
-        scoring: Scoring = task_part(self.task or CLASSIFICATION, "scoring")
-        return scoring
+        return scoring_of(self.task)
 
     @property
     def scores_signals(self) -> bool:

@@ -6,8 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.task_names import CLASSIFICATION, task_part
-
 Verdicts = Mapping[str, NDArray[Any]]
 """The columns of the records, for one version of each image."""
 UNITS = "units"
@@ -78,11 +76,6 @@ class Scoring:
     def why_degenerate(self, clean: Verdicts) -> str:
         """Return a clause that says why the clean answers are no better than a guess, or ""."""
         return ""
-
-
-def scoring_of(task: str | None) -> Scoring:
-    scoring: Scoring = task_part(task or CLASSIFICATION, "scoring")
-    return scoring
 
 
 def rows_of_arrays(rows: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[Any]:

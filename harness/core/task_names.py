@@ -2,7 +2,10 @@
 
 import importlib
 from functools import cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:  # That module imports numpy, which `--help` must not wait for.
+    from harness.core.scoring import Scoring
 
 CLASSIFICATION = "classification"
 TASKS = (CLASSIFICATION, "multi-label", "segmentation", "detection")
@@ -16,3 +19,8 @@ def task_part(task: str, part: Literal["inputs", "task", "scoring"]) -> Any:
     """
     module = importlib.import_module(f"harness.tasks.{task.replace('-', '_')}.{part}")
     return getattr(module, part.upper())
+
+
+def scoring_of(task: str | None) -> "Scoring":
+    scoring: Scoring = task_part(task or CLASSIFICATION, "scoring")
+    return scoring

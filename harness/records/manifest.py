@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, PlainValidator, SkipValidation, TypeAdapter, with_config
 
-from harness.core.scoring import Scoring, scoring_of
+from harness.core.scoring import Scoring
+from harness.core.task_names import scoring_of
 from harness.core.traits import Traits
 from harness.records.hardening import Hardening
 

@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from harness.core.scoring import Scoring, scoring_of
+from harness.core.scoring import Scoring
+from harness.core.task_names import scoring_of
 from harness.core.traits import Kind
 from harness.records.columns import ColumnReader
 from harness.records.completeness import Gap

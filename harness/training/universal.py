@@ -39,11 +39,15 @@ _MOMENTUM = 0.8
 _FIRST_STEP = 0.25
 """The first step is this share of the budget, or of a pixel's range for a patch."""
 _PLACES = tuple(product((0.5, 0.1, 0.9), (0.5, 0.1, 0.9)))
-_TRIAL_STEPS = 6
-_TRIAL_TARGETS = 10
-_TRIAL_CORNERS = 3
-_JUDGING_BATCHES = 3
-_SHARE_FOR_TRIALS = 0.4
+_SHORT_STEPS = 6
+"""The length of the short ascent that tries one place or one start."""
+_TARGETED_STARTS = 10
+"""A classifier gets a start towards each of this many classes."""
+_RANDOM_STARTS = 3
+"""Other tasks get this many random starts on the surface of the ball."""
+_SCORING_BATCHES = 3
+"""Perturbations are compared on this many batches of training images."""
+_SHARE_FOR_STARTS = 0.4
 """Once this share of a time limit is over, the remaining places and starts are skipped."""
 _VALUES_IN_A_BATCH = 2**21
 _BATCH_SIZES = (4, 128)
@@ -130,10 +134,10 @@ class Universal(Attack):
         def best_of(trials: Iterable[_Ascent]) -> _Ascent:
             harms = {}
             for trial in trials:
-                for step in range(_TRIAL_STEPS):
+                for step in range(_SHORT_STEPS):
                     trial.step(batches(step), progress=0)
                 harms[trial] = _harm(trial.perturbation, batches)
-                if share_of_time() > _SHARE_FOR_TRIALS:
+                if share_of_time() > _SHARE_FOR_STARTS:
                     break
             return max(harms, key=harms.__getitem__)
 
@@ -142,7 +146,7 @@ class Universal(Attack):
             grey = blank[:, : int(eps), : int(eps)] + 0.5
             placed = best_of(_Ascent(Perturbation(grey, place), threat, eps) for place in _PLACES)
             start = Perturbation(grey, placed.perturbation.place)
-        best_start = best_of(_trials(start, next(iter(batches(0))), eps)).perturbation
+        best_start = best_of(_starts(start, next(iter(batches(0))), eps)).perturbation
         ascent, step, progress = _Ascent(best_start, threat, eps), 0, 0.0
         while progress < 1:
             ascent.step(batches(step), progress)
@@ -159,7 +163,7 @@ def images_in_a_step(shape: tuple[int, ...]) -> int:
     return min(max(_VALUES_IN_A_BATCH // math.prod(shape), fewest), most)
 
 
-def _trials(start: Perturbation, task: AttackTask[Any], eps: float) -> Iterator["_Ascent"]:
+def _starts(start: Perturbation, task: AttackTask[Any], eps: float) -> Iterator["_Ascent"]:
     """Yield ascents that set off in different directions."""
     threat = task.threat
     yield _Ascent(start, threat, eps)
@@ -168,10 +172,10 @@ def _trials(start: Perturbation, task: AttackTask[Any], eps: float) -> Iterator[
     if task.labels.ndim == 1:
         runners_up = rivals(task.model.logits(task.images), task.labels).argmax(1)
         counts = runners_up.bincount(minlength=int(task.labels.max()) + 1)
-        for target in counts.argsort(descending=True, stable=True)[:_TRIAL_TARGETS].tolist():
+        for target in counts.argsort(descending=True, stable=True)[:_TARGETED_STARTS].tolist():
             yield _Ascent(start, threat, eps, target)
     elif isinstance(threat, Ball):
-        for _ in range(_TRIAL_CORNERS):
+        for _ in range(_RANDOM_STARTS):
             noise = torch.randn(start.values.shape).to(start.values)
             yield _Ascent(Perturbation(eps * threat.steepest(noise[None])[0]), threat, eps)
 
@@ -179,7 +183,7 @@ def _trials(start: Perturbation, task: AttackTask[Any], eps: float) -> Iterator[
 def _harm(perturbation: Perturbation, batches: Batches) -> tuple[int, float]:
     """Return the units lost on some training images, and the sum of the margins to break ties."""
     lost, total = 0, 0.0
-    for task in chain.from_iterable(map(batches, range(_JUDGING_BATCHES))):
+    for task in chain.from_iterable(map(batches, range(_SCORING_BATCHES))):
         outputs = task.model.logits(perturbation.apply(task.images))
         by_image = task.goal.margin(outputs)
         margins = (

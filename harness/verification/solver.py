@@ -28,9 +28,9 @@ from harness.verification.contract import Certifier, VerificationQuery, Verifica
 from harness.verification.graph.checked import MIN_MARGIN, CheckedNetwork
 from harness.verification.linear import MarginBounds
 
-# These values are our choices. They affect how soon an image is settled, but no verdict.
 _MAX_RELUS = 100_000
-"""A network with more ReLUs than this is refused."""
+"""A network with more ReLUs than this is refused. The limit is our choice."""
+# These values are our choices too. They affect only how soon an image is settled.
 _FIRST_SECONDS = 0.3
 """The time of an image's first search, which follows the bounds on the whole region."""
 _GROWTH = 4

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness.analysis.statistics import clustered_interval, jackknife_interval, paired, wilson
-from harness.core.scoring import scoring_of
+from harness.core.task_names import scoring_of
 from harness.tasks.detection.task import Detection
 
 SCORING = scoring_of("detection")

@@ -14,7 +14,7 @@ from torch import Tensor
 from harness.core.attack import Proposal
 from harness.core.goal import Goal
 from harness.core.inference.pass_counts import Tally
-from harness.core.scoring import scoring_of
+from harness.core.task_names import scoring_of
 from harness.engine.executors.work import SharedObjects, Work, WorkResult
 from harness.engine.worker.execution import make_task
 from harness.engine.worker.plugin_checks import is_plugin

@@ -15,7 +15,7 @@ from harness.core.adapter import Prediction
 from harness.core.attack import Attack
 from harness.core.goal import Goal
 from harness.core.inference.repeatability import generator_states
-from harness.core.scoring import scoring_of
+from harness.core.task_names import scoring_of
 from harness.core.tensors import to_numpy
 from harness.core.threat import Ball, Legal
 from harness.engine.executors.work import Columns, Work, WorkResult

@@ -35,7 +35,7 @@ from torch import Tensor
 from harness.verification.bounds.coefficients import Coefficients
 from harness.verification.bounds.crown import Crown, substitute_relaxation
 from harness.verification.bounds.relaxations import Activation
-from harness.verification.bounds.sdp_crown import FIRST_LEVEL, Ball, substitute_in_ball
+from harness.verification.bounds.sdp_crown import FIRST_LOG_TAU, Ball, substitute_in_ball
 from harness.verification.graph.layers import Interval, Layer
 
 _FIRST_STEP_SIZE = 0.5
@@ -113,8 +113,8 @@ class _AlphaCrown:
         self.crown, self.balls = crown, balls
         self.alphas: dict[tuple[Layer, Activation], Tensor] = {}
         """The slopes, by the layer that is being bounded and the activation that they relax."""
-        self.levels: dict[tuple[Layer, Activation], Tensor] = {}
-        """The levels of the multipliers on the balls, with the keys of `alphas`."""
+        self.log_taus: dict[tuple[Layer, Activation], Tensor] = {}
+        """SDP-CROWN's log τ, rescaled to [0, 1], with the keys of `alphas`."""
         self.bound_indices: dict[Activation, Tensor] = {}
         """The optimised entries of each layer's vector (l, −u), from the last layer backwards."""
         # The last layers gain most. The first activation has no relaxation before it to optimise.
@@ -142,7 +142,7 @@ class _AlphaCrown:
 
     def ascend(self, objective: Tensor, step_size: float) -> None:
         """Take one projected step along the sign of the objective's gradient."""
-        alphas = [*self.alphas.values(), *self.levels.values()]
+        alphas = [*self.alphas.values(), *self.log_taus.values()]
         gradients = torch.autograd.grad(objective, alphas, materialize_grads=True)
         with torch.no_grad():
             for alpha, gradient in zip(alphas, gradients, strict=True):
@@ -159,7 +159,7 @@ class _AlphaCrown:
         lines = layer.relax(lower, upper, self.alphas[bounded, layer])
         if layer not in self.balls:
             return substitute_relaxation(A, lines)
-        first_levels = A.values.new_full([len(A.values)], FIRST_LEVEL).requires_grad_()
-        levels = self.levels.setdefault((bounded, layer), first_levels)
+        first_log_taus = A.values.new_full([len(A.values)], FIRST_LOG_TAU).requires_grad_()
+        log_taus = self.log_taus.setdefault((bounded, layer), first_log_taus)
         bounds = crown.intermediate_bounds[layer]
-        return substitute_in_ball(A, bounds, self.balls[layer], lines.lower_slope, levels)
+        return substitute_in_ball(A, bounds, self.balls[layer], lines.lower_slope, log_taus)

@@ -31,9 +31,11 @@ from harness.verification.bounds.regions import L2Region
 from harness.verification.bounds.relaxations import Relu
 from harness.verification.graph.layers import Interval, Layer
 
-FIRST_LEVEL = 0.5
+# We chose these three values on training images. They affect only how tight a bound is.
 _TAU_RANGE = 10
-"""The largest τ is this many times the smallest. We chose both values on training images."""
+"""The largest τ is this many times the smallest."""
+FIRST_LOG_TAU = 0.5
+"""The optimisation starts in the middle of that range, on a logarithmic scale."""
 _LARGEST_SHARE = 0.7
 """A ball is used if its radius is below this share of the distance to a corner of the bounds."""
 _TINY = 1e-50
@@ -65,11 +67,11 @@ def binding_balls(crown: Crown) -> dict[Layer, Ball]:
 
 
 def substitute_in_ball(
-    A: Coefficients, bounds: Interval, ball: Ball, lower_slope: Tensor, level: Tensor
+    A: Coefficients, bounds: Interval, ball: Ball, lower_slope: Tensor, log_tau: Tensor
 ) -> tuple[Coefficients, Tensor]:
     """Replace relu(y) by its lines, and return the coefficients on y and the constant.
 
-    `level` is within [0, 1] for each row, and sets τ. Near 0 the upper lines are almost the chords.
+    `log_tau` is each row's log τ, rescaled so that 0 is the smallest τ and 1 the largest.
     """
     lower, upper, centre = A.crop(bounds.lower), A.crop(bounds.upper), A.crop(ball.centre)
     is_unstable = (lower < 0) & (upper > 0)
@@ -77,7 +79,7 @@ def substitute_in_ball(
     a = -A.values.clamp(max=0) * is_unstable
     # The largest τ is the best one if every ŷ is 0 and only the ball limits the neurons.
     largest_tau = row_dot(a, a).detach().sqrt() / (2 * ball.radius) + _TINY
-    tau = (largest_tau * _TAU_RANGE ** (level - 1)).view(-1, *[1] * (a.ndim - 1))
+    tau = (largest_tau * _TAU_RANGE ** (log_tau - 1)).view(-1, *[1] * (a.ndim - 1))
     reach = a / tau + _TINY
     # Any slope is sound, and the best makes the two maxima equal. Without bounds they then lie at
     # ∓a/2τ. So the slope is that of relu(y) − τ/2a·(y − ŷ)² between those points, within bounds.

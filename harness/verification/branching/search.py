@@ -19,10 +19,12 @@ from harness.verification.branching.pool import OpenSubdomains, Pool
 from harness.verification.branching.reduced import Objectives, ReducedNetwork
 from harness.verification.branching.reducing import Unsolvable
 
-# We chose these values on training images.
 _ROOT_STEPS = 20
+"""The steps of gradient ascent on the whole region, as many as in the β-CROWN paper."""
 _STEPS = 8
+"""The steps for a subdomain, which starts from its parent's. We chose them on training images."""
 _BATCHES_PER_ATTACK = 6
+"""PGD runs on one batch in this many. That is our choice, and costs about a tenth of the time."""
 
 
 class Search:
@@ -31,7 +33,7 @@ class Search:
     Args:
         network: The network on the region.
         margins: The functions that must all be above 0.
-        is_adversarial: It is given points with a low margin, and says whether the model errs there.
+        is_adversarial: A function that says whether the model errs at a point with a low margin.
     """
 
     def __init__(

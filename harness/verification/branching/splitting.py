@@ -20,6 +20,7 @@ from harness.verification.branching.reduced import Objectives, ReducedNetwork
 CANDIDATES = 3
 """This is the k of kFSB, as in the β-CROWN paper."""
 _TIE_WEIGHT = 0.01
+"""The weight of the chord's largest slack in the score. We chose it small, to only break ties."""
 
 
 def candidates(estimate: Estimate) -> Tensor:
@@ -37,7 +38,10 @@ def candidates(estimate: Estimate) -> Tensor:
 def split(
     network: ReducedNetwork, objectives: Objectives, parents: Subdomains, choices: Tensor
 ) -> Subdomains:
-    """Return the active halves of the parents and then the inactive ones, as `objectives` has."""
+    """Return the active halves of the parents and then the inactive ones.
+
+    `objectives` has a column for each half, in that order.
+    """
     halves = Subdomains._make(part.repeat(1, 2) for part in parents)
     sides = halves.splits.new_tensor([[1, -1]]).repeat_interleave(choices.shape[1], 1)
 

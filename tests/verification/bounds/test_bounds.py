@@ -167,15 +167,15 @@ def test_each_linear_layers_lipschitz_constant_is_just_above_its_jacobians_norm(
             assert norm - 1e-9 <= layer.lipschitz_constants[0] <= 1.6 * norm
 
 
-@given(seed=st.integers(0, 999), level=st.floats(0, 1), radius=st.floats(0.01, 3))
-def test_the_lines_of_a_ball_hold_at_all_its_points(seed, level, radius):
+@given(seed=st.integers(0, 999), log_tau=st.floats(0, 1), radius=st.floats(0.01, 3))
+def test_the_lines_of_a_ball_hold_at_all_its_points(seed, log_tau, radius):
     torch.manual_seed(seed)
     shape = torch.Size([1, 3])
     centre, below, above, slopes = torch.rand(4, *shape).double()
     centre, A = centre - 0.5, Coefficients(torch.randn(1, *shape).double(), shape)
     bounds, ball = Interval(centre - below, centre + above), Ball(centre, torch.tensor(radius))
     lower_slope = Relu((), ()).relax(*bounds, slopes).lower_slope
-    on_y, constant = substitute_in_ball(A, bounds, ball, lower_slope, torch.tensor([level]))
+    on_y, constant = substitute_in_ball(A, bounds, ball, lower_slope, torch.tensor([log_tau]))
     y = (centre + (2 * torch.randn(3000, 3)).renorm(2, 0, radius)).clamp(*bounds)
     assert (y @ on_y.values.flatten() + constant <= y.relu() @ A.values.flatten() + 1e-6).all()
 
