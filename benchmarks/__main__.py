@@ -13,10 +13,10 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from benchmarks import agreement, commands, routing
+from benchmarks import agreement, commands, gradient_pass, routing
 from benchmarks.comparison import ZOO_PLUGIN, Comparison, make_comparison
 from benchmarks.meter import Reading, measure
-from benchmarks.sigma_zero import load_sigma_zero
+from benchmarks.minimum_norm_peers import load_adv_lib
 from harness.cli.main import keep_freed_memory
 from harness.data.catalog import BY_NAME
 from harness.protocol.presets import PAPER_SWEEP
@@ -51,8 +51,15 @@ IMAGES |= {"standard-l1": 100, "standard-l0": 1000}
 # A peer's time is proportional to the number of images, so it is extrapolated from this many. The
 # harness's time is not proportional, since the audit's sample has a fixed size.
 PEER_IMAGES = {"standard": 200, "falling": 200, "standard-l2": 200, "standard-l0": 200}
+GROWTH_IMAGES = (100, 1000, 10_000)
+# By device: the model, the side of its images, their number, and how many of them the peer sees.
+PHOTOS = {
+    "cpu": ("timm:resnet18.a1_in1k", 112, 20, 20),
+    "cuda": ("timm:resnet50.a1_in1k", 224, 500, 50),
+}
+PHOTO_BUDGET = 0.1 / 255  # We chose it so that about half of the correct images stay correct.
 REPEATS = 3
-REPEATS_OF_SHORT_WORK = {"fgsm": 9, "pgd": 5}
+REPEATS_OF_SHORT_WORK = {"fgsm": 9, "pgd": 5, "pass": 5}
 MNIST_STD = BY_NAME["mnist"].info.std[0]
 COMMANDS = {
     "startup": commands.startup,
@@ -61,7 +68,7 @@ COMMANDS = {
     "memory": commands.memory,
     "sharing": commands.sharing,
 }
-WORKS = ("device", *IMAGES, "routing", *COMMANDS)
+WORKS = ("device", *IMAGES, "growth", "photos", "pass", "routing", *COMMANDS)
 HEADER = [
     "Work", "Model", "Tool", "Seconds", "Times ours", "Forward", "Backward", "Peak MiB", "Accuracy",
 ]  # fmt: skip
@@ -119,6 +126,9 @@ def read_options() -> argparse.Namespace:
         help=f"add the models that its {ZOO_PLUGIN} registers, on the first test images",
     )
     parser.add_argument(
+        "--photos", type=Path, metavar="FOLDER", help="ImageNet photos in class folders"
+    )
+    parser.add_argument(
         "--images", type=int, help="for every tool, in place of each work's own number"
     )
     parser.add_argument("--repeats", type=int, help="in place of each work's own number")
@@ -132,9 +142,12 @@ def read_options() -> argparse.Namespace:
     for work in IMAGES.keys() & set(options.work) if options.work != WORKS else ():
         if not any(budgets_for(work, model) for model in options.models):
             parser.error(f"{work} has a budget for none of these models; add --zoo FOLDER")
-    if "standard-l0" in options.work and SPARSE_BUDGETS.keys() & set(options.models):
+    if "photos" in options.work and options.work != WORKS and not options.photos:
+        parser.error("the work photos needs --photos FOLDER")
+    has_l0 = "standard-l0" in options.work and SPARSE_BUDGETS.keys() & set(options.models)
+    if has_l0 or "standard-l2" in options.work:
         try:
-            load_sigma_zero()
+            load_adv_lib()
         except ImportError as error:
             parser.error(str(error))
     return options
@@ -147,20 +160,41 @@ def split_work(work: str) -> tuple[str, str]:
 
 
 def comparison_for(
-    work: str, model: str, options: argparse.Namespace, device: str | None = None
+    work: str, model: str, options: argparse.Namespace, device: str | None = None, count: int = 0
 ) -> Comparison:
     attack, norm = split_work(work)
     return make_comparison(
         model,
         attack,
         budgets_for(work, model),
-        count=options.images or IMAGES[work],
+        count=count or options.images or IMAGES[work],
         zoo=options.zoo if model in ZOO_BUDGETS else None,
         threat=norm,
         peer_images=None if options.images else PEER_IMAGES.get(work),
         no_detection=not options.detection,
         device=device,
     )
+
+
+def comparisons(
+    options: argparse.Namespace, device: torch.device
+) -> Iterator[tuple[str, str, Comparison]]:
+    """Yield each work that is an attack, with the model's name and the comparison."""
+    for work in (work for work in options.work if work in IMAGES):
+        for model in (model for model in options.models if budgets_for(work, model)):
+            yield work, model, comparison_for(work, model, options)
+    if "growth" in options.work:
+        model = options.models[0]
+        for count in GROWTH_IMAGES:
+            yield "growth", model, comparison_for("standard", model, options, count=count)
+    if "photos" in options.work and options.photos:
+        model, side, count, peer_count = PHOTOS[device.type]
+        settings = {"dataset": str(options.photos), "image_size": side, "no_detection": True}
+        count, peer_count = options.images or count, options.images or peer_count
+        photos = make_comparison(
+            model, "standard", [PHOTO_BUDGET], count, None, "linf", peer_count, **settings
+        )
+        yield "photos", model, photos
 
 
 def check_device(options: argparse.Namespace, device: str) -> bool:
@@ -187,14 +221,12 @@ def main() -> None:
 
     disagrees = "device" in options.work and not check_device(options, str(device))
     rows = []
-    for work in (work for work in options.work if work in IMAGES):
-        for model in (model for model in options.models if budgets_for(work, model)):
-            comparison = comparison_for(work, model, options)
-            tools = comparison.tools(split_work(work)[0])
-            count, peer_count = comparison.count, len(comparison.labels)
-            for row in time_in_turn(tools, comparison.model, count, repeats[work], peer_count):
-                rows.append([work, f"{model}, {count:,} images", *row])
-                print(*rows[-1], sep="  ", flush=True)
+    for work, model, comparison in comparisons(options, device):
+        tools = comparison.tools(work if work in ("fgsm", "pgd") else "standard")
+        count, peer_count = comparison.count, len(comparison.labels)
+        for row in time_in_turn(tools, comparison.model, count, repeats[work], peer_count):
+            rows.append([work, f"{model}, {count:,} images", *row])
+            print(*rows[-1], sep="  ", flush=True)
     if "routing" in options.work:
         timed = time_in_turn(
             routing.tools(device), nn.Identity(), routing.IMAGES, repeats["routing"]
@@ -202,6 +234,9 @@ def main() -> None:
         rows += [["routing", f"{routing.IMAGES} images", *row] for row in timed]
     if rows:
         print(tabulate(rows, HEADER, "github", disable_numparse=True), end="\n\n")
+    if "pass" in options.work:
+        rows = [*gradient_pass.rows(device, repeats["pass"])]
+        print(tabulate(rows, gradient_pass.HEADER, "github", disable_numparse=True), end="\n\n")
     rows = [row for w in options.work if w in COMMANDS for row in COMMANDS[w](repeats[w])]
     if rows:
         print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))

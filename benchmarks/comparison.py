@@ -6,6 +6,7 @@ Each tool returns the robust accuracy on the images that all tools see, averaged
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from benchmarks.sigma_zero import robust_to_sigma_zero
+from benchmarks.minimum_norm_peers import PEERS, robust_to
 from harness.config.settings import Settings
 from harness.core.extras import import_extra
 from harness.data.loader import Loader
@@ -53,6 +54,7 @@ class Comparison:
         self.model = self.loaded.built.adapter
         self.batch_size = self.loaded.model.batch_size
         self.device = inputs.device
+        self.norm = inputs.threats[0].threat.name
         self.budgets = list(protocol.sweeps[0].budgets)
         # The protocol lists its images in a random order, and the records are sorted.
         self.count = len(protocol.indices)
@@ -112,17 +114,16 @@ class Comparison:
         )
 
     def autoattack(self) -> float:
-        norm = self.inputs.threats[0].threat.name.capitalize()
+        norm = self.norm.capitalize()
         attack = AutoAttack(self.model, norm=norm, eps=self.budgets[0], seed=0, device=self.device)
         _, predictions = attack.run_standard_evaluation(
             self.images, self.labels, batch_size=self.batch_size
         )
         return float((predictions == self.labels).float().mean())
 
-    def sigma_zero(self) -> float:
-        robust = [
-            robust_to_sigma_zero(self.model, *part, self.budgets[0]) for part in self._batches()
-        ]
+    def adv_lib(self, peer: str) -> float:
+        eps = self.budgets[0]
+        robust = [robust_to(peer, self.norm, self.model, *part, eps) for part in self._batches()]
         return torch.cat(robust).float().mean().item()
 
     def tools(self, attack_name: str) -> dict[str, Callable[[], float]]:
@@ -146,10 +147,10 @@ class Comparison:
                 "foolbox": lambda: self.foolbox(foolbox.attacks.LinfPGD(steps=PGD_STEPS)),
                 "ART": lambda: self.art(art_pgd),
             },
-            "standard": {"pyautoattack": self.autoattack},
+            "standard": {} if self.norm == "l0" else {"pyautoattack": self.autoattack},
         }
-        if self.inputs.threats[0].threat.name == "l0":
-            peers["standard"] = {"adv-lib σ-zero": self.sigma_zero}
+        for peer in PEERS.get(self.norm, ()):
+            peers["standard"][f"adv-lib {peer}"] = partial(self.adv_lib, peer)
         return {"advharness": self.ours, **peers[attack_name]}
 
     def _batches(self) -> list[tuple[Tensor, Tensor]]:
@@ -180,7 +181,7 @@ def make_comparison(
         is_file = model.endswith(".onnx")
         options |= {"models": str(zoo / model)} if is_file else {"plugin": [str(zoo / ZOO_PLUGIN)]}
         objects = _first_test_images("cifar10" if model.startswith("cifar") else "mnist", count)
-    options["dataset"] = None if objects else "mnist"
+    options.setdefault("dataset", None if objects else "mnist")
     journal = Journal(Messenger(quiet=True), debug=True)
     return Comparison(read_inputs(Settings.read(options), journal, objects), journal, peer_images)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from harness.hardening.api import harden
     from harness.monitoring import robust_accuracy
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "Attack",
     "AttackTask",

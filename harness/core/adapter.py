@@ -106,6 +106,9 @@ class ModelAdapter(nn.Module):
         """Return the mean loss of a training batch. The default is cross-entropy."""
         return nn.functional.cross_entropy(logits_of(self, images), labels)
 
+    def _serve_as_copy(self) -> None:
+        """Let a copy, which never judges, take a faster way to the same scores if it has one."""
+
     def _keep_to_torch(self) -> None:
         """Make a copy's `forward` run in torch alone for the export, or raise `NotCovered`."""
         if self._is_wrapper:

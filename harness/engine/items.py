@@ -127,6 +127,10 @@ class Item:
         return bool(self.planned and self.planned.after_gradients)
 
     @property
+    def copy_dtype(self) -> torch.dtype | None:
+        return self.plan.copy_dtype(self.planned) if self.planned else None
+
+    @property
     def key(self) -> str:
         """A hash of everything that determines the item's records, except the budgets."""
         loaded, protocol, info = self.loaded, self.plan.protocol, self.plan.protocol.data.info
@@ -141,6 +145,7 @@ class Item:
             self._images_key(),
             (self.name, attack),
             (dict(self.limits), self.most_queries, self.after_gradients),
+            self.copy_dtype == torch.bfloat16,
             (protocol.units, self.attack_id.threat),
             self.surrogate and (self.surrogate.fingerprint, self.surrogate.revision),
         )
@@ -188,6 +193,7 @@ class Item:
             query_log=self.key if logs_queries else "",
             unshared_attack=self.unshared_attack,
             drawn=protocol.indices[: DRAWN_IMAGES * is_drawn],
+            copy_dtype=self.copy_dtype,
         )
 
     def _goal(self, model: LoadedModel) -> Goal:

@@ -155,6 +155,7 @@ def model_entry(plan: ModelPlan) -> ModelEntry:
         smoothing=smoothing,
         score_threshold=loaded.model.task.score_threshold,
         universal=list(plan.universal),
+        audit_shares_budgets=plan.audit_shares_budgets,
     )
 
 

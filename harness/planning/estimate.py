@@ -241,6 +241,8 @@ def attack_times(plan: ModelPlan) -> Iterator[Estimate]:
             yield replace(step_time, is_rough=True, attack=step.attack.name)
 
     survivors = [count * _share_of_survivors(plan, eps) for eps in plan.sweep.budgets if eps]
+    if plan.audit_shares_budgets:
+        survivors = [max(more - fewer, 0) for more, fewer in itertools.pairwise([*survivors, 0])]
     sampled = sum(min(number, AUDIT_SIZE) for number in survivors)
     on_one_image = 0.0
     for certain, step in audited:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from harness.core.threat import Threat
+import torch
+
+from harness.core.threat import Ball, Threat
 from harness.core.traits import Kind
 from harness.loading.groups import DatasetModels
 from harness.loading.loaded_model import LoadedModel
@@ -26,6 +28,8 @@ class PlannedAttack:
     """True if an iterative attack ran earlier, and the probe found the gradients sound."""
     audit_stage: int = 0
     """The attack's stage in the full attack, counted from 1, or 0 if it is not part of that."""
+    may_round: bool = False
+    """True if the attack only serves the worst case of `standard`, so it may search in bfloat16."""
 
     @property
     def searches_by_queries(self) -> bool:
@@ -71,6 +75,34 @@ class ModelPlan:
     def is_audited(self, step: PlannedAttack) -> bool:
         """Return whether the audit chooses which survivors this step sees."""
         return bool(step.audit_stage) and self.loaded.can_be_audited
+
+    @property
+    def audit_shares_budgets(self) -> bool:
+        """Whether to rely on an attack's being at least as strong at a larger budget."""
+        is_audited = any(map(self.is_audited, self.steps))
+        return is_audited and bool(self.threat.nested) and self._is_ordinary_classifier
+
+    @property
+    def may_use_copies(self) -> bool:
+        """Whether attacks may search on fast copies of the model."""
+        is_float32 = self.loaded.model.dtype == torch.float32
+        return self._is_ordinary_classifier and is_float32 and not self.loaded.may_be_a_service
+
+    @property
+    def _is_ordinary_classifier(self) -> bool:
+        probe = self.loaded.diagnosis
+        is_unusual = probe.batch_dependent or probe.inner_views or probe.uses_bpda or probe.jump
+        return self.loaded.scoring.has_one_class and probe.has_sound_gradients and not is_unusual
+
+    def copy_dtype(self, step: PlannedAttack) -> torch.dtype | None:
+        """Return the precision of the fast copy on which a step searches, or None for no copy."""
+        attack, traits = step.attack, step.attack.traits
+        is_search = attack.is_built_in and attack.attack._is_by_image and not traits.uses("signals")
+        if not (is_search and self.may_use_copies and isinstance(self.threat, Ball)):
+            return None
+        # Rounding would drown the small changes of margin by which a query attack finds its way.
+        may_round = step.may_round and traits.uses("gradients")
+        return torch.bfloat16 if may_round else torch.float32
 
     @property
     def unattacked(self) -> dict[str, Selection]:

@@ -15,7 +15,7 @@ from harness.planning.model_plan import ModelPlan, PlannedAttack, PlannedStage
 from harness.planning.query_shares import share_queries
 from harness.protocol.attacks import NamedAttack
 from harness.protocol.data_protocol import Sweep
-from harness.protocol.presets import Stage
+from harness.protocol.presets import SHORT_SEARCH, Stage
 from harness.runtime.journal import Journal
 
 
@@ -111,8 +111,10 @@ def _plan_attack(
     probe = loaded.diagnosis
     feeds_auc = attack.traits.feeds_auc(loaded.past_boundary)
     on_all = PlannedAttack(attack, cumulative=False, feeds_auc=feeds_auc)
-    if is_named or stage.on == "all" or not earlier:
+    if is_named:
         return on_all
+    if stage.on == "all" or not earlier:
+        return replace(on_all, may_round=attack.name == SHORT_SEARCH)
     # Broken images must be attacked too for a detector's AUC, for `--full-budget`, and for a random
     # model, whose accuracy falls further the deeper each image lies past the boundary.
     settings = loaded.settings
@@ -128,7 +130,7 @@ def _plan_attack(
     if stage.audit_stage and loaded.can_be_audited:
         if needs_all and not any(step.feeds_auc for step in searches):
             return on_all
-        return replace(on_survivors, feeds_auc=False)
+        return replace(on_survivors, feeds_auc=False, may_round=True)
     # One wrong draw of a random model is no reason to leave an image out.
     if needs_all or (probe.random and not loaded.smoothing):
         return on_all

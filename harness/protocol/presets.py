@@ -6,7 +6,7 @@ from typing import Literal
 
 from harness.core.registry import canonical_name
 from harness.core.threat import Threat
-from harness.records.audit import LONGER_SEARCH
+from harness.records.audit import LAST_LEADING_STAGE, LONGER_SEARCH
 from harness.records.manifest import Diagnosis
 from harness.records.model_records import ModelRecords
 
@@ -24,18 +24,19 @@ _GRADIENT_FREE = ("square", "finite-difference")
 _GRADIENT_FREE_UNDER = {"l0": ("sparse-rs",), "patch": ("patch-rs",)}
 _FULL_ATTACK = {
     "linf": (("pgd", "multi-target"), ("apgd", "fab"), ("square",)),
-    "l2": (("pgd", "multi-target", "fab-fmn"), ("apgd", "fab"), ("square",)),
+    "l2": (("pgd", "multi-target"), ("apgd", "fab"), ("square",)),
     "l1": (("pgd", "shrinking-pgd"), ("apgd",), ("square",)),
     "l0": (("sigma-zero",), (), ("sparse-rs",)),
     "patch": (("patch-pgd",), (), ("patch-rs",)),
 }
 """The full attack has three stages under each threat, with the cheapest first: our gradient
 attacks, AutoAttack's gradient attacks, and the score-based attacks."""
-LONGER_SEARCH_ATTACK = "multi-target:steps=36,restarts=1"
-"""Under ℓ∞ this attack comes before the full attack. It makes most of the progress that the full
-attack would, so fewer images need that. The number of steps is our choice."""
+SHORT_SEARCH = "short-search"
+LONGER_SEARCHES = {"linf": "multi-target:steps=36,restarts=1", "l2": "fab-fmn"}
+"""Under these threats, one attack comes before the rest of the full attack. It makes most of the
+progress that the rest would, so fewer images need that. We chose them on training images."""
 # These stages of the audit follow `LONGER_SEARCH`, which is stage 1. run.json stores the numbers.
-_OUR_GRADIENT_STAGE = 2
+_OUR_GRADIENT_STAGE = LAST_LEADING_STAGE
 _AUTOATTACK_STAGE = 3
 _SCORE_BASED_STAGE = 4
 _DECISION_BASED_STAGE = 5
@@ -82,10 +83,10 @@ def _standard_stages(threat: Threat) -> list[Stage]:
     """Return the stages of `standard`: the short search and its companions, then the audit's."""
     ours, published, score_based = _FULL_ATTACK.get(threat.name, _FULL_ATTACK["linf"])
     extra = (name for name in threat.attacks if name not in (*ours, *published, *score_based))
-    longer = (LONGER_SEARCH_ATTACK,) if threat.name == "linf" else ()
+    longer = (LONGER_SEARCHES[threat.name],) if threat.name in LONGER_SEARCHES else ()
     is_discontinuous = _probe_condition(lambda probe: probe.coarse or probe.jump > 0)
     return [
-        Stage(("noise", "fgsm", "fgsm-transfer", "short-search")),
+        Stage(("noise", "fgsm", "fgsm-transfer", SHORT_SEARCH)),
         _TRANSFER,
         Stage(("short-bpda",), "survivors"),
         *(Stage((name,), "survivors") for name in extra),

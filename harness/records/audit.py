@@ -10,27 +10,33 @@ that A has removed:
 
     progress(x, A) = 1 + m(x, A) / c(x), clipped to [0, 1].
 
-The full attack is a sequence of stages. Let E(s) be the attacks that come before stage s, and let F
-be all attacks. The *slack* of stage s is twice the most progress that s and the later stages have
-added on any image so far:
+The full attack has stages. The *leading* ones, which hold our own gradient attacks, form a
+sequence, and each of the others follows that sequence independently. Let E(s) be the attacks that
+come before stage s. Let F(s) be all attacks if s is a leading stage, and otherwise E(s) and s. The
+*slack* of stage s is twice the most progress that F(s) has added on any image so far:
 
-    slack(s) = 2 · max over x of [progress(x, F) − progress(x, E(s))].
+    slack(s) = 2 · max over x of [progress(x, F(s)) − progress(x, E(s))].
 
 Procedure.
 
 1. A random sample of n survivors goes through every stage.
-2. Any other survivor x enters stage s if it went through the earlier stages and
+2. Any other survivor x enters stage s if it went through E(s) and
    progress(x, E(s)) + slack(s) + jump / c(x) ≥ 1. The jump is the discontinuity that the probe
    found in the margin at the decision boundary, and is 0 for a continuous model.
 3. If the slack of a stage is at least 1 by itself, margins do not predict which images can be
    broken, and every survivor goes through every stage. The longer search, which is the first stage
-   under ℓ∞, is exempt: a large slack there shows only that the short search was too short.
+   under ℓ∞ and ℓ2, is exempt: a large slack there shows only that the short search was too short.
 4. Every attacked image can raise a slack, so steps 2 and 3 are repeated until they add no image.
 
-Guarantee. An image is missed at a stage only if it would have gained more progress from there on
+Guarantee. An image is missed at a stage only if it would have gained more progress from F(s)
 than every image of the sample. The sample is random, so each of these n + 1 images is equally
 likely to gain the most. The probability of a miss is therefore at most 1 / (n + 1) for each stage,
 whatever the model. `analysis/tables/audit.py` turns this into the bound that the report states.
+
+Several budgets. An image that is robust at one budget is robust at all smaller ones. So if the
+model's gradients are sound, the budgets are audited from the largest down, and each audit takes
+only the survivors that are broken at the next larger budget. An image that is missed at the larger
+budget may then be missed at the smaller one too, so their bounds add up.
 
 Where an image has several units, such as pixels or objects, no one margin says how near it is to
 losing another. Progress is then the share of its right units that the attacks have broken, and any
@@ -49,7 +55,9 @@ from harness.records.model_records import ModelRecords
 from harness.records.schema import MARGIN, Array
 
 LONGER_SEARCH = 1
-"""The number of the stage that repeats the short search with more steps."""
+"""The number of the stage between the short search and our gradient attacks in full."""
+LAST_LEADING_STAGE = 2
+"""The number of the stage that holds our gradient attacks in full."""
 _SAFETY_FACTOR = 2
 """The factor in the slack. The guarantee holds for any factor ≥ 1, and 2 is our choice: a larger
 one attacks more images and misses fewer."""
@@ -69,33 +77,41 @@ class Audit:
 
         Args:
             order: The positions of all images in the records, in a random order.
-            size: The sample size n. The sample is the first n survivors in `order`.
+            size: The sample size n. The sample is the first n `candidates` in `order`.
         """
-        for budget, eps in enumerate(self.model.budgets):
+        budgets = [*enumerate(self.model.budgets)]
+        for budget, eps in reversed(budgets) if self.shares_budgets else budgets:
             gets_every_stage = np.zeros(len(order), bool)
-            sample = order[self.survivors[budget, order]][:size]
+            sample = order[self.candidates[budget, order]][:size]
             gets_every_stage[sample] = True  # step 1
-            if self._slack([*self._first_attacks, *self._longer_search], budget) >= 1:
+            searches = [*self._first_attacks, *self._longer_search]
+            if self._slack(searches, self._all_attacks, budget) >= 1:
                 gets_every_stage[:] = True  # step 3
 
-            enters = self.survivors[budget] & self.unbroken[budget]
+            went_on = self.candidates[budget] & self.unbroken[budget]
             earlier = self._first_attacks
             for stage in self.stages:
-                enters = enters & (gets_every_stage | self._within_slack(earlier, budget))  # step 2
+                is_leading = self._is_leading(stage)
+                later = self._all_attacks if is_leading else [*earlier, *stage]
+                enters = went_on & (gets_every_stage | self._within_slack(earlier, later, budget))
                 for attack in stage:
                     missing = enters & ~self.model.attacked(attack)[budget]
                     if missing.any():
                         yield attack, eps, order[missing[order]]
-                earlier = [*earlier, *stage]
+                if is_leading:
+                    went_on, earlier = enters, [*earlier, *stage]
 
-    def _within_slack(self, earlier: list[str], budget: int) -> Array:
-        """Return which images meet the inequality of step 2, where E(s) is `earlier`."""
-        progress, slack = self._progress(earlier, budget), self._slack(earlier, budget)
+    def _is_leading(self, stage: list[str]) -> bool:
+        return self.model.entry.attacks[stage[0]].audit_stage <= LAST_LEADING_STAGE
+
+    def _within_slack(self, earlier: list[str], later: list[str], budget: int) -> Array:
+        """Return which images meet step 2's inequality. E(s) is `earlier`, and F(s) `later`."""
+        progress, slack = self._progress(earlier, budget), self._slack(earlier, later, budget)
         jump = self.model.entry.diagnosis.jump / self._clean_margin
         return np.asarray(progress + slack + jump >= 1)
 
-    def _slack(self, earlier: list[str], budget: int) -> float:
-        gain = self._progress(self._all_attacks, budget) - self._progress(earlier, budget)
+    def _slack(self, earlier: list[str], later: list[str], budget: int) -> float:
+        gain = self._progress(later, budget) - self._progress(earlier, budget)
         return _SAFETY_FACTOR * float(gain.max())
 
     def _progress(self, attacks: list[str], budget: int) -> Array:
@@ -124,24 +140,40 @@ class Audit:
             survivors[1:] &= self.unbroken[:-1]
         return np.asarray(survivors & (np.array(self.model.budgets) > 0)[:, None])
 
+    @property
+    def shares_budgets(self) -> bool:
+        return self.model.entry.audit_shares_budgets
+
+    @cached_property
+    def candidates(self) -> Array:
+        """The survivors that each budget's audit decides on. A larger budget covers the others."""
+        candidates = self.survivors.copy()
+        if self.shares_budgets:
+            candidates[:-1] &= ~self.unbroken[1:]
+        return candidates
+
     @cached_property
     def fully_attacked(self) -> Array:
         """The survivors that got the full attack, either to its end or until they were broken."""
         got_every_attack = np.all([self.model.attacked(name) for name in self._full_attack], 0)
-        return np.asarray(self.survivors & (got_every_attack | ~self.unbroken))
+        withstood = got_every_attack & self.unbroken
+        if self.shares_budgets:  # Withstanding it at a larger budget counts too.
+            withstood = np.logical_or.accumulate(withstood[::-1])[::-1]
+        return np.asarray(self.survivors & (withstood | ~self.unbroken))
 
     def harmed(self, budget: int) -> Array:
         """Return the survivors on which the full attack broke what the first attacks had left."""
         return np.asarray(self.survivors[budget] & ~self.unbroken[budget])
 
     def left_out(self, budget: int) -> list[int]:
-        """Count, for each stage, the unbroken survivors that got only the stages before it."""
+        """Count, for each stage, the unbroken candidates that got E(s) and not the stage."""
         counts = []
-        remaining = self.survivors[budget] & self.unbroken[budget]
+        remaining = self.candidates[budget] & self.unbroken[budget]
         for stage in self.stages:
             got_stage = np.all([self.model.attacked(name)[budget] for name in stage], 0)
             counts.append(int((remaining & ~got_stage).sum()))
-            remaining = remaining & got_stage
+            if self._is_leading(stage):
+                remaining = remaining & got_stage
         return counts
 
     @cached_property
@@ -200,8 +232,8 @@ class UnitAudit(Audit):
         first, last = (self._progress(a, budget) for a in (self._first_attacks, self._all_attacks))
         return np.asarray(self.survivors[budget] & (last > first))
 
-    def _within_slack(self, earlier: list[str], budget: int) -> Array:
-        return np.full(len(self.model.clean), self._slack(earlier, budget) > 0)
+    def _within_slack(self, earlier: list[str], later: list[str], budget: int) -> Array:
+        return np.full(len(self.model.clean), self._slack(earlier, later, budget) > 0)
 
     def _progress(self, attacks: list[str], budget: int) -> Array:
         clean = self.model.clean_correct

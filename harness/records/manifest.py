@@ -14,7 +14,7 @@ from harness.core.task_names import scoring_of
 from harness.core.traits import Traits
 from harness.records.hardening import Hardening
 
-FORMAT = 7
+FORMAT = 8
 _SEED_SEPARATOR = ", seed "
 AUDIT_SIZE = 40
 """The number of survivors that the audit samples at each budget. It is our choice: the chance of
@@ -136,6 +136,8 @@ class Observed:
     backward: int = 0
     stalled_gradients: int = 0
     """The number of zero gradients, at any step, on images that were still classified correctly."""
+    in_bfloat16: int = 0
+    """The forward passes that a bfloat16 copy of the model made. `forward` includes them."""
 
     def __add__(self, other: "Observed") -> "Observed":
         return Observed(
@@ -147,6 +149,7 @@ class Observed:
             forward=self.forward + other.forward,
             backward=self.backward + other.backward,
             stalled_gradients=self.stalled_gradients + other.stalled_gradients,
+            in_bfloat16=self.in_bfloat16 + other.in_bfloat16,
         )
 
     def has_zero_gradients(self, images: int) -> bool:
@@ -256,6 +259,8 @@ class ModelEntry:
     """The audit's sample size, or None if every survivor got the full attack."""
     audit_was_cut_short: bool = False
     """True if the time limit made the audit's sample smaller than usual."""
+    audit_shares_budgets: bool = False
+    """True if the audit at each budget left out the images that withstood the next larger one."""
     trial: str = ""
     """The preprocessing that the input trial chose, if the user stated none."""
     fits_better: str = ""

@@ -47,7 +47,7 @@ _MINIMISING_ATTACKS_OF_FORMAT_1 = ("fab", "min-norm")
 
 
 def migrate(manifest: Json) -> Json:
-    """Return the manifest in the current format. Formats 5 to 7 only added fields."""
+    """Return the manifest in the current format. Formats 5 to 8 only added fields."""
     for old_format, convert in {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}.items():
         if manifest["format"] <= old_format:
             manifest = convert(manifest)

@@ -77,6 +77,7 @@ class OnnxModel(ModelAdapter):
 
         self.conversion: Conversion | None = None
         self._traced: TracedConversion | None = None
+        self._is_copy = False
         traits = self._convert(model, inputs) if self.outputs.scores else self._use_labels(inputs)
         notes = (*traits.notes, *self._notes())
         self.model_traits = replace(
@@ -89,9 +90,10 @@ class OnnxModel(ModelAdapter):
         if not names:
             labels = self.runtime(inputs, self.outputs.labels[:1])[0]
             return torch.from_numpy(one_hot(labels, self.classes)).to(images.device)
+        wants_gradient = inputs.requires_grad and torch.is_grad_enabled()
         if self._traced:
             scores = self._traced(inputs)
-        elif self.conversion and inputs.requires_grad and torch.is_grad_enabled():
+        elif self.conversion and (self._is_copy or wants_gradient):
             scores = self._differentiable_scores(self.conversion, inputs)
         else:
             scores = self._runtime_scores(inputs)
@@ -119,6 +121,15 @@ class OnnxModel(ModelAdapter):
         if conversion.is_approximate or any(a.may_tie for a in activations.values()):
             return list(map(_straight_through, scores, self._runtime_scores(inputs)))
         return scores
+
+    def _serve_as_copy(self) -> None:
+        """Use the conversion for every pass, on whole batches even if the file takes one image.
+
+        If the graph depends on its batch size, the copy fails or disagrees, and is not used.
+        """
+        self._is_copy = True
+        if self.conversion and self.layout.has_batch:
+            self.conversion.batching = "whole"
 
     def _keep_to_torch(self) -> None:
         """Use only a traced conversion from now on, so that a verifier can export the model."""

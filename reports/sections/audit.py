@@ -30,14 +30,20 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
         left += " (for a random model, by the mean of several draws)"
     yield f"{left}."
     outcome = f"{broke_some} {broke:,}" if broke else f"{broke_some} none"
-    if not audited:
+    is_shared = any(m.entry.audit_shares_budgets and sum(map(bool, m.budgets)) > 1 for m in models)
+    where = ", at its budget or a larger one" if is_shared else ""
+    if not (audited or any(model.entry.audit_size for model in models)):
         yield "The time limit left no time to audit them, so the full attack may break more."
     elif full == survivors:
-        yield f"An audit then ran the slower, full attack on every one, and {outcome}."
+        yield f"An audit then ran the slower, full attack on every one{where}, and {outcome}."
     else:
         further = full - audited
-        near = f", and on {further:,} more that were close to breaking" if further else ""
-        yield f"An audit ran the slower, full attack on a random {audited:,} of them{near}."
+        reason = "were close to breaking" + " or had it at a larger budget" * is_shared
+        near = f", and on {further:,} more that {reason}" if further else ""
+        if audited:
+            yield f"An audit ran the slower, full attack on a random {audited:,} of them{near}."
+        else:
+            yield f"All withstood a larger budget too, where an audit fully attacked {full:,}."
         bound = math.ceil(rows["missed_bound"].sum())
         remainder = (
             f"and we expect it to {breaks} at most {bound:,} of the other {survivors - full:,}"
@@ -66,6 +72,8 @@ def table(view: View) -> Iterator[Table]:
             "twice the largest such gain would break them. The last column bounds the expected "
             "number of further images that the full attack would break if it ran on all."
         )
+        if any(model.entry.audit_shares_budgets for model in view.models):
+            caption += " An image that withstood a larger budget is not attacked again."
         if not view.scoring.has_one_class:
             caption = (
                 f"The audit on {view.name}. Survivors are the images in which the first attacks "

@@ -116,6 +116,7 @@ def _marked_paragraph(results: Results) -> str:
         _threats,
         _attacks,
         _audit,
+        _rounded_copies,
         _gradients,
     )
     sentences = [sentence for part in setting for sentence in part(results.manifest)]
@@ -361,6 +362,18 @@ def _audit(manifest: Manifest) -> Iterator[str]:
             "much nearer they brought each image to the decision boundary, as a share of its clean "
             "margin. They then ran on every other survivor that twice the largest such gain would "
             "break."
+        )
+        has_several = any(sum(map(bool, data.budgets)) > 1 for data in manifest.datasets)
+        if has_several and any(entry.audit_shares_budgets for entry in audited):
+            yield "They did not run on an image that had withstood the next larger budget."
+
+
+def _rounded_copies(manifest: Manifest) -> Iterator[str]:
+    if names := dict.fromkeys(e.model for e in manifest.entries if e.observed.in_bfloat16):
+        yield (
+            f"The gradient attacks on {listing(names, None)} searched on a bfloat16 copy, and were "
+            "repeated in float32 on each image where a measure of the rounding's effect showed "
+            "that it could change the outcome. The unchanged model classified every image."
         )
 
 

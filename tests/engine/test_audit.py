@@ -19,9 +19,9 @@ from tests.support import Wrapped, all_records, counts, measure, record_files
 COUNT = 300
 
 
-def brightness():
+def brightness(seen=lambda x: x):
     """Return a model that is correct while the image's one pixel stays under 0.5."""
-    return Wrapped(nn.Identity(), lambda _, x: torch.cat([0.5 + 0 * x, x], 1).flatten(1))
+    return Wrapped(nn.Identity(), lambda _, x: torch.cat([0.5 + 0 * x, seen(x)], 1).flatten(1))
 
 
 def black_images(count=COUNT):
@@ -41,7 +41,7 @@ def audited(monkeypatch):
             reached = torch.from_numpy(progress[self.stage][task.indices]).float()
             return task.images + 0.5 * reached.view(-1, 1, 1, 1) * eps / 0.75
 
-    def run(*stages, count=COUNT, **options):
+    def run(*stages, count=COUNT, model=None, **options):
         progress[:] = stages
         later = [
             Stage((f"scripted:stage={n}",), "survivors", None, n) for n in range(1, len(stages))
@@ -49,14 +49,15 @@ def audited(monkeypatch):
         plan = [Stage(("scripted:stage=0",)), *later]
         monkeypatch.setattr(attack_choice, "preset_stages", lambda *_: plan)
         usual = {"preset": "standard", "eps": 0.75, "no_detection": True, "layout": "nchw"}
-        return measure(brightness(), black_images(count), **usual | options)
+        return measure(model or brightness(), black_images(count), **usual | options)
 
     harness.register_attack("scripted", Scripted)
     return run
 
 
-def attacked(folder, stage):
-    return set(all_records(folder).query(f"attack == 'scripted:stage={stage}'")["index"])
+def attacked(folder, stage, eps=0.75):
+    records = all_records(folder).query(f"attack == 'scripted:stage={stage}' and eps == {eps}")
+    return set(records["index"])
 
 
 def sample_of(audited):
@@ -145,6 +146,14 @@ def test_each_stage_has_its_own_slack_and_counts_what_later_stages_add(audited):
     assert attacked("late", 2) == attacked("late", 1)
 
 
+@pytest.mark.parametrize("gaining", [3, 4])
+def test_a_stage_after_the_leading_ones_takes_only_what_its_own_gain_calls_for(audited, gaining):
+    short = evenly(0, 0.99)
+    results = audited(*(short + 0.25 * (stage == gaining) for stage in range(5)), out="run")
+    assert counts(results) == [(short + 0.25 <= 1).sum()]
+    assert len(attacked("run", 7 - gaining)) <= AUDIT_SIZE < len(attacked("run", gaining))
+
+
 @pytest.mark.slow
 def test_misses_stay_within_the_stated_bound_on_average(audited):
     """In the rule's worst case, the rare large gains are on images that have made no progress."""
@@ -171,8 +180,30 @@ def test_a_resumed_run_decides_as_the_first_run_did(audited):
     assert attacked("run", 1) == chosen
 
 
-def test_each_budget_has_its_own_audit_and_a_broken_image_counts_at_the_larger_ones(audited):
+def test_a_broken_image_counts_at_the_larger_budgets(audited):
     short = evenly(0, 0.99)
     results = audited(short, short + 0.3, eps=[0.6, 0.75])
     assert counts(results) == [(share * (short + 0.3) <= 1).sum() for share in (0.8, 1)]
     assert results.audit["survivors"].tolist() == [COUNT, counts(results)[0]]
+
+
+def test_an_image_that_withstands_a_larger_budget_is_not_audited_again(audited):
+    short = evenly(0, 1.1)
+    results = audited(short, short, eps=[0.3, 0.6, 0.75], out="run")
+    assert attacked("run", 1, eps=0.6) == set(np.flatnonzero(short > 1))
+    assert not attacked("run", 1, eps=0.3)
+    between = (short > 1).sum()
+    assert results.audit["audited"].tolist() == [0, between, AUDIT_SIZE]
+    assert results.audit["full"].tolist() == [between + AUDIT_SIZE] * 2 + [AUDIT_SIZE]
+    # An image that is missed at the largest budget may be missed at the smaller ones too.
+    bound = (COUNT - between - AUDIT_SIZE) / (AUDIT_SIZE + 1)
+    assert results.audit["missed_bound"].tolist() == [bound] * 3
+    assert "All withstood a larger budget too" in trust(threat_views(results)[0], 0.3)
+    assert "withstood the next larger budget" in methods.paragraph(results)
+
+
+def test_a_model_with_misleading_gradients_is_audited_at_every_budget(audited):
+    short = evenly(0, 0.9)
+    masked = brightness(lambda x: x.detach() + 0 * x)
+    results = audited(short, short, eps=[0.3, 0.75], model=masked)
+    assert results.audit["audited"].tolist() == [AUDIT_SIZE] * 2

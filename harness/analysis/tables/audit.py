@@ -16,21 +16,20 @@ def audit_rows(model: ModelRecords) -> Iterator[Row]:
     audit, size = audit_of(model), model.entry.audit_size
     if not (audit.stages and model.has_worst_case):
         return
+    samples, bounds = [], []
+    for position, candidates in enumerate(audit.candidates.sum(1).tolist()):
+        samples.append(candidates if size is None else min(size, candidates))
+        above_the_slack = (candidates - samples[-1]) / (samples[-1] + 1)
+        bounds.append(sum(min(count, above_the_slack) for count in audit.left_out(position)))
     for position, eps in enumerate(model.budgets):
-        survivors, full = (
-            int(audit.survivors[position].sum()),
-            int(audit.fully_attacked[position].sum()),
-        )
-        audited = survivors if size is None else min(size, survivors)
-        above_the_slack = (survivors - audited) / (audited + 1)
-        bound = sum(min(count, above_the_slack) for count in audit.left_out(position))
+        bound = sum(bounds[position:]) if audit.shares_budgets else bounds[position]
         if eps:
             yield model.names | {
                 "threat": model.entry.threat,
                 "eps": eps,
-                "survivors": survivors,
-                "audited": audited,
-                "full": full,
+                "survivors": int(audit.survivors[position].sum()),
+                "audited": samples[position],
+                "full": int(audit.fully_attacked[position].sum()),
                 "broke": int(audit.harmed(position).sum()),
                 "missed_bound": float(bound),
             }

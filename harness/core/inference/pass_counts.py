@@ -21,6 +21,8 @@ class Tally:
     """The number of images in forward passes."""
     backward: int = 0
     """The number of images in backward passes."""
+    in_bfloat16: int = 0
+    """The forward passes that a bfloat16 copy of the model made. `forward` includes them."""
     repeats: int = 0
     """The further queries to a service, for retries and for checks on suspect answers."""
     contradictions: int = 0

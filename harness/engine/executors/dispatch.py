@@ -15,6 +15,7 @@ from harness.core.extras import import_extra
 from harness.engine.executors.contract import Executor
 from harness.engine.executors.in_process import InProcess
 from harness.engine.executors.work import SharedObjects, Work, WorkResult
+from harness.engine.fast_copy.copies import FastCopies
 from harness.engine.items import AttackId, Item
 from harness.loading.loaded_model import LoadedModel
 from harness.planning.plan import Plan
@@ -147,7 +148,17 @@ def _shared_objects(plan: Plan) -> SharedObjects:
             for model in plan.models
             if model.certifiers and not model.loaded.smoothing
         },
+        copies={
+            (model.protocol.name, model.loaded.name): _fast_copies(model.loaded)
+            for model in plan.models
+            if model.may_use_copies
+        },
     )
+
+
+def _fast_copies(loaded: LoadedModel) -> FastCopies:
+    images, labels = loaded.labelled_probe_images()
+    return FastCopies(loaded.model, images.cpu(), labels.cpu())
 
 
 def _passes(job: Pending) -> float:

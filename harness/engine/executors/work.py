@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from harness.core.attack import Attack
@@ -17,6 +18,8 @@ from harness.core.inference.frozen_model import FrozenModel
 from harness.core.info import DatasetInfo
 from harness.core.threat import Threat
 from harness.data.splits import Indices
+from harness.engine.fast_copy.copies import FastCopies
+from harness.engine.fast_copy.search import OnBfloat16Copy, OnFloat32Copy
 from harness.records.replay import ReplayData
 from harness.records.schema import Array
 from harness.verification.contract import Certifier, VerificationResult
@@ -37,6 +40,16 @@ class SharedObjects:
     """The threat models, by the names of the data set and the threat model."""
     networks: Mapping[tuple[str, str], CheckedNetwork] = field(default_factory=dict)
     """The exported graphs of the models that are to be verified, keyed like `models`."""
+    copies: Mapping[tuple[str, str], FastCopies] = field(default_factory=dict)
+    """The fast copies of the models that may have them, keyed like `models`."""
+
+    def attack_for(self, work: "Work") -> Attack | None:
+        """Return the item's attack as it is run, which may be on a fast copy of the model."""
+        attack = work.unshared_attack or self.attacks.get(work.attack)
+        if attack is None or work.copy_dtype is None:
+            return attack
+        on_copy = OnBfloat16Copy if work.copy_dtype == torch.bfloat16 else OnFloat32Copy
+        return on_copy(attack, self.copies[work.dataset.name, work.model])
 
     @contextmanager
     def until(self, deadline: float | None) -> Iterator[None]:
@@ -102,6 +115,8 @@ class Work:
     """An attack that holds its proposals for this slice, and so is not among the shared ones."""
     drawn: Indices
     """The images of the run whose answers the task draws for the report."""
+    copy_dtype: torch.dtype | None = None
+    """The precision of the fast copy on which the attack searches, or None for the model itself."""
     deadline: float | None = None
     broken_records: pd.DataFrame | None = None
     """For a cumulative attack, the earlier records in which one of these images is broken."""

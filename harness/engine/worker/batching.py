@@ -41,7 +41,7 @@ def batch_key(work: Work, shared: SharedObjects) -> tuple[object, ...] | None:
 def execute_batch(
     works: Sequence[Work], shared: SharedObjects, device: torch.device
 ) -> list[WorkResult]:
-    joined, attack = _join(works), shared.attacks[works[0].attack]
+    joined, attack = _join(works), shared.attack_for(works[0])
     task = make_task(joined, shared, device)
     recorders = [Recorder(work, make_task(work, shared, device), attack) for work in works]
     spans = list(pairwise([0, *accumulate(len(work.indices) for work in works)]))

@@ -14,6 +14,7 @@ from harness.core.inference.service import Service
 from harness.core.losses import predicted
 from harness.core.threat import Threat
 from harness.engine.worker.judge import make_legal
+from harness.engine.worker.subsets import merge_proposals
 
 _ATTEMPTS = 3
 """An image is attacked at most this often. It is our choice, and each attempt costs queries."""
@@ -43,7 +44,8 @@ def confirmed_proposals(
             claimed, confirmed = _successes(task, attacked, proposal, eps, answers_for)
             needs_retry |= ~confirmed & (claimed | may_be_misled)
         if proposals:
-            found = [_merge(old, new, remaining) for old, new in zip(proposals, found, strict=True)]
+            pairs = zip(proposals, found, strict=True)
+            found = [merge_proposals(old, new, remaining) for old, new in pairs]
         proposals, remaining = found, remaining[needs_retry]
         if not len(remaining):
             break
@@ -84,15 +86,3 @@ def _copy(proposal: Proposal) -> Proposal:
     """Copy a proposal, because the attack may reuse its tensors for the next budget."""
     parts = vars(proposal).values()
     return Proposal(*(part.detach().clone() if torch.is_tensor(part) else part for part in parts))
-
-
-def _merge(old: Proposal, new: Proposal, positions: Tensor) -> Proposal:
-    """Return `old` with the rows at these positions replaced by those of `new`."""
-
-    def merge(whole: Tensor, part: Tensor) -> Tensor:
-        whole = torch.as_tensor(whole)
-        return whole.index_copy(0, positions.to(whole.device), torch.as_tensor(part).to(whole))
-
-    late = None if old.late is None or new.late is None else merge(old.late, new.late)
-    radius = None if old.radius is None or new.radius is None else merge(old.radius, new.radius)
-    return Proposal(merge(old.images, new.images), late, radius)

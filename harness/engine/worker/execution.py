@@ -28,7 +28,7 @@ def execute(
             return run_certifier(work, work.certification, shared, device)
         task = make_task(work, shared, device)
         task.model.tally = Tally()
-        attack = work.unshared_attack or shared.attacks.get(work.attack)
+        attack = shared.attack_for(work)
         log = folder.query_log(work.query_log) if folder and work.query_log else None
         if log and task.model.service:
             stack.enter_context(task.model.service.logging(log))

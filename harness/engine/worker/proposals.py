@@ -1,7 +1,6 @@
 """Asking an attack for its proposals, either on all images or on those that are still unbroken."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from harness.engine.executors.work import Work
 from harness.engine.worker.confirmation import confirmed_proposals
 from harness.engine.worker.judge import make_legal
 from harness.engine.worker.plugin_checks import guarded_sweep, is_plugin
+from harness.engine.worker.subsets import copy_task
 from harness.records.schema import Array
 from harness.runtime.environment import seed_everything
 from harness.toolkit import Enumerable
@@ -97,7 +97,7 @@ def _confirmed_sweep(
 def _sweep(
     attack: Attack, task: Task, budgets: list[float], rows: Tensor | None
 ) -> Iterator[Proposal]:
-    task = _copy_task(task, rows)
+    task = copy_task(task, rows)
     if is_plugin(attack):
         proposals = guarded_sweep(attack, task, budgets)
     else:
@@ -127,23 +127,6 @@ def _require_valid(proposal: object, count: int) -> None:
     for name, value in {"late": proposal.late, "radius": proposal.radius}.items():
         if value is not None and np.shape(value) != (count,):
             raise AttackError(f"Proposal.{name} must be a tensor with one value for each image.")
-
-
-def _copy_task(task: Task, rows: Tensor | None) -> Task:
-    """Copy these rows of a task, so that an attack cannot change the clean images in place."""
-    if rows is None:
-        targets = None if task.targets is None else task.targets.clone()
-        return replace(
-            task, images=task.images.clone(), labels=task.labels.clone(), targets=targets
-        )
-    return replace(
-        task,
-        images=task.images[rows],
-        labels=task.labels[rows],
-        targets=task.goal[rows].targets,
-        indices=task.indices[rows.cpu().numpy()],
-        surrogate=task.surrogate and _copy_task(task.surrogate, rows),
-    )
 
 
 def _select(proposal: Proposal, mask: Tensor) -> Proposal:

@@ -48,6 +48,7 @@ def observe(
         nan_gradients=int(tally.nan_gradients),
         zero_gradients=int(tally.zero_gradients),
         stalled_gradients=int(tally.stalled_gradients),
+        in_bfloat16=tally.in_bfloat16,
     )
     if last_judged and model.draws == 1:
         observed.random, observed.batch_dependent = _classify_again(

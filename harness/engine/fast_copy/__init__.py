@@ -1,0 +1,1 @@
+"""A faster copy of a model, on which attacks search. The model itself judges what they propose."""
