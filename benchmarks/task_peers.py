@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import harness
-from benchmarks.sigma_zero import load_sigma_zero
+from benchmarks.minimum_norm_peers import load_adv_lib
 
 _TRAITS = harness.Traits(["gradients"], ["linf"], iterative=True, any_task=True)
 DETR = "facebook/detr-resnet-50"
@@ -48,7 +48,7 @@ class AlmaProx(harness.Attack):
         self.steps = steps
 
     def perturb(self, task: harness.AttackTask, eps: float) -> Tensor:
-        load_sigma_zero()  # This makes adv-lib importable without visdom.
+        load_adv_lib()  # This makes adv-lib importable without visdom.
         attack = importlib.import_module("adv_lib.attacks.segmentation").alma_prox
         masks = task.labels >= 0
         images = attack(task.model.module, task.images, task.labels, masks, num_steps=self.steps)
