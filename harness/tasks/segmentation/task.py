@@ -79,7 +79,7 @@ class Segmentation(Task):
         }
 
     def summary(self, outputs: Tensor) -> Tensor:
-        return nn.functional.adaptive_avg_pool2d(outputs.cpu(), _SUMMARY_SIDE).flatten(1)
+        return nn.functional.adaptive_avg_pool2d(outputs, _SUMMARY_SIDE).flatten(1)
 
     def draw(self, image: Tensor, outputs: Tensor, truth: Tensor) -> Drawing:
         mask, is_scored = _predicted(outputs[None])[0], truth != UNSCORED
