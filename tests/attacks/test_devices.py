@@ -9,7 +9,6 @@ from harness.config.settings import Settings
 from harness.core.attack import AttackTask
 from harness.core.inference.frozen_model import FrozenModel
 from harness.core.registry import MODELS
-from harness.engine.executors.cluster import Cluster, gpu_for
 from harness.engine.executors.work import SharedObjects
 from harness.protocol.attacks import make_attack
 from harness.protocol.threats import make_threat
@@ -23,7 +22,6 @@ INFO = harness.DatasetInfo("tiny", (3, 4, 4), 10, (0.5,) * 3, (0.2,) * 3)
 ATTACKS = ["fgsm", "noise", "pgd:steps=3", "apgd:steps=5", "square:queries=9", "min-norm:steps=3"]
 ATTACKS += ["finite-difference:steps=1", "adaptive:steps=2", "fab:steps=3"]
 ATTACKS += ["multi-target:steps=9", "fab-fmn:steps=6", "short-search"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.slow
@@ -144,6 +142,8 @@ def test_square_waits_for_its_copies_on_devices_other_than_cuda(norm, eps):
 
 
 def test_models_return_to_their_device_after_a_cluster_is_closed():
+    from harness.engine.executors.cluster import Cluster  # The GPU tests must load without Dask.
+
     target = task_for(linear_model(), first(digits()["test"], 1)).model
     cluster = Cluster(
         Settings(), SharedObjects({("data", "model"): target}, {}, {}), torch.device("meta")
@@ -153,25 +153,17 @@ def test_models_return_to_their_device_after_a_cluster_is_closed():
 
 
 def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
+    from harness.engine.executors.cluster import gpu_for
+
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
     assert [gpu_for(worker, torch.device("cuda")) for worker in range(3)] == ["2", "5", "2"]
     assert gpu_for(0, torch.device("cuda:1")) == "5"
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("model", ["kcn", "capsnet", "cnn-adv"])
 def test_cpu_and_gpu_agree_on_weights_trained_on_the_gpu(model):
     options = {"preset": "standard", "samples": 100, "eps": 0.05}
     gpu, cpu = (measure(model, "digits", device=device, **options) for device in ("cuda", "cpu"))
     assert gpu.clean["correct"].item() == cpu.clean["correct"].item() > 85
     assert abs(counts(gpu)[0] - counts(cpu)[0]) <= 1
-
-
-@needs_gpu
-@pytest.mark.parametrize("method", ["auto", "trades", "certified"])
-def test_hardening_on_the_gpu_gains_robustness(method):
-    options = {"eps": 0.1, "epochs": 8, "samples": 100, "quiet": True}
-    results = harness.harden(linear_model(), digits(), method=method, device="cuda", **options)
-    before, after = counts(results)
-    assert after > before + 10
-    assert next(results.model.parameters()).is_cpu

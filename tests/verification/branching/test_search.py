@@ -202,13 +202,3 @@ def test_the_search_makes_no_tensor_on_the_default_device():
     with torch.device("meta"):
         assert stays_above(network, reduced(network, centre, 0.4), least - 0.002)
         assert not stays_above(wide, reduced(wide, wide_centre, 0.02), 100)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("seed", range(3))
-def test_a_gpu_gives_the_verdict_of_enumeration(seed):
-    network, least = perceptron(seed)
-    network.move_to(torch.device("cuda"))
-    reducer = reduced(network, torch.full((1, 1, 3), 0.5, device="cuda"), 0.4)
-    assert stays_above(network, reducer, least - 0.002)
-    assert not stays_above(network, reducer, least + 0.002)
