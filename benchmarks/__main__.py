@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple
-from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +12,7 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from benchmarks import agreement, commands, gradient_pass, routing
+from benchmarks import commands, gradient_pass, routing
 from benchmarks.comparison import ZOO_PLUGIN, Comparison, make_comparison
 from benchmarks.meter import Reading, measure
 from benchmarks.minimum_norm_peers import load_adv_lib
@@ -68,7 +67,7 @@ COMMANDS = {
     "memory": commands.memory,
     "sharing": commands.sharing,
 }
-WORKS = ("device", *IMAGES, "growth", "photos", "pass", "routing", *COMMANDS)
+WORKS = (*IMAGES, "growth", "photos", "pass", "routing", *COMMANDS)
 HEADER = [
     "Work", "Model", "Tool", "Seconds", "Times ours", "Forward", "Backward", "Peak MiB", "Accuracy",
 ]  # fmt: skip
@@ -160,7 +159,7 @@ def split_work(work: str) -> tuple[str, str]:
 
 
 def comparison_for(
-    work: str, model: str, options: argparse.Namespace, device: str | None = None, count: int = 0
+    work: str, model: str, options: argparse.Namespace, count: int = 0
 ) -> Comparison:
     attack, norm = split_work(work)
     return make_comparison(
@@ -172,7 +171,6 @@ def comparison_for(
         threat=norm,
         peer_images=None if options.images else PEER_IMAGES.get(work),
         no_detection=not options.detection,
-        device=device,
     )
 
 
@@ -197,20 +195,6 @@ def comparisons(
         yield "photos", model, photos
 
 
-def check_device(options: argparse.Namespace, device: str) -> bool:
-    if device == "cpu":
-        print("There is no GPU to compare with the CPU.")
-        return True
-    rows = [
-        agreement.compare_devices(
-            model, partial(comparison_for, "standard", model, options), device
-        )
-        for model in options.models
-    ]
-    print(tabulate(rows, agreement.HEADER, "github", disable_numparse=True), end="\n\n")
-    return all(row[-1] == "yes" for row in rows)
-
-
 def main() -> None:
     options = read_options()
     warnings.simplefilter("ignore")
@@ -219,7 +203,6 @@ def main() -> None:
     repeats = {work: options.repeats or REPEATS_OF_SHORT_WORK.get(work, REPEATS) for work in WORKS}
     print(f"{describe_device(device)}; medians of", *(f"{repeats[w]} ({w})" for w in options.work))
 
-    disagrees = "device" in options.work and not check_device(options, str(device))
     rows = []
     for work, model, comparison in comparisons(options, device):
         tools = comparison.tools(work if work in ("fgsm", "pgd") else "standard")
@@ -240,8 +223,6 @@ def main() -> None:
     rows = [row for w in options.work if w in COMMANDS for row in COMMANDS[w](repeats[w])]
     if rows:
         print(tabulate(rows, ["Command", "Seconds", "Peak MiB"], "github", disable_numparse=True))
-    if disagrees:
-        raise SystemExit(f"The results on {device} differ from those on the CPU.")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ def read_options() -> argparse.Namespace:
     add_folder = partial(parser.add_argument, type=lambda f: Path(f).resolve(), metavar="FOLDER")
     add_folder("--out", required=True, help="where figures.md and log.txt are written")
     add_folder("--zoo", help="benchmark wk17a from this folder, in place of training kcn")
+    add_folder("--photos", help="also benchmark a ResNet, from the hub's cache, on these photos")
     parser.add_argument(
         "--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries this command"
     )
@@ -89,7 +90,8 @@ def main() -> None:
     # Python would otherwise end at once, and leave the steps' processes running.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as scratch:
-        setup = Setup(options.device, dataset, Path(scratch), cores, options.small, options.zoo)
+        given = options.small, options.zoo, options.photos
+        setup = Setup(options.device, dataset, Path(scratch), cores, *given)
         chosen = [step for step in steps(setup) if step.name.split()[0] in options.steps]
         environment = os.environ | {
             "HARNESS_CACHE": f"{scratch}/cache",  # The device trains every model anew.

@@ -25,6 +25,7 @@ class Setup:
     cores: int
     is_small: bool = False
     zoo: Path | None = None
+    photos: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,11 @@ def benchmarks(setup: Setup) -> dict[str, list[str]]:
         "routing": ["--work", "routing"],
         "pgd": ["--work", "pgd", "fgsm", *model, *images],
         "standard": ["--work", "standard", *model, *images],
+        "pass": ["--work", "pass"],
     }
+    if setup.photos:
+        few = ["--images", "1"] if setup.is_small else []
+        arguments["photos"] = ["--work", "photos", "--photos", str(setup.photos), *few]
     return {name: [*rest, "--repeats", "1"] for name, rest in arguments.items()}
 
 
@@ -62,7 +67,8 @@ def steps(setup: Setup) -> Iterator[Step]:
     for name, arguments in benchmarks(setup).items():
         lacks_data = setup.dataset != "mnist" and "--models" in arguments
         why_skipped = "it needs MNIST" if lacks_data else ""
-        yield Step(f"benchmark {name}", 2, ["benchmarks", *arguments], why_skipped=why_skipped)
+        share = 8 if name == "photos" else 2
+        yield Step(f"benchmark {name}", share, ["benchmarks", *arguments], why_skipped=why_skipped)
 
 
 def _tests(setup: Setup) -> Step:
