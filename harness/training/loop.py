@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,11 @@ class TrainingJob:
     seed: int
     max_images: int | None = None
 
-    @property
+    @cached_property
     def train_indices(self) -> Indices:
         return hold_out(self.split)[0][: self.max_images]
 
-    @property
+    @cached_property
     def validation_indices(self) -> Indices:
         return hold_out(self.split)[1]
 
