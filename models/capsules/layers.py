@@ -84,9 +84,8 @@ class RoutedCapsules(nn.Module):
         v_j = squash(s_j)          (equation 1)
         b_ij += v_j · û_ij
 
-    The code gives the same values without storing the N×I×J×K votes, which would dominate the
-    time and memory. It uses s_j = Σ_i W_ij (c_ij u_i) and b_ij = (W_ijᵀ Σ v_j) · u_i, where the
-    last sum runs over the earlier iterations.
+    The N×I×J×K votes are stored only if they are smaller than their inputs, which means K < D.
+    Otherwise they would dominate the time and memory.
 
     Args:
         inputs: The number of input capsules, I.
@@ -107,6 +106,29 @@ class RoutedCapsules(nn.Module):
         self.weight = nn.Parameter(std * torch.randn(outputs, output_size, input_size, inputs))
 
     def forward(self, capsules: Tensor) -> Tensor:
+        _, output_size, input_size, _ = self.weight.shape
+        route = self._with_votes if output_size < input_size else self._without_votes
+        v = route(capsules)
+        # Flattening makes the backward pass copy its gradient to this layout, with the batch last.
+        return v.flatten().view_as(v).permute(2, 0, 1).contiguous()
+
+    def _with_votes(self, capsules: Tensor) -> Tensor:
+        """Return v as J×K×N. With the batch last, element-wise products read contiguous memory."""
+        weight = self.weight.permute(3, 0, 1, 2).flatten(1, 2).contiguous()  # I×(J·K)×D
+        products = (weight @ capsules.permute(1, 2, 0)).to(self.weight.dtype)
+        votes = torch.unflatten(products, 1, self.weight.shape[:2])  # I×J×K×N
+        v_sum = v = squash(votes.sum(0) / len(self.weight), dim=1)
+        for _ in range(self.iterations - 1):
+            c = (votes * v_sum).sum(2, keepdim=True).softmax(1)  # I×J×1×N
+            v = squash((c * votes).sum(0), dim=1)
+            v_sum = v_sum + v
+        return v
+
+    def _without_votes(self, capsules: Tensor) -> Tensor:
+        """Return v as J×K×N, from s_j = Σ_i W_ij (c_ij u_i) and b_ij = (W_ijᵀ Σ v_j) · u_i.
+
+        The last sum runs over the earlier iterations.
+        """
         # Under autocast the products run in low precision, but squash keeps the weights' type.
         squash_dtype = product_dtype = self.weight.dtype
         device = capsules.device.type
@@ -137,7 +159,7 @@ class RoutedCapsules(nn.Module):
                 for c_j, w_j in zip(c.split(group), weights, strict=True)
             ]
             v = squash(torch.cat(s_groups).to(squash_dtype), dim=1)
-        return v.permute(2, 0, 1).contiguous()
+        return v
 
 
 class Decoder(nn.Module):

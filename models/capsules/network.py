@@ -5,12 +5,14 @@ Networks" (2019), https://arxiv.org/abs/1906.03164.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from harness import DatasetInfo, ModelAdapter, Prediction, Recipe
 from harness.models.capsules.layers import Decoder, PrimaryCapsules, RoutedCapsules
+from harness.models.capsules.patch_convolution import NarrowConvolution
 from harness.models.recipes import RecipeName, kcn_paper_recipe, tuned_capsule_recipe
 from harness.toolkit import Normalize, resize
 
@@ -31,11 +33,12 @@ class Trunk:
 def small_trunk(channels: int) -> Trunk:
     """Build the paper's layers for MNIST if the images are grey, and else those for CIFAR-10."""
     side, first, second, padding = (28, 12, 16, 3) if channels == 1 else (32, 64, 64, 1)
+    convolution = NarrowConvolution if channels == 1 else partial(nn.Conv2d, stride=2)
     layers = nn.Sequential(
-        nn.Conv2d(channels, first, 4, stride=2, padding=padding),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(first, second, 3, stride=2, padding=1),
-        nn.ReLU(inplace=True),
+        convolution(channels, first, 4, padding=padding),
+        nn.ReLU(),
+        convolution(first, second, 3, padding=1),
+        nn.ReLU(),
         PrimaryCapsules(second, kinds=8, size=32, kernel=8),
     )
     return Trunk(layers, side, count=8, size=32)

@@ -5,6 +5,7 @@ import harness
 from harness.core.registry import MODELS
 from harness.models.capsules.kcn import KCN
 from harness.models.capsules.layers import PrimaryCapsules, RoutedCapsules, margin_loss, squash
+from harness.models.capsules.patch_convolution import NarrowConvolution
 
 GREY = harness.DatasetInfo("grey", (1, 28, 28), 10, (0.1,), (0.3,))
 COLOUR = harness.DatasetInfo("colour", (3, 32, 32), 10, (0.5,) * 3, (0.25,) * 3)
@@ -34,13 +35,13 @@ def test_squash_has_the_known_value_and_a_gradient_at_zero():
 
 
 @pytest.mark.parametrize("iterations", [1, 2, 3])
-@pytest.mark.parametrize("cache_floats", [1, 2**20])
+@pytest.mark.parametrize(("output_size", "cache_floats"), [(4, 2**20), (7, 1), (7, 2**20)])
 def test_routing_and_its_gradients_equal_the_literal_procedure(
-    iterations, cache_floats, monkeypatch
+    iterations, output_size, cache_floats, monkeypatch
 ):
     monkeypatch.setattr("harness.models.capsules.layers.CACHE_FLOATS", cache_floats)
     torch.manual_seed(0)
-    layer = RoutedCapsules(6, 5, 3, 4, iterations).double()
+    layer = RoutedCapsules(6, 5, 3, output_size, iterations).double()
     u = torch.randn(2, 6, 5, dtype=torch.float64, requires_grad=True)
     ours = layer(u)
     literal = torch.stack([literal_routing(one, layer.weight, iterations) for one in u])
@@ -54,6 +55,26 @@ def test_primary_capsules_are_a_squashed_convolution(side):
     layer, maps = PrimaryCapsules(3, kinds=2, size=5, kernel=4), torch.randn(2, 3, side, side)
     first = layer.convolution(maps)[1, 5:, 0, 0]
     torch.testing.assert_close(layer(maps)[1, 1], literal_squash(first))
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(4, 3), (3, 1)])
+def test_a_narrow_convolution_trains_in_bfloat16_as_a_plain_one_does(kernel, padding):
+    def small_integers(*shape):  # These and their sums are exact in bfloat16.
+        return torch.randint(-1, 2, shape).float()
+
+    torch.manual_seed(0)
+    layer = NarrowConvolution(3, 5, kernel, padding)
+    for weight in layer.parameters():
+        weight.data = small_integers(*weight.shape)
+    maps = small_integers(2, 3, 7, 10).requires_grad_()
+    plain = torch.conv2d(maps, layer.weight, layer.bias, stride=2, padding=padding)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = layer(maps)
+    assert ours.stride(0) == 1
+    assert torch.equal(ours.float(), plain)
+    inputs, direction = [maps, *layer.parameters()], small_integers(*plain.shape)
+    gradients = [torch.autograd.grad(y.float(), inputs, direction) for y in (ours, plain)]
+    torch.testing.assert_close(*gradients)
 
 
 def test_margin_loss_equals_its_equation():
