@@ -10,12 +10,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
-
-from harness import AttackTask
-from harness.attacks.common.loss_choice import Loss, logits_and_gradient
-from harness.toolkit import unit_length
 
 # On import ART reconfigures logging, which closes the handlers of the program that called us.
 with mock.patch("logging.config.dictConfig"), warnings.catch_warnings():
@@ -26,43 +21,8 @@ with mock.patch("logging.config.dictConfig"), warnings.catch_warnings():
         import_module("art")
     from art.attacks import evasion
     from art.estimators.classification import PyTorchClassifier
-    from art.estimators.estimator import BaseEstimator, LossGradientsMixin
 
-__all__ = ["evasion", "fgsm_step", "make_classifier", "paste_at_centre", "patched_attacks"]
-
-
-class _PerturbationEstimator(LossGradientsMixin, BaseEstimator):
-    """The task's model as a function of the perturbation, in units of ε."""
-
-    def __init__(self, task: AttackTask, loss: Loss) -> None:
-        BaseEstimator.__init__(self, model=None, clip_values=None, preprocessing=None)
-        self.task, self.loss = task, loss
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        return tuple(self.task.images.shape[1:])
-
-    def loss_gradient(self, x: NDArray[np.float32], y: Any, **_unused: Any) -> NDArray[np.float32]:
-        task = self.task
-        images = task.images + task.threat.to_pixels(torch.from_numpy(x).to(task.images.device))
-        _, gradient = logits_and_gradient(task, images, task.labels, task.targets, self.loss)
-        gradient = task.threat.to_pixels(gradient)
-        # ART adds a constant to the ℓ2 length, which would shorten the step of a small gradient.
-        return (unit_length(gradient) if task.threat.norm == "l2" else gradient).cpu().numpy()
-
-    def predict(self, x: Any, **_: Any) -> Any:
-        raise NotImplementedError("the engine judges images, not ART")
-
-    fit = predict
-
-
-def fgsm_step(task: AttackTask, loss: Loss = "cross-entropy") -> Tensor:
-    """Return ART's FGSM perturbation for ε = 1, in pixel units. Other budgets are multiples."""
-    norm = np.inf if task.threat.norm == "linf" else 2
-    estimator, size = _PerturbationEstimator(task, loss), len(task.images)
-    attack = evasion.FastGradientMethod(estimator, norm, eps=1.0, eps_step=1.0, batch_size=size)
-    step = attack.generate(np.zeros(task.images.shape, np.float32), task.labels.cpu().numpy())
-    return task.threat.to_pixels(torch.from_numpy(step).to(task.images.device))
+__all__ = ["evasion", "make_classifier", "paste_at_centre", "patched_attacks"]
 
 
 class _Classifier(PyTorchClassifier):

@@ -1,4 +1,4 @@
-"""The fast gradient sign method (FGSM), as ART computes it: x + ε sign(∇L).
+"""The fast gradient sign method (FGSM): x + ε sign(∇L).
 
 Goodfellow, Shlens and Szegedy (2015), "Explaining and harnessing adversarial examples":
 https://arxiv.org/abs/1412.6572. Under ℓ2 the step is ε ∇L / ‖∇L‖₂.
@@ -16,8 +16,16 @@ import torch
 from torch import Tensor
 
 from harness import Attack, AttackTask, Proposal, Traits
-from harness.attacks.common.loss_choice import Loss
-from harness.attacks.external.art_bridge import fgsm_step
+from harness.attacks.common.loss_choice import Loss, logits_and_gradient
+from harness.toolkit import unit_length
+
+
+def fgsm_step(task: AttackTask, loss: Loss = "cross-entropy") -> Tensor:
+    """Return the perturbation for ε = 1, in pixel units. Other budgets are multiples of it."""
+    _, gradient = logits_and_gradient(task, task.images, task.labels, task.targets, loss)
+    gradient = task.threat.to_pixels(gradient)  # This is the gradient in the budget's units.
+    direction = gradient.sign() if task.threat.norm == "linf" else unit_length(gradient)
+    return task.threat.to_pixels(direction)
 
 
 class FGSM(Attack):

@@ -27,7 +27,7 @@ _CITATION = "\x01{}\x01"
 """Citation keys go between these marks, which `_cited` removes from any name."""
 CITATIONS = {
     "attack": {
-        **dict.fromkeys(("fgsm", "fgsm-transfer"), "goodfellow2015explaining,nicolae2018art"),
+        **dict.fromkeys(("fgsm", "fgsm-transfer"), "goodfellow2015explaining"),
         **dict.fromkeys(("apgd", "autoattack"), "croce2020reliable"),
         **dict.fromkeys(("sparse-rs", "patch-rs"), "croce2022sparse"),
         "pgd": "madry2018towards",

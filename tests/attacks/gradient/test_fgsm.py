@@ -172,7 +172,7 @@ def exists_just_afterwards(path):
     return found
 
 os.path.exists = exists_just_afterwards
-import harness.attacks.gradient.fgsm
+import harness.attacks.external.art_bridge
 """
 
 
