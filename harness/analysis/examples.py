@@ -7,6 +7,7 @@ budgets. The *first broken* ones are those that the attack broke at the smallest
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -44,12 +45,12 @@ class ExamplePair:
     def attacked(self) -> Array:
         return self.clean + self.perturbation
 
-    @property
+    @cached_property
     def row(self) -> int:
         """The image's position in the model's records."""
         return int(self.model.clean["index"].searchsorted(self.index))
 
-    @property
+    @cached_property
     def is_broken(self) -> bool:
         """True if the attacked image meets the attacker's goal and the clean image does not."""
         clean_predictions = self.model.clean["prediction"].to_numpy()

@@ -5,14 +5,16 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import cycle
 from typing import Any
+from unittest import mock
 
 import matplotlib as mpl
 import matplotlib.figure
 import numpy as np
-import seaborn as sns
+from fontTools import subset
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
@@ -34,6 +36,39 @@ _COLOURS = (
 _MARKERS = "os^DvP"
 _PNG_DPI = 130
 """We chose this resolution for PNG figures. A higher one is sharper, and slower to draw."""
+_STYLE: dict[str, Any] = {
+    **dict.fromkeys(["figure.facecolor", "axes.facecolor", "patch.edgecolor"], "white"),
+    **dict.fromkeys(["text.color", "axes.labelcolor", "axes.edgecolor"], ".15"),
+    **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 10.08),
+    **dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 9.24),
+    "legend.title_fontsize": 10.08,
+    "axes.axisbelow": True,
+    "axes.grid": False,
+    "axes.linewidth": 1.0,
+    "axes.spines.left": True,
+    "axes.spines.bottom": True,
+    "grid.color": ".8",
+    "grid.linestyle": "-",
+    "grid.linewidth": 0.8,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4.8,
+    "lines.solid_capstyle": "round",
+    "patch.force_edgecolor": True,
+    "patch.linewidth": 0.8,
+    "xtick.bottom": True,
+    "xtick.top": False,
+    "ytick.left": True,
+    "ytick.right": False,
+    **{
+        f"{axis}tick.{name}": value
+        for axis in "xy"
+        for name, value in [
+            *(("color", ".15"), ("direction", "out")),
+            *(("major.size", 4.8), ("major.width", 1.0), ("minor.size", 3.2), ("minor.width", 0.8)),
+        ]
+    },
+}
+"""This is seaborn's style "ticks" in its context "paper". Importing it would load SciPy too."""
 
 
 def model_colours(models: Sequence[str]) -> dict[str, str]:
@@ -57,10 +92,11 @@ def line_key(label: str, line: Line) -> LegendKey:
 @contextmanager
 def figure_style() -> Iterator[None]:
     settings: Any = {
-        **sns.axes_style("ticks"),
-        **sns.plotting_context("paper", font_scale=1.05),
+        **_STYLE,
         "axes.spines.top": False,
         "axes.spines.right": False,
+        "figure.autolayout": False,
+        "figure.constrained_layout.use": False,
         "font.family": "DejaVu Sans",
         "legend.frameon": False,
         "pdf.fonttype": 42,  # Many journals refuse Type 3 fonts.
@@ -140,8 +176,21 @@ def wrap_name(name: str, width: int = 26) -> str:
 def export_figure(canvas: Canvas, name: str, caption: str) -> Figure:
     """Render the canvas as PNG and PDF."""
     png, pdf = io.BytesIO(), io.BytesIO()
+    canvas.set_dpi(_PNG_DPI)
+    if engine := canvas.get_layout_engine():
+        engine.execute(canvas)
+    canvas.set_layout_engine(None)  # With any engine, even "none", each saving draws twice.
     canvas.savefig(png, format="png", dpi=_PNG_DPI)
-    canvas.set_layout_engine("none")  # The slow layout need not run a second time.
-    canvas.savefig(pdf, format="pdf", dpi=200, metadata={"CreationDate": None})
+    with _without_typesetting_tables():
+        canvas.savefig(pdf, format="pdf", dpi=200, metadata={"CreationDate": None})
     width = round(96 * canvas.get_figwidth())
     return Figure(name, caption, png.getvalue(), pdf.getvalue(), width)
+
+
+def _without_typesetting_tables() -> AbstractContextManager[object]:
+    """Keep the tables that choose and place glyphs out of the fonts that matplotlib embeds.
+
+    A PDF gives each glyph's position itself, and cutting these tables to size is slow.
+    """
+    unused = [*subset.Options().drop_tables, "GDEF", "GPOS", "GSUB", "MATH", "kern"]
+    return mock.patch.object(subset, "Options", partial(subset.Options, drop_tables=unused))

@@ -69,9 +69,9 @@ class Album:
             order, pairs = self._most_fragile(model)
             pictures.append(pairs)
             for row in order[:_LISTED_IMAGES]:
-                for eps in self._budgets_from(view.first_breaks[model.entry.model].eps[row]):
-                    rows.append(self._fragile_cells(model, row))
-                    budgets.append(eps)
+                shown_at = self._budgets_from(view.first_breaks[model.entry.model].eps[row])
+                rows += [self._fragile_cells(model, row)] * len(shown_at)
+                budgets += shown_at
         for eps in (eps for eps in view.budgets if eps not in budgets):
             yield Text(f"No attack broke an image of {view.name} at this budget.", budgets=[eps])
         shown = self._within_byte_limit(pictures)
