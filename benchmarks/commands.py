@@ -1,4 +1,7 @@
-"""Times whole commands in fresh processes: start-up, growth with the input, and shared cores."""
+"""Times whole commands in fresh processes: start-up, growth with the input, and shared cores.
+
+If the variable `BENCHMARK_CHECKOUT` names another checkout, the commands run that one's code.
+"""
 
 import json
 import os
@@ -45,7 +48,9 @@ class Linear(harness.ModelAdapter):
 def _start(line: str, **variables: str) -> "subprocess.Popen[bytes]":
     command = [sys.executable, "-m", "harness", *line.split()]
     quiet = subprocess.DEVNULL
-    return subprocess.Popen(command, stdout=quiet, stderr=quiet, env=os.environ | variables)
+    checkout = os.environ.get("BENCHMARK_CHECKOUT")  # `-m` looks in the working folder first.
+    environment = os.environ | variables
+    return subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment, cwd=checkout)
 
 
 def _wait_for_peak_memory(process: "subprocess.Popen[bytes]") -> float:
@@ -72,6 +77,16 @@ def _median_row(title: str, line: str, repeats: int) -> list[str]:
 def startup(repeats: int) -> Iterator[list[str]]:
     for line in ("--help", "list"):
         yield [line, f"{median(_run(line)[0] for _ in range(repeats)):.2f}", ""]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tiny.py").write_text(_TINY_MODEL)
+        images = np.random.default_rng(0).integers(256, size=(32, 8, 8), dtype=np.uint8)
+        np.savez(f"{folder}/data.npz", x_test=images, y_test=np.arange(32) % 2)
+        line = f"evaluate --plugin {folder}/tiny.py --models tiny --dataset {folder}/data.npz"
+        line += " --attacks fgsm --out {out}"
+        _run(line)  # The first run fills the caches of bytecode, fonts and the charting library.
+        seconds, memory = zip(*(_run(line) for _ in range(repeats)), strict=True)
+        title = "the smallest run: fgsm on 32 images, with its report"
+        yield [title, f"{median(seconds):.2f}", f"{median(memory):.0f}"]
 
 
 def scale(repeats: int) -> Iterator[list[str]]:
