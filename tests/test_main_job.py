@@ -205,6 +205,19 @@ def test_batch_sizes_1_10_and_256_agree():
         np.testing.assert_allclose(other["signal_l2"], one["signal_l2"], rtol=0.01)
 
 
+def test_a_small_run_loads_no_heavy_library_that_it_does_not_use():
+    write_known()
+    code = "import sys; from harness.cli.main import main; assert not main(sys.argv[1:]); "
+    code += "import gc; assert gc.isenabled() and gc.get_freeze_count(); print(*sys.modules)"
+    command = [sys.executable, "-c", code, *KNOWN_RUN.split(), "--out", "run"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    words = subprocess.check_output(command, env=environment, text=True).split()
+    assert list(Path().glob("run/figures/*.pdf"))
+    unused = {"art", "gpytorch", "joblib", "seaborn", "sklearn", "torchvision", "torch._dynamo"}
+    unused |= {f"scipy.{part}" for part in ("optimize", "sparse", "special", "stats")}
+    assert not unused & set(words)
+
+
 def test_list_and_help_load_no_heavy_library():
     code = "import sys; from harness.cli.main import main; main(['list']); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()

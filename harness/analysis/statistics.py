@@ -3,19 +3,23 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
-from scipy import optimize, special, stats
+import scipy
 
 from harness.records.schema import Array
 
 SIGNIFICANCE = 0.05
 """The conventional level of a test, which matches the 95% intervals."""
-_Z = float(stats.norm.ppf(0.975))
+_Z = 1.959963984540054
+"""The 97.5% quantile of the standard normal distribution."""
 _CALIBRATION_BINS = 15
 """Guo et al. (2017) use this many bins."""
 _JACKKNIFE_GROUPS = 10
 """We chose this many groups. More would steady an interval, and each costs an evaluation."""
+_MOST_TOSSES_TO_COUNT = 1000
+"""Up to this size a sign test is summed in integers, which spares a small run SciPy's import."""
 
 
 def wilson(correct: float, count: float) -> tuple[float, float]:
@@ -40,7 +44,7 @@ def clustered_interval(correct: Array, units: Array) -> tuple[float, float]:
     share, images = correct.sum() / max(units.sum(), 1), int((units > 0).sum())
     size = float(images)
     if (variance := _jackknife_variance(correct, units)) > 0:
-        for_few_images = (_Z / stats.t.ppf(0.975, images - 1)) ** 2
+        for_few_images = (_Z / scipy.stats.t.ppf(0.975, images - 1)) ** 2
         size = min(share * (1 - share) / variance * for_few_images, units.sum())
     return wilson(float(share * size), float(size))
 
@@ -71,7 +75,7 @@ def jackknife_interval(
     for name, value in whole.items():
         error = math.sqrt((count - 1) * np.var([part[name] for part in without_each]))
         if error > 1e-12:
-            half = float(stats.t.ppf(0.975, count - 1)) * error
+            half = float(scipy.stats.t.ppf(0.975, count - 1)) * error
             intervals[name] = max(value - half, 0), min(value + half, 1)
     return intervals
 
@@ -102,9 +106,17 @@ def paired(first: Array, second: Array, units: Array | None = None) -> PairedDif
     count = len(first) + 2
     centre = (ahead - behind) / count
     half = _Z * math.sqrt(ahead + behind + 1 - (ahead - behind) ** 2 / count) / count
-    p = min(1.0, 2 * float(stats.binom.cdf(min(ahead, behind), ahead + behind, 0.5)))
+    p = min(1.0, 2 * _chance_of_at_most(min(ahead, behind), ahead + behind))
     low, high = max(centre - half, -1), min(centre + half, 1)
     return PairedDifference((ahead - behind) / len(first), low, high, ahead, behind, p)
+
+
+def _chance_of_at_most(heads: int, tosses: int) -> float:
+    """Return the distribution function of a fair coin's heads."""
+    if tosses > _MOST_TOSSES_TO_COUNT:
+        return float(scipy.special.bdtr(heads, tosses, 0.5))
+    ways = accumulate(range(heads), lambda count, k: count * (tosses - k) // (k + 1), initial=1)
+    return sum(ways) / (1 << tosses)
 
 
 def _paired_counts(first: Array, second: Array, units: Array) -> PairedDifference:
@@ -115,9 +127,11 @@ def _paired_counts(first: Array, second: Array, units: Array) -> PairedDifferenc
         half = (signs.high - signs.low) / 2
         return replace(signs, difference=mean, low=max(mean - half, -1), high=min(mean + half, 1))
     freedom, error = int((units > 0).sum()) - 1, math.sqrt(variance)
-    half = float(stats.t.ppf(0.975, freedom)) * error
+    half = float(scipy.stats.t.ppf(0.975, freedom)) * error
     # No result is less likely than all the images that differ favouring one side.
-    p = max(2 * stats.t.sf(abs(mean) / error, freedom), 2 * 0.5 ** np.count_nonzero(differences))
+    p = max(
+        2 * scipy.stats.t.sf(abs(mean) / error, freedom), 2 * 0.5 ** np.count_nonzero(differences)
+    )
     low, high = max(mean - half, -1), min(mean + half, 1)
     return replace(signs, difference=mean, low=low, high=high, p=min(float(p), 1))
 
@@ -146,8 +160,8 @@ def paired_over_seeds(first: Array, second: Array, units: Array | None = None) -
         return by_image
     freedom = variance**2 / sum(part**2 / count for part, count in parts)
     difference, error = by_image.difference, math.sqrt(variance)
-    half = error * stats.t.ppf(0.975, freedom)
-    p = 2 * stats.t.sf(abs(difference) / error, freedom)
+    half = error * scipy.stats.t.ppf(0.975, freedom)
+    p = 2 * scipy.stats.t.sf(abs(difference) / error, freedom)
     low, high = max(difference - half, -1), min(difference + half, 1)
     return replace(by_image, low=low, high=high, p=float(p))
 
@@ -193,7 +207,8 @@ class Ranks:
         influence[:clean] += (1 - self.below / attacked - area) / clean
         variance = (influence**2).sum() * len(influence) / max(len(influence) - 1, 1)
         half = _Z * math.sqrt(variance) / (area * (1 - area))
-        low, high = special.expit(special.logit(area) + np.array([-half, half])).tolist()
+        logit = math.log(area / (1 - area))
+        low, high = ((1 + math.tanh(end / 2)) / 2 for end in (logit - half, logit + half))
         return area, low, high
 
 
@@ -207,12 +222,13 @@ def _bound_after_no_overlap(images: int) -> float:
     Scores that never overlap show no variance. The bound is the smallest AUC whose interval, with
     Hanley and McNeil's variance, still reaches 1.
     """
-
-    def excess(area: float) -> float:
+    # This bisection spares most runs the import of SciPy's solvers, which is slow.
+    low, high = 0.0, 1.0
+    while low < (area := (low + high) / 2) < high:
         spread = 1 + (images - 1) * ((1 - area) / (2 - area) + area / (1 + area))
-        return (1 - area) - _Z**2 * area * spread / images**2
-
-    return float(optimize.brentq(excess, 0, 1))
+        is_too_small = 1 - area > _Z**2 * area * spread / images**2
+        low, high = (area, high) if is_too_small else (low, area)
+    return area
 
 
 def _count_below(scores: Array, others: Array) -> Array:

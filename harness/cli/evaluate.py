@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.cli.imports import uncollected_imports
 from harness.cli.options import add_grouped_settings, read_settings
 from harness.cli.terminal import print_summary, print_table
 
@@ -32,10 +33,11 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
     started = time.time()  # The imports below take seconds, which count towards --time-limit.
 
-    from harness import pipeline
-    from harness.runtime.environment import isolated
-    from harness.runtime.journal import Journal
-    from harness.runtime.progress import Messenger
+    with uncollected_imports():
+        from harness import pipeline
+        from harness.runtime.environment import isolated
+        from harness.runtime.journal import Journal
+        from harness.runtime.progress import Messenger
 
     journal = Journal(Messenger(), arguments.debug, started=started)
     with isolated():

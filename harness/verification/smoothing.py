@@ -25,8 +25,8 @@ Departures from the paper:
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from harness.core.adapter import ModelAdapter, Prediction
@@ -103,8 +103,8 @@ class Smoothing(Certifier):
         p_A is the one-sided Clopper–Pearson lower bound at the confidence 1 − α. The radius is 0 or
         less if p_A ≤ 1/2, which is where CERTIFY abstains.
         """
-        p_a = stats.beta.ppf(self.alpha, votes, self.draws - votes + 1) if votes else 0.0
-        return float(self.sigma * stats.norm.ppf(p_a))
+        p_a = scipy.stats.beta.ppf(self.alpha, votes, self.draws - votes + 1) if votes else 0.0
+        return float(self.sigma * scipy.stats.norm.ppf(p_a))
 
     def wrap(self, model: FrozenModel) -> ModelAdapter:
         return Smoothed(model, self)

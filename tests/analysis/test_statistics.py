@@ -53,6 +53,23 @@ def test_auc_interval_covers_near_the_ends_with_few_images(truth):
     assert 0.93 < np.mean([low <= truth <= high for _, low, high in intervals]) < 0.995
 
 
+@pytest.mark.parametrize(
+    ("ahead", "behind"), [(1, 0), (3, 3), (470, 530), (531, 470), (9000, 9300)]
+)
+def test_the_sign_test_equals_scipys_at_any_size(ahead, behind):
+    first = np.arange(ahead + behind) < ahead
+    assert paired(first, ~first).p == pytest.approx(stats.binomtest(ahead, ahead + behind).pvalue)
+
+
+@pytest.mark.parametrize("images", [1, 16, 10_000])
+def test_a_perfect_aucs_bound_is_the_lowest_whose_interval_reaches_one(images):
+    _, low, _ = auc(np.zeros(images), np.ones(images), np.arange(images))
+    q1, q2 = low / (2 - low), 2 * low**2 / (1 + low)  # Hanley and McNeil (1982)
+    variance = (low * (1 - low) + (images - 1) * (q1 + q2 - 2 * low**2)) / images**2
+    assert 0 < low < 1
+    assert 1 - low == pytest.approx(stats.norm.ppf(0.975) * variance**0.5)
+
+
 def test_paired_difference_equals_mcnemars_exact_test():
     first = np.array([True] * 60 + [True] * 15 + [False] * 5 + [False] * 20)
     second = np.array([True] * 60 + [False] * 15 + [True] * 5 + [False] * 20)

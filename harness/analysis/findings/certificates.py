@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from scipy import stats
+import scipy
 
 from harness.analysis.findings.case import Case
 from harness.records.certificates import Certificates
@@ -32,7 +32,7 @@ def beyond_smoothing(case: Case) -> Iterator[str]:
     if not (smoothing and model.entry.certificates):
         return
     # This is the certified radius of Cohen et al. (2019) if every draw votes for the same class.
-    radius = smoothing.sigma * stats.norm.ppf(smoothing.alpha ** (1 / smoothing.draws))
+    radius = smoothing.sigma * scipy.stats.norm.ppf(smoothing.alpha ** (1 / smoothing.draws))
     radius /= max(case.units.std) if case.units.normalized else 1
     if beyond := [eps for eps in model.budgets if eps >= radius]:
         yield (

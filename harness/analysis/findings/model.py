@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from harness.analysis.findings.case import Case, clearly_above
 from harness.analysis.statistics import wilson
@@ -165,9 +165,13 @@ def _consistent_moves(labels: Array, predictions: Array) -> dict[int, int]:
     """Map each class to the other class that most of its images are given, one to one."""
     table = pd.crosstab(labels, predictions).drop(columns=-1, errors="ignore")
     counts = table.to_numpy()
+    fewest = np.maximum(_FEWEST_IMAGES_OF_A_MOVED_CLASS, 0.7 * counts.sum(1, keepdims=True))
+    is_move = (counts >= fewest) & np.not_equal.outer(table.index.values, table.columns.values)
+    if not is_move.any():  # This spares most runs the slow import of SciPy's solvers.
+        return {}
+    rows, columns = scipy.optimize.linear_sum_assignment(counts, maximize=True)
     return {
         int(table.index[row]): int(table.columns[column])
-        for row, column in zip(*linear_sum_assignment(counts, maximize=True), strict=True)
-        if table.index[row] != table.columns[column]
-        and counts[row, column] >= max(_FEWEST_IMAGES_OF_A_MOVED_CLASS, 0.7 * counts[row].sum())
+        for row, column in zip(rows, columns, strict=True)
+        if is_move[row, column]
     }

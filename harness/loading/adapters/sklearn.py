@@ -5,7 +5,6 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import joblib
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -150,6 +149,8 @@ class EstimatorAdapter(ModelAdapter):
 
 
 def _hash(estimator: object) -> str:
+    import joblib  # Every run imports this module, and few have an estimator.
+
     try:
         return str(joblib.hash(estimator))
     except (pickle.PicklingError, TypeError, AttributeError):

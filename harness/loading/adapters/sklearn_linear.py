@@ -7,7 +7,7 @@ is not taken for linear.
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from harness.records.schema import Array
 
@@ -35,7 +35,7 @@ def linear_form(estimator: Any) -> LinearForm | None:
     is_binary_svm = owner == "BaseSVC" and len(estimator.classes_) == 2
     if not (owner in _LINEAR or (is_binary_svm and estimator.kernel == "linear")):
         return None
-    weight = sparse.csr_matrix(estimator.coef_, dtype=np.float64).toarray()
+    weight = scipy.sparse.csr_matrix(estimator.coef_, dtype=np.float64).toarray()
     return _per_class_form(weight, np.broadcast_to(estimator.intercept_, len(weight)))
 
 

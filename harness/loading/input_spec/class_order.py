@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
 
 from harness.core.errors import InputError
 from harness.data.splits import Indices
@@ -98,7 +98,7 @@ def _best_matching(labels: Indices, predictions: Indices, classes: int) -> Indic
     """Return each class's output in the matching that makes the most images right."""
     counts = 0.5 * np.eye(classes)  # A tie keeps the present order.
     np.add.at(counts, (labels[predictions >= 0], predictions[predictions >= 0]), 1)
-    return np.asarray(linear_sum_assignment(counts, maximize=True)[1])
+    return np.asarray(scipy.optimize.linear_sum_assignment(counts, maximize=True)[1])
 
 
 def _natural_key(name: str) -> list[str]:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy import stats
 from torch import Tensor
 
 from harness.core.losses import of_class, predicted, rivals
@@ -88,7 +88,7 @@ def _p_of_a_gain(gains: NDArray[np.float64]) -> float:
     """Return the p-value of a one-sided paired t-test that the mean gain is above 0."""
     if len(gains) < 2 or not gains.std():
         return 0.5 ** len(gains) if (gains > 0).all() else 1
-    return float(stats.t.sf(gains.mean() / stats.sem(gains), len(gains) - 1))
+    return float(scipy.stats.t.sf(gains.mean() / scipy.stats.sem(gains), len(gains) - 1))
 
 
 def p_of_fewer_errors(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> float:
@@ -96,7 +96,7 @@ def p_of_fewer_errors(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> fl
     gained, lost = int((first & ~second).sum()), int((second & ~first).sum())
     if not gained:
         return 1.0
-    return float(stats.binomtest(gained, gained + lost, alternative="greater").pvalue)
+    return float(scipy.stats.binomtest(gained, gained + lost, alternative="greater").pvalue)
 
 
 def _calibrated_losses(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:

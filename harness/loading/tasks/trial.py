@@ -6,7 +6,7 @@ A classifier's trial, in `input_spec/trial.py`, also tries sizes and crops.
 from dataclasses import replace
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from harness.core.inference.pass_counts import Tally
 from harness.core.input_spec import FOUND, InputSpec
@@ -89,5 +89,7 @@ def _are_clearly_fewer(errors: Array, before: Array) -> bool:
     gains = before - errors
     if gains.sum() <= _LEAST_SHARE_OF_ERRORS * before.sum():
         return False
-    test = stats.binomtest(int((gains > 0).sum()), int((gains != 0).sum()), alternative="greater")
+    test = scipy.stats.binomtest(
+        int((gains > 0).sum()), int((gains != 0).sum()), alternative="greater"
+    )
     return bool(test.pvalue < _SIGNIFICANCE)

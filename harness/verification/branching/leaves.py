@@ -5,8 +5,8 @@ only approaches. Nothing rests on HiGHS's tolerances, because `sound_bounds` che
 """
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from harness.verification.branching.beta_crown import Subdomains, sound_bounds
@@ -30,7 +30,7 @@ def solve_leaf(network: ReducedNetwork, margin: Objectives, leaf: Subdomains) ->
     constants = network.bias[:, 0] @ on_inputs
     constants[0] += margin.constants[0]
     rows = A[: network.pixels].T.cpu().numpy()
-    solution = optimize.linprog(
+    solution = scipy.optimize.linprog(
         np.append(np.zeros(network.pixels), 1),
         A_ub=np.hstack([rows, -np.ones((len(rows), 1))]),
         b_ub=-constants.cpu().numpy(),
