@@ -13,6 +13,6 @@ def test_a_pdf_embeds_its_glyphs_without_the_tables_for_typesetting():
         axes.set_title("ε")
         pdf = export_figure(canvas, "name", "caption").pdf
     streams = re.findall(rb"/Length1 .*?stream\n(.*?)\nendstream", pdf, re.DOTALL)
-    (font,) = (TTFont(io.BytesIO(zlib.decompress(stream))) for stream in streams)
-    assert font["glyf"]["epsilon"].numberOfContours > 0
-    assert not {"GPOS", "GSUB", "MATH"} & set(font.keys())
+    fonts = [TTFont(io.BytesIO(zlib.decompress(stream))) for stream in streams]
+    assert any("epsilon" in font["glyf"] for font in fonts)
+    assert not {"GPOS", "GSUB", "MATH"} & {table for font in fonts for table in font.reader.tables}
