@@ -4,7 +4,13 @@ import torch
 import harness
 from harness.core.registry import MODELS
 from harness.models.capsules.kcn import KCN
-from harness.models.capsules.layers import PrimaryCapsules, RoutedCapsules, margin_loss, squash
+from harness.models.capsules.layers import (
+    Decoder,
+    PrimaryCapsules,
+    RoutedCapsules,
+    margin_loss,
+    squash,
+)
 from harness.models.capsules.patch_convolution import NarrowConvolution
 
 GREY = harness.DatasetInfo("grey", (1, 28, 28), 10, (0.1,), (0.3,))
@@ -75,6 +81,16 @@ def test_a_narrow_convolution_trains_in_bfloat16_as_a_plain_one_does(kernel, pad
     inputs, direction = [maps, *layer.parameters()], small_integers(*plain.shape)
     gradients = [torch.autograd.grad(y.float(), inputs, direction) for y in (ours, plain)]
     torch.testing.assert_close(*gradients)
+
+
+def test_a_frozen_decoder_has_the_values_and_gradients_of_a_trainable_one():
+    torch.manual_seed(0)
+    decoder, capsules = Decoder(10, 16, (1, 28, 28)), torch.randn(5, 10, 16, requires_grad=True)
+    results = []
+    for is_trainable in (True, False):
+        images = decoder.requires_grad_(is_trainable)(capsules, torch.arange(5))
+        results.append((images, *torch.autograd.grad(images.square().sum(), capsules)))
+    torch.testing.assert_close(*results)
 
 
 def test_margin_loss_equals_its_equation():
