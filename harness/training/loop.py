@@ -106,6 +106,7 @@ def train(
             torch.clear_autocast_cache()
             total_loss += loss
             report(step + 1, history)
+        flush_subnormal_momentum(optimizer)
         if not total_loss.isfinite():
             checkpoint.unlink(missing_ok=True)
             raise ModelError(
@@ -154,6 +155,16 @@ def _optimizer(model: ModelAdapter, recipe: Recipe) -> torch.optim.Optimizer:
         group = decayed if name.endswith("weight") and parameter.ndim > 1 else others
         group["params"].append(parameter)
     return torch.optim.AdamW([decayed, others], betas=recipe.betas, fused=True)
+
+
+def flush_subnormal_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Set to zero the momentum that is too small to move a weight, and that slows a CPU down.
+
+    The momentum of a dead ReLU's weights decays to a subnormal number, and rounding keeps it there.
+    """
+    for state in optimizer.state.values():
+        momentum = state["exp_avg"]
+        momentum.masked_fill_(momentum.abs() < torch.finfo(torch.float32).smallest_normal, 0)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -290,3 +290,12 @@ def test_a_recipe_that_weights_replace_is_not_skipped_in_silence(cli, epochs, ze
     printed = cli("train --models net --weights best.pt --dataset two.npz")
     assert "its recipe is not run. harden trains it further" in printed.err
     assert not epochs
+
+
+def test_only_subnormal_momentum_is_flushed():
+    weight = torch.nn.Parameter(torch.zeros(3))
+    optimizer = torch.optim.AdamW([weight], betas=(0.5, 0.5))
+    weight.grad = torch.tensor([-(2.0**-130), -(2.0**-120), 1])
+    optimizer.step()
+    loop.flush_subnormal_momentum(optimizer)
+    assert optimizer.state[weight]["exp_avg"].tolist() == [0, -(2.0**-121), 0.5]
