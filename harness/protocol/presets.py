@@ -32,7 +32,7 @@ _FULL_ATTACK = {
 """The full attack has three stages under each threat, with the cheapest first: our gradient
 attacks, AutoAttack's gradient attacks, and the score-based attacks."""
 SHORT_SEARCH = "short-search"
-LONGER_SEARCHES = {"linf": "multi-target:steps=36,restarts=1", "l2": "fab-fmn"}
+LONGER_SEARCHES = {"linf": "multi-target:steps=36,restarts=1,classes=99", "l2": "fab-fmn"}
 """Under these threats, one attack comes before the rest of the full attack. It makes most of the
 progress that the rest would, so fewer images need that. We chose them on training images."""
 # These stages of the audit follow `LONGER_SEARCH`, which is stage 1. run.json stores the numbers.

@@ -126,7 +126,7 @@ def test_standard_finds_the_closed_form_and_keeps_every_row(norm, budgets):
     results = measure(model, data, preset="standard", norm=norm, eps=budgets)
     exact = [exactly_robust(model, *data, eps, norm).sum() for eps in budgets]
     assert counts(results) == counts(results, "square") == exact
-    own = "fab-fmn" if norm == "l2" else "multi-target:restarts=1,steps=36"
+    own = "fab-fmn" if norm == "l2" else "multi-target:classes=99,restarts=1,steps=36"
     assert cumulative(results) == {own, "pgd", "multi-target", "apgd", "fab", "square"}
     assert len(counts(results, "fgsm")) == len(counts(results, "pgd")) == 2
 

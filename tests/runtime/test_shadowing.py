@@ -67,7 +67,8 @@ def test_the_preset_runs_the_plugin_and_keeps_the_built_in_for_its_own_options()
     results = measure(known_model(), data, preset="standard", eps=0.1)
     attacks = results.manifest.entries[0].attacks
     is_built_in = {name: a.is_built_in for name, a in attacks.items() if "multi-target" in name}
-    assert is_built_in == {"multi-target": False, "multi-target:restarts=1,steps=36": True}
+    longer_search = "multi-target:classes=99,restarts=1,steps=36"
+    assert is_built_in == {"multi-target": False, longer_search: True}
 
 
 def test_a_run_notes_the_shadowed_name_and_keeps_the_built_in_default_surrogate():

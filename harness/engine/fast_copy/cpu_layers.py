@@ -1,14 +1,15 @@
 """Layers with fixed weights, computed in ways that a CPU runs faster than torch's defaults."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-MOST_INPUT_CHANNELS = 32
-"""With more channels than this, torch's own backward pass was the faster in our measurements."""
+MOST_STRIDED_CHANNELS = 32
+"""With a stride and more input channels, torch's own backward pass was faster when we measured."""
 FEWEST_LINEAR_WEIGHTS = 10_000
 """With fewer weights than this, torch's own linear layer was the faster in our measurements."""
 _FEWEST_BLOCK_VALUES = 12
@@ -62,13 +63,13 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 class SubPixelConvolution(AffineLayer):
-    """`conv2d` with a square kernel, one stride and one padding, for an input of few channels.
+    """`conv2d` with a square kernel, one stride and one padding, and no groups or dilation.
 
     The gradient of a convolution's input is a transposed convolution. A CPU's kernels work on 16
     channels at a time, so for an image of one or three channels most of their work is wasted. Here
     the gradient is computed in blocks of b × b pixels, with each pixel of a block as a channel of
     its own. That is the sub-pixel convolution of Shi et al. (2016),
-    https://arxiv.org/abs/1609.07009.
+    https://arxiv.org/abs/1609.07009. With many channels and a stride of 1, b is 1.
 
     Along one axis, with the stride s, the padded input has the gradient x[j] = Σ_u g[u] w[j − s u].
     Write j = b t + r for the pixel r of the block t, and u = (b / s) t + d. Then
@@ -76,34 +77,54 @@ class SubPixelConvolution(AffineLayer):
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> None:
-        self.weight, self.bias, self.stride, self.padding = weight, bias, stride, padding
         outputs, inputs, side, _ = weight.shape
         self.block = stride * math.ceil(math.sqrt(_FEWEST_BLOCK_VALUES / inputs) / stride)
+        self.step = self.block // stride
         self.reach = (side - 1) // stride  # The lowest d is minus this.
         r = torch.arange(self.block, device=weight.device)
-        d = torch.arange(-self.reach, self.block // stride, device=weight.device)
+        d = torch.arange(-self.reach, self.step, device=weight.device)
         taps = r[:, None] - stride * d
         taps = taps.where((taps >= 0) & (taps < side), side)  # The padded kernel is zero at `side`.
         gathered = functional.pad(weight, (0, 1, 0, 1))[:, :, taps][..., taps]
         # The axes (output, input, r, d, r, d) become (r, r, input) × output × d × d.
         kernel = gathered.permute(2, 4, 1, 0, 3, 5).reshape(-1, outputs, len(d), len(d))
-        self.backward_kernel = kernel.contiguous(memory_format=torch.channels_last)
+
+        # The first blocks are left out if they lie wholly in the input's padding.
+        skipped = min(padding // self.block, self.reach // self.step)
+        self.first_pixel = padding - skipped * self.block
+        self.gradient_padding = self.reach - skipped * self.step
+        self._convolve = _onednn_convolution(weight, bias, stride, padding)
+        self._convolve_gradient = _onednn_convolution(
+            kernel, None, self.step, self.gradient_padding
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return functional.conv2d(inputs, self.weight, self.bias, self.stride, self.padding)
+        return self._convolve(inputs)
 
     def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        height, width = shape[2:]
-        block, step, start = self.block, self.block // self.stride, self.padding
-        # The last block must reach the input's far edge, which the last kernel may not touch.
-        below, right = (
-            max(step * math.ceil((start + size) / block) - self.reach - outputs, 0)
-            for size, outputs in zip((height, width), gradient.shape[2:], strict=True)
-        )
+        block, start, (height, width) = self.block, self.first_pixel, shape[2:]
+
+        def missing(pixels: int, outputs: int) -> int:
+            """Return how many more zeros the last block needs, to reach the input's far edge."""
+            needed = self.step * math.ceil((start + pixels) / block) + self.reach
+            return max(needed - outputs - 2 * self.gradient_padding, 0)
+
+        below, right = missing(height, gradient.shape[2]), missing(width, gradient.shape[3])
         if below or right:
             gradient = functional.pad(gradient, (0, right, 0, below))
-        blocks = functional.conv2d(gradient, self.backward_kernel, None, step, self.reach)
+        blocks = self._convolve_gradient(gradient)
         count, _, rows, columns = blocks.shape
         pixels = blocks.permute(0, 2, 3, 1).reshape(count, rows, columns, block, -1).transpose(2, 3)
         padded = pixels.reshape(count, rows * block, columns * block, -1).permute(0, 3, 1, 2)
         return padded[:, :, start : start + height, start : start + width]
+
+
+def _onednn_convolution(
+    weight: Tensor, bias: Tensor | None, stride: int, padding: int
+) -> Callable[[Tensor], Tensor]:
+    """Return `conv2d` with its weights laid out once, which torch would do again in every call."""
+    options = [padding] * 2, [stride] * 2, [1, 1], 1
+    weight = weight.contiguous(memory_format=torch.channels_last)
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *options)
+    convolve = torch.ops.mkldnn._convolution_pointwise
+    return lambda inputs: convolve(inputs, packed, bias, *options, "none", [], "")

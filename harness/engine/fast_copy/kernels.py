@@ -65,18 +65,19 @@ def _kernel(layer: Layer, dtype: torch.dtype) -> Kernel:
     if layer.norm:
         weight, bias = fuse_conv_bn_weights(weight, bias, *layer.norm)
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    has_onednn = weight.is_cpu and mkldnn.is_available()
     if layer.options is None:
         is_large = weight.numel() >= cpu_layers.FEWEST_LINEAR_WEIGHTS
         # In bfloat16, torch calls oneDNN by itself.
-        if weight.is_cpu and is_large and dtype == torch.float32 and mkldnn.is_available():
+        if has_onednn and is_large and dtype == torch.float32:
             return cpu_layers.OneDnnLinear(weight, bias)
         return partial(functional.linear, weight=weight, bias=bias)
     weight = weight.to(memory_format=torch.channels_last)
     convolve: Kernel = partial(functional.conv2d, weight=weight, bias=bias, **layer.options)
     stride, padding, dilation, groups = map(_one_number, layer.options.values())
     is_plain = dilation == groups == 1 and weight.shape[2] == weight.shape[3]
-    is_narrow = weight.is_cpu and weight.shape[1] <= cpu_layers.MOST_INPUT_CHANNELS
-    if is_plain and is_narrow and stride and padding is not None:
+    is_faster = stride == 1 or weight.shape[1] <= cpu_layers.MOST_STRIDED_CHANNELS
+    if has_onednn and is_plain and is_faster and stride and padding is not None:
         convolve = cpu_layers.SubPixelConvolution(weight, bias, stride, padding)
     return lambda images: convolve(images.to(dtype))
 

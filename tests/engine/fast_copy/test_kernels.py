@@ -23,8 +23,8 @@ def test_the_sub_pixel_gradient_is_torchs_for_any_kernel_stride_padding_and_size
     for _ in range(200):
         channels, side, stride, padding = random.integers([1, 1, 1, 0], [14, 8, 5, 5]).tolist()
         height, width = random.integers(side, 20, 2).tolist()
-        images = torch.rand(2, channels, height, width, dtype=torch.float64)
-        layer = nn.Conv2d(channels, 3, side, stride, padding).double().requires_grad_(False)
+        images = torch.rand(2, channels, height, width)
+        layer = nn.Conv2d(channels, 3, side, stride, padding).requires_grad_(False)
         ours = SubPixelConvolution(layer.weight, layer.bias, stride, padding)
         torch.testing.assert_close(
             value_and_gradient(ours, images), value_and_gradient(layer, images)
