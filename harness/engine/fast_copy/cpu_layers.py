@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -42,6 +43,21 @@ class _WithInputGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return context.layer.input_gradient(gradient, context.shape), None
+
+
+@dataclass
+class RoundedAfterwards(AffineLayer):
+    """A float32 layer whose output is rounded to bfloat16, so its gradient needs no more either."""
+
+    exact: AffineLayer
+    rounded: AffineLayer
+    """The same layer in bfloat16."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.exact.forward(inputs).bfloat16()
+
+    def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        return self.rounded.input_gradient(gradient, shape).float()
 
 
 class OneDnnLinear(AffineLayer):

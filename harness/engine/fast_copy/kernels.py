@@ -29,13 +29,13 @@ class FastKernels(TorchFunctionMode):
     def __init__(self, module: nn.Module, layers: Sequence[Layer], dtype: torch.dtype) -> None:
         super().__init__()
         self.module, self.is_bfloat16 = module, dtype == torch.bfloat16
-        self._kernels = {id(layer.weight): _kernel(layer, dtype) for layer in layers}
         self._folded_means = {id(layer.norm.mean) for layer in layers if layer.norm}
+        kernels = [partial(_in_dtype, _kernel(layer, dtype), dtype) for layer in layers]
         if self.is_bfloat16 and layers:
             # In bfloat16, a small perturbation of a pixel and a small margin would round to zero.
-            first, last = (_kernel(layers[i], torch.float32) for i in (0, -1))
-            self._kernels[id(layers[0].weight)] = partial(_in_float32, first, result=dtype)
-            self._kernels[id(layers[-1].weight)] = partial(_in_float32, last, result=torch.float32)
+            kernels[0] = partial(_in_float32, _first_kernel(layers[0]))
+            kernels[-1] = partial(_in_float32, _kernel(layers[-1], torch.float32))
+        self._kernels = dict(zip((id(layer.weight) for layer in layers), kernels, strict=True))
 
     def __call__(self, images: Tensor) -> Any:
         if not self.is_bfloat16:
@@ -73,13 +73,20 @@ def _kernel(layer: Layer, dtype: torch.dtype) -> Kernel:
             return cpu_layers.OneDnnLinear(weight, bias)
         return partial(functional.linear, weight=weight, bias=bias)
     weight = weight.to(memory_format=torch.channels_last)
-    convolve: Kernel = partial(functional.conv2d, weight=weight, bias=bias, **layer.options)
     stride, padding, dilation, groups = map(_one_number, layer.options.values())
     is_plain = dilation == groups == 1 and weight.shape[2] == weight.shape[3]
     is_faster = stride == 1 or weight.shape[1] <= cpu_layers.MOST_STRIDED_CHANNELS
     if has_onednn and is_plain and is_faster and stride and padding is not None:
-        convolve = cpu_layers.SubPixelConvolution(weight, bias, stride, padding)
-    return lambda images: convolve(images.to(dtype))
+        return cpu_layers.SubPixelConvolution(weight, bias, stride, padding)
+    return partial(functional.conv2d, weight=weight, bias=bias, **layer.options)
+
+
+def _first_kernel(layer: Layer) -> Kernel:
+    """Return the layer as a function from float32 to bfloat16."""
+    exact, rounded = _kernel(layer, torch.float32), _kernel(layer, torch.bfloat16)
+    if isinstance(exact, cpu_layers.AffineLayer) and isinstance(rounded, cpu_layers.AffineLayer):
+        return cpu_layers.RoundedAfterwards(exact, rounded)
+    return lambda inputs: exact(inputs).bfloat16()
 
 
 def _one_number(option: Any) -> int | None:
@@ -88,9 +95,13 @@ def _one_number(option: Any) -> int | None:
     return values.pop() if len(values) == 1 and not isinstance(option, str) else None
 
 
-def _in_float32(kernel: Kernel, inputs: Tensor, *, result: torch.dtype) -> Tensor:
+def _in_dtype(kernel: Kernel, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    return kernel(inputs.to(dtype))
+
+
+def _in_float32(kernel: Kernel, inputs: Tensor) -> Tensor:
     with torch.autocast(inputs.device.type, enabled=False):
-        return kernel(inputs.float()).to(result)
+        return kernel(inputs.float())
 
 
 def _has_channels_last(tensor: Tensor) -> bool:
