@@ -121,6 +121,11 @@ def test_a_format_7_run_of_a_detector_gives_every_value_that_it_gave(cli):
     assert "Attacked: finds" in Path("run/report.html").read_text()
 
 
+def test_a_format_8_run_with_a_shared_audit_gives_every_value_that_it_gave(cli):
+    fresh = report_again(cli, 8, "cost", "audit")
+    assert [(row["audited"], row["full"]) for row in fresh["audit"]] == [(2, 6), (4, 4)]
+
+
 def test_a_later_format_is_refused(cli):
     run = copy_run(1)
     manifest = json.loads((run / "run.json").read_text())
