@@ -49,6 +49,7 @@ class AuditRunner:
         for model in full_attacks:
             audit = self._audit(model)
             left_some_out = audit.stages and (audit.survivors & ~audit.fully_attacked).any()
+            model.entry.audit_took_nearest = audit.takes_nearest and bool(audit.stages)
             model.entry.audit_was_cut_short = bool(left_some_out) and self.size < AUDIT_SIZE
             model.entry.audit_size = self.size if model.entry.audit_was_cut_short else AUDIT_SIZE
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from harness.core.registry import canonical_name
 from harness.core.threat import Threat
-from harness.records.audit import LAST_LEADING_STAGE, LONGER_SEARCH
+from harness.records.audit import LONGER_SEARCH, OUR_GRADIENT_STAGE
 from harness.records.manifest import Diagnosis
 from harness.records.model_records import ModelRecords
 
@@ -35,8 +35,7 @@ SHORT_SEARCH = "short-search"
 LONGER_SEARCHES = {"linf": "multi-target:steps=36,restarts=1,classes=99", "l2": "fab-fmn"}
 """Under these threats, one attack comes before the rest of the full attack. It makes most of the
 progress that the rest would, so fewer images need that. We chose them on training images."""
-# These stages of the audit follow `LONGER_SEARCH`, which is stage 1. run.json stores the numbers.
-_OUR_GRADIENT_STAGE = LAST_LEADING_STAGE
+# These stages of the audit follow `OUR_GRADIENT_STAGE`. run.json stores the numbers.
 _AUTOATTACK_STAGE = 3
 _SCORE_BASED_STAGE = 4
 _DECISION_BASED_STAGE = 5
@@ -66,7 +65,7 @@ class Stage:
 UNIVERSAL_ATTACK = "universal"
 STAGES_FOR_SEVERAL_UNITS = (
     Stage(("noise", "short-multi-loss")),
-    Stage(("multi-loss",), "survivors", audit_stage=_OUR_GRADIENT_STAGE),
+    Stage(("multi-loss",), "survivors", audit_stage=OUR_GRADIENT_STAGE),
 )
 """`standard` has these stages for every task but classification."""
 
@@ -92,8 +91,8 @@ def _standard_stages(threat: Threat) -> list[Stage]:
         *(Stage((name,), "survivors") for name in extra),
         Stage(("adaptive",)),
         Stage(longer, "survivors", audit_stage=LONGER_SEARCH),
-        *(Stage((name,), "survivors", audit_stage=_OUR_GRADIENT_STAGE) for name in ours),
-        Stage(("auto-bpda",), "survivors", audit_stage=_OUR_GRADIENT_STAGE),
+        *(Stage((name,), "survivors", audit_stage=OUR_GRADIENT_STAGE) for name in ours),
+        Stage(("auto-bpda",), "survivors", audit_stage=OUR_GRADIENT_STAGE),
         *(Stage((name,), "survivors", audit_stage=_AUTOATTACK_STAGE) for name in published),
         *(Stage((name,), "survivors", audit_stage=_SCORE_BASED_STAGE) for name in score_based),
         Stage(("finite-difference",), "survivors", _GRADIENTS_ARE_MISSING, _SCORE_BASED_STAGE),

@@ -10,17 +10,18 @@ that A has removed:
 
     progress(x, A) = 1 + m(x, A) / c(x), clipped to [0, 1].
 
-The full attack has stages. The *leading* ones, which hold our own gradient attacks, form a
-sequence, and each of the others follows that sequence independently. Let E(s) be the attacks that
-come before stage s. Let F(s) be all attacks if s is a leading stage, and otherwise E(s) and s. The
-*slack* of stage s is twice the most progress that F(s) has added on any image so far:
+The full attack is a sequence of stages. Let E(s) be the attacks that come before stage s, and let F
+be all attacks. The *slack* of stage s is twice the most progress that s and the later stages have
+added on any image so far:
 
-    slack(s) = 2 · max over x of [progress(x, F(s)) − progress(x, E(s))].
+    slack(s) = 2 · max over x of [progress(x, F) − progress(x, E(s))].
 
 Procedure.
 
-1. A random sample of n survivors goes through every stage.
-2. Any other survivor x enters stage s if it went through E(s) and
+1. A random sample of n survivors goes through every stage. The n survivors with the most progress
+   go through the stages up to our gradient attacks. On a model that is flat near most images, only
+   these few show how much a longer search can add, and a random sample would hold hardly any.
+2. Any other survivor x enters stage s if it went through the earlier stages and
    progress(x, E(s)) + slack(s) + jump / c(x) ≥ 1. The jump is the discontinuity that the probe
    found in the margin at the decision boundary, and is 0 for a continuous model.
 3. If the slack of a stage is at least 1 by itself, margins do not predict which images can be
@@ -28,7 +29,7 @@ Procedure.
    under ℓ∞ and ℓ2, is exempt: a large slack there shows only that the short search was too short.
 4. Every attacked image can raise a slack, so steps 2 and 3 are repeated until they add no image.
 
-Guarantee. An image is missed at a stage only if it would have gained more progress from F(s)
+Guarantee. An image is missed at a stage only if it would have gained more progress from there on
 than every image of the sample. The sample is random, so each of these n + 1 images is equally
 likely to gain the most. The probability of a miss is therefore at most 1 / (n + 1) for each stage,
 whatever the model. `analysis/tables/audit.py` turns this into the bound that the report states.
@@ -56,7 +57,7 @@ from harness.records.schema import MARGIN, Array
 
 LONGER_SEARCH = 1
 """The number of the stage between the short search and our gradient attacks in full."""
-LAST_LEADING_STAGE = 2
+OUR_GRADIENT_STAGE = 2
 """The number of the stage that holds our gradient attacks in full."""
 _SAFETY_FACTOR = 2
 """The factor in the slack. The guarantee holds for any factor ≥ 1, and 2 is our choice: a larger
@@ -71,6 +72,8 @@ class Audit:
     """
 
     model: ModelRecords
+    takes_nearest = True
+    """Whether step 1 includes the survivors with the most progress."""
 
     def due(self, order: Array, size: int) -> Iterator[tuple[str, float, Array]]:
         """Yield each attack and ε that steps 1 to 3 still ask for, with the images to attack.
@@ -84,34 +87,38 @@ class Audit:
             gets_every_stage = np.zeros(len(order), bool)
             sample = order[self.candidates[budget, order]][:size]
             gets_every_stage[sample] = True  # step 1
-            searches = [*self._first_attacks, *self._longer_search]
-            if self._slack(searches, self._all_attacks, budget) >= 1:
+            if self._slack([*self._first_attacks, *self._longer_search], budget) >= 1:
                 gets_every_stage[:] = True  # step 3
+            is_nearest = self._nearest(order, size * self.takes_nearest, budget)
 
-            went_on = self.candidates[budget] & self.unbroken[budget]
+            enters = self.candidates[budget] & self.unbroken[budget]
             earlier = self._first_attacks
             for stage in self.stages:
-                is_leading = self._is_leading(stage)
-                later = self._all_attacks if is_leading else [*earlier, *stage]
-                enters = went_on & (gets_every_stage | self._within_slack(earlier, later, budget))
+                is_chosen = gets_every_stage | self._within_slack(earlier, budget)  # step 2
+                if self.model.entry.attacks[stage[0]].audit_stage <= OUR_GRADIENT_STAGE:
+                    is_chosen |= is_nearest  # step 1
+                enters = enters & is_chosen
                 for attack in stage:
                     missing = enters & ~self.model.attacked(attack)[budget]
                     if missing.any():
                         yield attack, eps, order[missing[order]]
-                if is_leading:
-                    went_on, earlier = enters, [*earlier, *stage]
+                earlier = [*earlier, *stage]
 
-    def _is_leading(self, stage: list[str]) -> bool:
-        return self.model.entry.attacks[stage[0]].audit_stage <= LAST_LEADING_STAGE
+    def _nearest(self, order: Array, size: int, budget: int) -> Array:
+        """Return a mask of the `size` candidates on which the first attacks made most progress."""
+        rows = order[self.candidates[budget, order]]
+        progress = self._progress(self._first_attacks, budget)[rows]
+        nearest = rows[np.argsort(-progress, kind="stable")[:size]]
+        return np.isin(np.arange(len(order)), nearest)
 
-    def _within_slack(self, earlier: list[str], later: list[str], budget: int) -> Array:
-        """Return which images meet step 2's inequality. E(s) is `earlier`, and F(s) `later`."""
-        progress, slack = self._progress(earlier, budget), self._slack(earlier, later, budget)
+    def _within_slack(self, earlier: list[str], budget: int) -> Array:
+        """Return which images meet the inequality of step 2, where E(s) is `earlier`."""
+        progress, slack = self._progress(earlier, budget), self._slack(earlier, budget)
         jump = self.model.entry.diagnosis.jump / self._clean_margin
         return np.asarray(progress + slack + jump >= 1)
 
-    def _slack(self, earlier: list[str], later: list[str], budget: int) -> float:
-        gain = self._progress(later, budget) - self._progress(earlier, budget)
+    def _slack(self, earlier: list[str], budget: int) -> float:
+        gain = self._progress(self._all_attacks, budget) - self._progress(earlier, budget)
         return _SAFETY_FACTOR * float(gain.max())
 
     def _progress(self, attacks: list[str], budget: int) -> Array:
@@ -166,14 +173,13 @@ class Audit:
         return np.asarray(self.survivors[budget] & ~self.unbroken[budget])
 
     def left_out(self, budget: int) -> list[int]:
-        """Count, for each stage, the unbroken candidates that got E(s) and not the stage."""
+        """Count, for each stage, the unbroken candidates that got only the stages before it."""
         counts = []
         remaining = self.candidates[budget] & self.unbroken[budget]
         for stage in self.stages:
             got_stage = np.all([self.model.attacked(name)[budget] for name in stage], 0)
             counts.append(int((remaining & ~got_stage).sum()))
-            if self._is_leading(stage):
-                remaining = remaining & got_stage
+            remaining = remaining & got_stage
         return counts
 
     @cached_property
@@ -228,12 +234,14 @@ class Audit:
 class UnitAudit(Audit):
     """The audit of a model that has several units in an image."""
 
+    takes_nearest = False
+
     def harmed(self, budget: int) -> Array:
         first, last = (self._progress(a, budget) for a in (self._first_attacks, self._all_attacks))
         return np.asarray(self.survivors[budget] & (last > first))
 
-    def _within_slack(self, earlier: list[str], later: list[str], budget: int) -> Array:
-        return np.full(len(self.model.clean), self._slack(earlier, later, budget) > 0)
+    def _within_slack(self, earlier: list[str], budget: int) -> Array:
+        return np.full(len(self.model.clean), self._slack(earlier, budget) > 0)
 
     def _progress(self, attacks: list[str], budget: int) -> Array:
         clean = self.model.clean_correct

@@ -259,6 +259,8 @@ class ModelEntry:
     """The audit's sample size, or None if every survivor got the full attack."""
     audit_was_cut_short: bool = False
     """True if the time limit made the audit's sample smaller than usual."""
+    audit_took_nearest: bool = False
+    """True if the audit also attacked the survivors with the most progress."""
     audit_shares_budgets: bool = False
     """True if the audit at each budget left out the images that withstood the next larger one."""
     trial: str = ""

@@ -41,10 +41,12 @@ def audited(monkeypatch):
             reached = torch.from_numpy(progress[self.stage][task.indices]).float()
             return task.images + 0.5 * reached.view(-1, 1, 1, 1) * eps / 0.75
 
-    def run(*stages, count=COUNT, model=None, **options):
+    def run(*stages, count=COUNT, model=None, first_stage=3, **options):
+        """By default the stages come after those that the nearest survivors get too."""
         progress[:] = stages
         later = [
-            Stage((f"scripted:stage={n}",), "survivors", None, n) for n in range(1, len(stages))
+            Stage((f"scripted:stage={n}",), "survivors", None, first_stage + n - 1)
+            for n in range(1, len(stages))
         ]
         plan = [Stage(("scripted:stage=0",)), *later]
         monkeypatch.setattr(attack_choice, "preset_stages", lambda *_: plan)
@@ -130,10 +132,10 @@ def test_a_model_that_is_flat_and_then_flips_gets_the_full_attack_on_every_image
 
 def test_where_the_short_search_was_only_too_short_every_image_gets_the_longer_one(audited):
     longer = evenly(0, 1.2)
-    results = audited(np.zeros(COUNT), longer, longer, out="run")
+    results = audited(np.zeros(COUNT), longer, longer, out="run", first_stage=1)
     assert counts(results) == [(longer <= 1).sum()]
     assert len(attacked("run", 1)) == COUNT
-    assert len(attacked("run", 2)) <= AUDIT_SIZE
+    assert len(attacked("run", 2)) <= 2 * AUDIT_SIZE
 
 
 def test_each_stage_has_its_own_slack_and_counts_what_later_stages_add(audited):
@@ -146,12 +148,15 @@ def test_each_stage_has_its_own_slack_and_counts_what_later_stages_add(audited):
     assert attacked("late", 2) == attacked("late", 1)
 
 
-@pytest.mark.parametrize("gaining", [3, 4])
-def test_a_stage_after_the_leading_ones_takes_only_what_its_own_gain_calls_for(audited, gaining):
-    short = evenly(0, 0.99)
-    results = audited(*(short + 0.25 * (stage == gaining) for stage in range(5)), out="run")
-    assert counts(results) == [(short + 0.25 <= 1).sum()]
-    assert len(attacked("run", 7 - gaining)) <= AUDIT_SIZE < len(attacked("run", gaining))
+def test_gains_that_only_the_nearest_images_show_widen_the_slack(audited):
+    """The model is flat near most images. A few that the sample lacks can be broken."""
+    outside = sorted(set(range(COUNT)) - sample_of(audited))
+    short, full = np.zeros(COUNT), np.zeros(COUNT)
+    short[outside[:60]] = np.linspace(0.8, 0.7, 60)
+    full[[outside[30], outside[55]]] = 1.1
+    results = audited(short, short, full, first_stage=1)
+    assert counts(results) == [COUNT - 2]
+    assert "also ran on the 40 survivors nearest" in methods.paragraph(results)
 
 
 @pytest.mark.slow
