@@ -28,7 +28,7 @@ class PlannedAttack:
     """True if an iterative attack ran earlier, and the probe found the gradients sound."""
     audit_stage: int = 0
     """The attack's stage in the full attack, counted from 1, or 0 if it is not part of that."""
-    may_round: bool = False
+    may_use_bfloat16: bool = False
     """True if the attack only serves the worst case of `standard`, so it may search in bfloat16."""
 
     @property
@@ -80,19 +80,22 @@ class ModelPlan:
     def audit_shares_budgets(self) -> bool:
         """Whether to rely on an attack's being at least as strong at a larger budget."""
         is_audited = any(map(self.is_audited, self.steps))
-        return is_audited and bool(self.threat.nested) and self._is_ordinary_classifier
+        return is_audited and bool(self.threat.nested) and self._has_plain_gradients
 
     @property
     def may_use_copies(self) -> bool:
         """Whether attacks may search on fast copies of the model."""
-        is_float32 = self.loaded.model.dtype == torch.float32
-        return self._is_ordinary_classifier and is_float32 and not self.loaded.may_be_a_service
+        loaded, probe = self.loaded, self.loaded.diagnosis
+        is_unusual = probe.batch_dependent or loaded.may_be_a_service
+        is_float32_classifier = loaded.scoring.has_one_class and loaded.model.dtype == torch.float32
+        return is_float32_classifier and probe.has_sound_gradients and not is_unusual
 
     @property
-    def _is_ordinary_classifier(self) -> bool:
+    def _has_plain_gradients(self) -> bool:
+        """Whether the model is a classifier in which the probe found no hint of masking."""
         probe = self.loaded.diagnosis
-        is_unusual = probe.batch_dependent or probe.inner_views or probe.uses_bpda or probe.jump
-        return self.loaded.scoring.has_one_class and probe.has_sound_gradients and not is_unusual
+        has_hint = probe.batch_dependent or probe.inner_views or probe.uses_bpda or probe.jump
+        return self.loaded.scoring.has_one_class and probe.has_sound_gradients and not has_hint
 
     def copy_dtype(self, step: PlannedAttack) -> torch.dtype | None:
         """Return the precision of the fast copy on which a step searches, or None for no copy."""
@@ -101,8 +104,8 @@ class ModelPlan:
         if not (is_search and self.may_use_copies and isinstance(self.threat, Ball)):
             return None
         # Rounding would drown the small changes of margin by which a query attack finds its way.
-        may_round = step.may_round and traits.uses("gradients")
-        return torch.bfloat16 if may_round else torch.float32
+        may_round = step.may_use_bfloat16 and traits.uses("gradients")
+        return torch.bfloat16 if may_round and self._has_plain_gradients else torch.float32
 
     @property
     def unattacked(self) -> dict[str, Selection]:

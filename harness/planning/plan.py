@@ -114,7 +114,7 @@ def _plan_attack(
     if is_named:
         return on_all
     if stage.on == "all" or not earlier:
-        return replace(on_all, may_round=attack.name == SHORT_SEARCH)
+        return replace(on_all, may_use_bfloat16=attack.name == SHORT_SEARCH)
     # Broken images must be attacked too for a detector's AUC, for `--full-budget`, and for a random
     # model, whose accuracy falls further the deeper each image lies past the boundary.
     settings = loaded.settings
@@ -130,7 +130,7 @@ def _plan_attack(
     if stage.audit_stage and loaded.can_be_audited:
         if needs_all and not any(step.feeds_auc for step in searches):
             return on_all
-        return replace(on_survivors, feeds_auc=False, may_round=True)
+        return replace(on_survivors, feeds_auc=False, may_use_bfloat16=True)
     # One wrong draw of a random model is no reason to leave an image out.
     if needs_all or (probe.random and not loaded.smoothing):
         return on_all

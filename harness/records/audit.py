@@ -34,10 +34,11 @@ than every image of the sample. The sample is random, so each of these n + 1 ima
 likely to gain the most. The probability of a miss is therefore at most 1 / (n + 1) for each stage,
 whatever the model. `analysis/tables/audit.py` turns this into the bound that the report states.
 
-Several budgets. An image that is robust at one budget is robust at all smaller ones. So if the
-model's gradients are sound, the budgets are audited from the largest down, and each audit takes
-only the survivors that are broken at the next larger budget. An image that is missed at the larger
-budget may then be missed at the smaller one too, so their bounds add up.
+Several budgets. An image that can be broken at one budget can be at all larger ones. If the probe
+finds no hint of masking, we assume that the full attack would find that too. The budgets are then
+audited from the largest down, and each audit takes only the survivors that are broken at the next
+larger budget. An image that is missed at the larger budget may be missed at the smaller one too,
+so their bounds add up.
 
 Where an image has several units, such as pixels or objects, no one margin says how near it is to
 losing another. Progress is then the share of its right units that the attacks have broken, and any
@@ -87,6 +88,7 @@ class Audit:
             gets_every_stage = np.zeros(len(order), bool)
             sample = order[self.candidates[budget, order]][:size]
             gets_every_stage[sample] = True  # step 1
+            # This slack is at least that of any later stage.
             if self._slack([*self._first_attacks, *self._longer_search], budget) >= 1:
                 gets_every_stage[:] = True  # step 3
             is_nearest = self._nearest(order, size * self.takes_nearest, budget)
@@ -153,7 +155,7 @@ class Audit:
 
     @cached_property
     def candidates(self) -> Array:
-        """The survivors that each budget's audit decides on. A larger budget covers the others."""
+        """The survivors, but under a shared audit only those broken at the next larger budget."""
         candidates = self.survivors.copy()
         if self.shares_budgets:
             candidates[:-1] &= ~self.unbroken[1:]

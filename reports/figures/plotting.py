@@ -5,16 +5,13 @@ import math
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from itertools import cycle
 from typing import Any
-from unittest import mock
 
 import matplotlib as mpl
 import matplotlib.figure
 import numpy as np
-from fontTools import subset
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
@@ -181,16 +178,6 @@ def export_figure(canvas: Canvas, name: str, caption: str) -> Figure:
         engine.execute(canvas)
     canvas.set_layout_engine(None)  # With any engine, even "none", each saving draws twice.
     canvas.savefig(png, format="png", dpi=_PNG_DPI)
-    with _without_typesetting_tables():
-        canvas.savefig(pdf, format="pdf", dpi=200, metadata={"CreationDate": None})
+    canvas.savefig(pdf, format="pdf", dpi=200, metadata={"CreationDate": None})
     width = round(96 * canvas.get_figwidth())
     return Figure(name, caption, png.getvalue(), pdf.getvalue(), width)
-
-
-def _without_typesetting_tables() -> AbstractContextManager[object]:
-    """Keep the tables that choose and place glyphs out of the fonts that matplotlib embeds.
-
-    A PDF gives each glyph's position itself, and cutting these tables to size is slow.
-    """
-    unused = [*subset.Options().drop_tables, "GDEF", "GPOS", "GSUB", "MATH", "kern"]
-    return mock.patch.object(subset, "Options", partial(subset.Options, drop_tables=unused))

@@ -30,7 +30,10 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
         left += " (for a random model, by the mean of several draws)"
     yield f"{left}."
     outcome = f"{broke_some} {broke:,}" if broke else f"{broke_some} none"
-    is_shared = any(m.entry.audit_shares_budgets and sum(map(bool, m.budgets)) > 1 for m in models)
+    is_shared = any(
+        model.entry.audit_shares_budgets and max(model.budgets) > rows["eps"].min()
+        for model in models
+    )
     where = ", at its budget or a larger one" if is_shared else ""
     if not (audited or any(model.entry.audit_size for model in models)):
         yield "The time limit left no time to audit them, so the full attack may break more."
@@ -41,7 +44,8 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
         reason = "were close to breaking" + " or had it at a larger budget" * is_shared
         near = f", and on {further:,} more that {reason}" if further else ""
         if audited:
-            yield f"An audit ran the slower, full attack on a random {audited:,} of them{near}."
+            pool = "those that a larger budget does not cover" if is_shared else "them"
+            yield f"An audit ran the slower, full attack on a random {audited:,} of {pool}{near}."
         else:
             yield f"All withstood a larger budget too, where an audit fully attacked {full:,}."
         bound = math.ceil(rows["missed_bound"].sum())

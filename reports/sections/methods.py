@@ -371,11 +371,20 @@ def _audit(manifest: Manifest) -> Iterator[str]:
 
 
 def _rounded_copies(manifest: Manifest) -> Iterator[str]:
-    if names := dict.fromkeys(e.model for e in manifest.entries if e.observed.in_bfloat16):
+    rounded = [
+        (entry.model, without_options(name))
+        for entry in manifest.entries
+        for name, attack in entry.attacks.items()
+        if attack.observed.in_bfloat16
+    ]
+    if rounded:
+        models, attacks = (
+            listing(dict.fromkeys(part), None) for part in zip(*rounded, strict=True)
+        )
         yield (
-            f"The gradient attacks on {listing(names, None)} searched on a bfloat16 copy, and were "
-            "repeated in float32 on each image where a measure of the rounding's effect showed "
-            "that it could change the outcome. The unchanged model classified every image."
+            f"For {models}, {attacks} searched on a bfloat16 copy. We measured the effect of that "
+            "rounding on each image, and repeated the search in float32 where it could change the "
+            "outcome. The unchanged model classified every image."
         )
 
 

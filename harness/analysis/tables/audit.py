@@ -19,8 +19,8 @@ def audit_rows(model: ModelRecords) -> Iterator[Row]:
     samples, bounds = [], []
     for position, candidates in enumerate(audit.candidates.sum(1).tolist()):
         samples.append(candidates if size is None else min(size, candidates))
-        above_the_slack = (candidates - samples[-1]) / (samples[-1] + 1)
-        bounds.append(sum(min(count, above_the_slack) for count in audit.left_out(position)))
+        expected_misses = (candidates - samples[-1]) / (samples[-1] + 1)
+        bounds.append(sum(min(count, expected_misses) for count in audit.left_out(position)))
     for position, eps in enumerate(model.budgets):
         bound = sum(bounds[position:]) if audit.shares_budgets else bounds[position]
         if eps:

@@ -64,7 +64,7 @@ class FastCopies:
     _kernels: dict[torch.dtype, FastKernels | None] = field(default_factory=dict)
 
     def get(self, dtype: torch.dtype, device: torch.device) -> CopiedModel | None:
-        """Return the copy in this precision, or None if there is none that is faster and agrees."""
+        """Return the copy in this precision, or None if it is not worth making or disagrees."""
         if dtype not in self._kernels:
             self.images, self.labels = self.images.to(device), self.labels.to(device)
             try:

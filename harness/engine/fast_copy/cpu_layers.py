@@ -1,7 +1,6 @@
 """Layers with fixed weights, computed in ways that a CPU runs faster than torch's defaults."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,10 +108,8 @@ class SubPixelConvolution(AffineLayer):
         skipped = min(padding // self.block, self.reach // self.step)
         self.first_pixel = padding - skipped * self.block
         self.gradient_padding = self.reach - skipped * self.step
-        self._convolve = _onednn_convolution(weight, bias, stride, padding)
-        self._convolve_gradient = _onednn_convolution(
-            kernel, None, self.step, self.gradient_padding
-        )
+        self._convolve = _OneDnnConvolution(weight, bias, stride, padding)
+        self._convolve_gradient = _OneDnnConvolution(kernel, None, self.step, self.gradient_padding)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._convolve(inputs)
@@ -135,12 +132,23 @@ class SubPixelConvolution(AffineLayer):
         return padded[:, :, start : start + height, start : start + width]
 
 
-def _onednn_convolution(
-    weight: Tensor, bias: Tensor | None, stride: int, padding: int
-) -> Callable[[Tensor], Tensor]:
-    """Return `conv2d` with its weights laid out once, which torch would do again in every call."""
-    options = [padding] * 2, [stride] * 2, [1, 1], 1
-    weight = weight.contiguous(memory_format=torch.channels_last)
-    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *options)
-    convolve = torch.ops.mkldnn._convolution_pointwise
-    return lambda inputs: convolve(inputs, packed, bias, *options, "none", [], "")
+class _OneDnnConvolution:
+    """`conv2d` that keeps its weights in oneDNN's layout, where torch lays them out in every call.
+
+    The layout depends on the input's shape, and one for another shape can be ten times as slow.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> None:
+        self.weight, self.bias = weight.contiguous(memory_format=torch.channels_last), bias
+        self.options = [padding] * 2, [stride] * 2, [1, 1], 1
+        self._shape, self._laid_out = torch.Size(), self.weight
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        onednn, options = torch.ops.mkldnn, self.options
+        if inputs.shape != self._shape:
+            self._laid_out = onednn._reorder_convolution_weight(self.weight, *options, inputs.shape)
+            self._shape = inputs.shape
+        result: Tensor = onednn._convolution_pointwise(
+            inputs, self._laid_out, self.bias, *options, "none", [], ""
+        )
+        return result

@@ -30,10 +30,10 @@ class FastKernels(TorchFunctionMode):
         super().__init__()
         self.module, self.is_bfloat16 = module, dtype == torch.bfloat16
         self._folded_means = {id(layer.norm.mean) for layer in layers if layer.norm}
-        kernels = [partial(_in_dtype, _kernel(layer, dtype), dtype) for layer in layers]
+        kernels = [_kernel_in(layer, dtype) for layer in layers]
         if self.is_bfloat16 and layers:
             # In bfloat16, a small perturbation of a pixel and a small margin would round to zero.
-            kernels[0] = partial(_in_float32, _first_kernel(layers[0]))
+            kernels[0] = _rounded_afterwards(layers[0])
             kernels[-1] = partial(_in_float32, _kernel(layers[-1], torch.float32))
         self._kernels = dict(zip((id(layer.weight) for layer in layers), kernels, strict=True))
 
@@ -60,6 +60,25 @@ class FastKernels(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def _kernel_in(layer: Layer, dtype: torch.dtype) -> Kernel:
+    """Return the layer as a function from any precision to this one."""
+    if dtype == torch.bfloat16 and layer.options and layer.weight.is_cpu:
+        is_depthwise = layer.options["groups"] > 1 and layer.weight.shape[1] == 1
+        # A CPU takes the gradient of such a layer many times as fast in float32.
+        if is_depthwise and _one_number(layer.options["stride"]) != 1:
+            return _rounded_afterwards(layer)
+    kernel = _kernel(layer, dtype)
+    return lambda inputs: kernel(inputs.to(dtype))
+
+
+def _rounded_afterwards(layer: Layer) -> Kernel:
+    """Return the layer as a function that computes in float32, and gives bfloat16."""
+    exact, rounded = _kernel(layer, torch.float32), _kernel(layer, torch.bfloat16)
+    if isinstance(exact, cpu_layers.AffineLayer) and isinstance(rounded, cpu_layers.AffineLayer):
+        return partial(_in_float32, cpu_layers.RoundedAfterwards(exact, rounded))
+    return lambda inputs: _in_float32(exact, inputs).bfloat16()
+
+
 def _kernel(layer: Layer, dtype: torch.dtype) -> Kernel:
     weight, bias = layer.weight, layer.bias
     if layer.norm:
@@ -81,22 +100,10 @@ def _kernel(layer: Layer, dtype: torch.dtype) -> Kernel:
     return partial(functional.conv2d, weight=weight, bias=bias, **layer.options)
 
 
-def _first_kernel(layer: Layer) -> Kernel:
-    """Return the layer as a function from float32 to bfloat16."""
-    exact, rounded = _kernel(layer, torch.float32), _kernel(layer, torch.bfloat16)
-    if isinstance(exact, cpu_layers.AffineLayer) and isinstance(rounded, cpu_layers.AffineLayer):
-        return cpu_layers.RoundedAfterwards(exact, rounded)
-    return lambda inputs: exact(inputs).bfloat16()
-
-
 def _one_number(option: Any) -> int | None:
     """Return an option of `conv2d` as one number, or None if it is a word or differs by axis."""
     values = set(option) if isinstance(option, tuple | list) else {option}
     return values.pop() if len(values) == 1 and not isinstance(option, str) else None
-
-
-def _in_dtype(kernel: Kernel, dtype: torch.dtype, inputs: Tensor) -> Tensor:
-    return kernel(inputs.to(dtype))
 
 
 def _in_float32(kernel: Kernel, inputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running an attack on a fast copy, so that it breaks every image that it would on the model.
+"""Running an attack on a fast copy, and again more exactly wherever the copy is in doubt.
 
 A float32 copy differs from the model only by rounding. If it differs by more during a search, it is
 dropped. If it does at an image's result, that image is attacked again on the model itself.
@@ -10,7 +10,7 @@ its gain in margin on a ResNet-18. The *shortfall* is measured for every image t
 2. The shortfall is the margin by which the first run beats the second, plus the error of the copy's
    margin at the attack's result.
 3. If three times the shortfall would carry that result over the decision boundary, the whole attack
-   is repeated in float32. The best of all these images is proposed.
+   is repeated in float32, at that budget. The best of all these images is proposed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -93,25 +93,34 @@ class OnBfloat16Copy(OnFloat32Copy):
     def checked(
         self, task: AttackTask, on_copy: AttackTask, eps: float, proposal: Proposal
     ) -> Proposal:
-        exact = self.copies.get(torch.float32, task.images.device) or task.model
-        found = proposal.images
-        margin, copied = (task.goal.margin(one.model.logits(found)) for one in (task, on_copy))
-        rows = rows_where(margin <= 0)
-        if not len(rows):
-            return proposal
-        in_float32 = _continued(replace(task, model=exact), eps, found, margin, rows)
-        in_bfloat16 = _continued(on_copy, eps, found, copied, rows)
-        reached, rounded = margin.clone(), margin.clone()
-        for margins, images in ((reached, in_float32), (rounded, in_bfloat16)):
-            margins[rows] = task.goal[rows].margin(task.model.logits(images[rows]))
-        shortfall = (reached - rounded.maximum(margin)).clamp_min(0) + (copied - margin).abs()
+        def true_margin(images: Tensor, rows: Tensor) -> Tensor:
+            """Return the model's margins in these rows, and −∞ in the others."""
+            margins = torch.full_like(margin, -torch.inf)
+            if len(rows):
+                margins[rows] = task.goal[rows].margin(task.model.logits(images[rows]))
+            return margins
 
-        is_near = (reached <= 0) & (margin + _SAFETY_FACTOR * shortfall >= 0)
-        near = rows_where(is_near & (margin <= 0))
-        result = self.repeated(task, eps, replace(proposal, images=in_float32), near)
-        if len(near):
-            margin[near] = task.goal[near].margin(task.model.logits(result.images[near]))
-        return replace(result, images=pick(margin > reached, result.images, in_float32))
+        found = proposal.images
+        margin = task.goal.margin(task.model.logits(found))
+        copy_margin = task.goal.margin(on_copy.model.logits(found))
+        unbroken = rows_where(margin <= 0)
+        if not len(unbroken):
+            return proposal
+
+        # Step 1.
+        exact = replace(task, model=self.copies.get(torch.float32, found.device) or task.model)
+        continued = _continued(exact, eps, found, margin, unbroken)
+        after_float32 = true_margin(continued, unbroken)
+        rounded = _continued(on_copy, eps, found, copy_margin, unbroken)
+        after_bfloat16 = true_margin(rounded, unbroken).maximum(margin)
+        # Step 2.
+        shortfall = (after_float32 - after_bfloat16).clamp_min(0) + (copy_margin - margin).abs()
+        # Step 3.
+        is_unbroken = margin.maximum(after_float32) <= 0
+        near = rows_where(is_unbroken & (margin + _SAFETY_FACTOR * shortfall >= 0))
+        repeated = self.repeated(task, eps, proposal, near)
+        is_better = true_margin(repeated.images, near) > after_float32
+        return replace(repeated, images=pick(is_better, repeated.images, continued))
 
 
 def _continued(task: AttackTask, eps: float, start: Tensor, margin: Tensor, rows: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ class Network(nn.Module):
         self.body = body
         self.stem, self.conv = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, padding=1, bias=False)
         self.unusual = nn.Conv2d(8, 8, (3, 1), padding="same", dilation=2, groups=2)
+        self.depthwise = nn.Conv2d(8, 8, 3, 2, 4, groups=8)
         self.norm, self.head = nn.BatchNorm2d(8), nn.Linear(8 * 6 * 6, 40)
         for values in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var):
             values.data.uniform_(0.5, 2)
@@ -70,6 +71,7 @@ def attention(x, **options):
 BODIES = {
     "residual block": (lambda net, x: net.norm(net.conv(x)).add_(x).relu_(), 1),
     "grouped and dilated": (lambda net, x: net.norm(net.unusual(x)), 1),
+    "strided depthwise": (lambda net, x: net.norm(net.depthwise(x)), 1),
     "output read twice": (read_twice, 0),
     "changed in place": (lambda net, x: net.norm(net.conv(x).relu_()), 0),
     "shared norm": (lambda net, x: net.norm(net.conv(net.norm(x))), 0),
