@@ -9,7 +9,7 @@ from harness.core.registry import ATTACKS, THREATS, canonical_name
 from harness.core.threat import Ball, Threat
 from harness.protocol.attacks import NamedAttack, make_attack
 from harness.protocol.presets import (
-    LONGER_SEARCHES,
+    LONGER_SEARCH_ATTACK,
     STAGES_FOR_SEVERAL_UNITS,
     UNIVERSAL_ATTACK,
     Stage,
@@ -52,7 +52,7 @@ def choose_attacks(
 
 
 def _make(text: str, named: Sequence[str]) -> NamedAttack:
-    if text in (LONGER_SEARCHES["linf"], UNIVERSAL_ATTACK) and text not in named:
+    if text in (LONGER_SEARCH_ATTACK, UNIVERSAL_ATTACK) and text not in named:
         with ATTACKS.unshadowed():  # A plugin of the same name would not take these options.
             return make_attack(text)
     return make_attack(text)

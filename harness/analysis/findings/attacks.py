@@ -102,7 +102,12 @@ def inner_scores_break_more(case: Case) -> Iterator[str]:
 def flat_near_images(case: Case) -> Iterator[str]:
     iterative, minimising = case.model.attacks_of_kind(Kind.ITERATIVE), case.model.minimising
     minimum_norm = [name for name in iterative if name in minimising]
-    fixed_budget = [name for name in iterative if name not in minimising]
+    # An attack on their survivors never saw the images that the minimum-norm attacks broke.
+    fixed_budget = [
+        name
+        for name in iterative
+        if not {name, *(case.model.earlier_attacks(name) or ())} & set(minimum_norm)
+    ]
     yield from _beats(case, minimum_norm, fixed_budget, "the fixed-budget")
 
 

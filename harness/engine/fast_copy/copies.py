@@ -13,7 +13,7 @@ from harness.core.inference.frozen_model import FrozenModel
 from harness.core.inference.pass_counts import Tally
 from harness.core.inference.repeatability import differing_rows, rounding_tolerance
 from harness.engine.fast_copy.kernels import FastKernels
-from harness.engine.fast_copy.tracing import Layer, trace_layers
+from harness.engine.fast_copy.tracing import TRACED_PASSES, Layer, trace_layers
 from harness.loading.adapters.copying import private_copy
 from harness.training.loop import has_bfloat16
 
@@ -90,6 +90,7 @@ class FastCopies:
             if isinstance(part, ModelAdapter):
                 part._serve_as_copy()
         few = self.model._padded(self.images[: min(2, self.model.batch_size)])
+        self.model.tally.forward += TRACED_PASSES * len(few)
         return module, trace_layers(module, few.expand(-1, self.model.channels or -1, -1, -1))
 
     def _checked_kernels(self, dtype: torch.dtype) -> FastKernels | None:
@@ -100,11 +101,14 @@ class FastCopies:
         if dtype == torch.bfloat16 and not has_bfloat16(self.images.device):
             return None
         kernels = FastKernels(module, layers, dtype)
+        # These passes count towards the cost, but their gradients say nothing about the attack.
         model = replace(self.model, tally=Tally())
         (logits, _, gradient), (copied_logits, _, copied_gradient) = (
             one.differentiate(self.images, model.task.loss, self.labels)
             for one in (model, _with_kernels(model, kernels))
         )
+        self.model.tally.forward += model.tally.forward
+        self.model.tally.backward += model.tally.backward
         cosines = torch.cosine_similarity(
             gradient.flatten(1), copied_gradient.flatten(1), eps=1e-30
         )

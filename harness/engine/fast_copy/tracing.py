@@ -15,6 +15,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+TRACED_PASSES = 2
+"""Two passes tell a weight, which both read, from a tensor that is computed anew."""
 _CONVOLUTION_DEFAULTS = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _NORM_DEFAULTS = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
 
@@ -43,13 +45,12 @@ class Layer:
 
 def trace_layers(module: nn.Module, images: Tensor) -> list[Layer]:
     """Return the layers in the order of their calls, without those whose weights are reused."""
-    first_pass, tracer = _Tracer(), _Tracer()
+    first_pass, tracer = (_Tracer() for _ in range(TRACED_PASSES))
     for mode in (first_pass, tracer):
         with torch.no_grad(), mode:
             module(images.clone())
 
     def are_fixed(*tensors: Tensor | None) -> bool:
-        """A weight is a tensor that both passes read. One that is computed anew is no weight."""
         ids = [id(tensor) for tensor in tensors if tensor is not None]
         return all(first_pass.reads[key] and tracer.reads[key] == 1 for key in ids)
 

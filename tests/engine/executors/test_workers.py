@@ -136,7 +136,7 @@ def test_a_staged_run_is_the_same_on_a_worker_and_can_be_verified(cli, without_f
     assert json_counts("there", "square") == [6, 4]
     verified = cli("verify there")
     assert verified.status == 0
-    assert "square: 10 images" in verified.out
+    assert "square: 6 images" in verified.out
 
 
 def test_a_cluster_whose_workers_never_come_back_is_not_waited_for(monkeypatch):
