@@ -34,6 +34,7 @@ ZOO_BUDGETS = {
     "eran-convsmall": {"pgd": 0.2, "standard": 0.12, "falling": 0.2, "standard-l2": 1.5},
     "cifar-cnn-a-mix": {"pgd": 8 / 255, "standard": 2 / 255, "standard-l2": 0.5},
     "trades-mnist": {"pgd": 0.4, "standard": 0.3, "standard-l2": 1.5},
+    "colt-mnist.onnx": {"standard": 0.1},
     "mnistfc-256x4.onnx": {"standard": 0.05, "standard-l2": 1.0},
 }
 # The sparse threats run on the models that have a budget here.
