@@ -24,7 +24,7 @@ _GRADIENT_FREE = ("square", "finite-difference")
 _GRADIENT_FREE_UNDER = {"l0": ("sparse-rs",), "patch": ("patch-rs",)}
 _FULL_ATTACK = {
     "linf": (("pgd", "multi-target"), ("apgd", "fab"), ("square",)),
-    "l2": (("multi-target",), ("apgd", "fab"), ("square",)),
+    "l2": (("pgd", "multi-target", "fab-fmn"), ("apgd", "fab"), ("square",)),
     "l1": (("pgd", "shrinking-pgd"), ("apgd",), ("square",)),
     "l0": (("sigma-zero",), (), ("sparse-rs",)),
     "patch": (("patch-pgd",), (), ("patch-rs",)),
@@ -33,9 +33,9 @@ _FULL_ATTACK = {
 attacks, AutoAttack's gradient attacks, and the score-based attacks."""
 SHORT_SEARCH = "short-search"
 LONGER_SEARCH_ATTACK = "multi-target:steps=36,restarts=1,classes=99"
-_LONGER_SEARCH_UNDER = {"linf": (LONGER_SEARCH_ATTACK,), "l2": ("pgd", "fab-fmn")}
-"""These attacks come before the rest of the full attack. They make most of the progress that the
-rest would, so fewer images need that. We chose them on training images."""
+"""Under ℓ∞ this attack comes before the full attack. It makes most of the progress that the full
+attack would, so fewer images need that. The numbers are our choice. Under ℓ2 there is no such
+stage, because there a large gain of any attack is a sign that margins mislead."""
 # These stages of the audit follow `OUR_GRADIENT_STAGE`. run.json stores the numbers.
 _AUTOATTACK_STAGE = 3
 _SCORE_BASED_STAGE = 4
@@ -83,7 +83,7 @@ def _standard_stages(threat: Threat) -> list[Stage]:
     """Return the stages of `standard`: the short search and its companions, then the audit's."""
     ours, published, score_based = _FULL_ATTACK.get(threat.name, _FULL_ATTACK["linf"])
     extra = (name for name in threat.attacks if name not in (*ours, *published, *score_based))
-    longer = _LONGER_SEARCH_UNDER.get(threat.name, ())
+    longer = (LONGER_SEARCH_ATTACK,) if threat.name == "linf" else ()
     is_discontinuous = _probe_condition(lambda probe: probe.coarse or probe.jump > 0)
     return [
         Stage(("noise", "fgsm", "fgsm-transfer", SHORT_SEARCH)),
@@ -91,7 +91,7 @@ def _standard_stages(threat: Threat) -> list[Stage]:
         Stage(("short-bpda",), "survivors"),
         *(Stage((name,), "survivors") for name in extra),
         Stage(("adaptive",)),
-        *(Stage((name,), "survivors", audit_stage=LONGER_SEARCH) for name in longer),
+        Stage(longer, "survivors", audit_stage=LONGER_SEARCH),
         *(Stage((name,), "survivors", audit_stage=OUR_GRADIENT_STAGE) for name in ours),
         Stage(("auto-bpda",), "survivors", audit_stage=OUR_GRADIENT_STAGE),
         *(Stage((name,), "survivors", audit_stage=_AUTOATTACK_STAGE) for name in published),

@@ -26,7 +26,7 @@ Procedure.
    found in the margin at the decision boundary, and is 0 for a continuous model.
 3. If the slack of a stage is at least 1 by itself, margins do not predict which images can be
    broken, and every survivor goes through every stage. The longer search, which is the first stage
-   under ℓ∞ and ℓ2, is exempt: a large slack there shows only that the short search was too short.
+   under ℓ∞, is exempt: a large slack there shows only that the short search was too short.
 4. Every attacked image can raise a slack, so steps 2 and 3 are repeated until they add no image.
 
 Guarantee. An image is missed at a stage only if it would have gained more progress from there on
@@ -57,7 +57,7 @@ from harness.records.model_records import ModelRecords
 from harness.records.schema import MARGIN, Array
 
 LONGER_SEARCH = 1
-"""The number of the stage between the short search and our gradient attacks in full."""
+"""The number of the stage that repeats the short search with more steps."""
 OUR_GRADIENT_STAGE = 2
 """The number of the stage that holds our gradient attacks in full."""
 _SAFETY_FACTOR = 2
