@@ -78,7 +78,7 @@ class ModelPlan:
 
     @property
     def audit_shares_budgets(self) -> bool:
-        """Whether to rely on an attack's being at least as strong at a larger budget."""
+        """Whether the audit may assume that an attack is no weaker at a larger budget."""
         is_audited = any(map(self.is_audited, self.steps))
         return is_audited and bool(self.threat.nested) and self._has_plain_gradients
 

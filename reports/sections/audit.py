@@ -41,7 +41,7 @@ def sentence(view: View, eps: float | None) -> Iterator[str]:
         yield f"An audit then ran the slower, full attack on every one{where}, and {outcome}."
     else:
         further = full - audited
-        reason = "were close to breaking" + " or had it at a larger budget" * is_shared
+        reason = "were close to breaking" + (" or had it at a larger budget" if is_shared else "")
         near = f", and on {further:,} more that {reason}" if further else ""
         if audited:
             pool = "those that a larger budget does not cover" if is_shared else "them"

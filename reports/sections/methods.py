@@ -364,7 +364,10 @@ def _audit(manifest: Manifest) -> Iterator[str]:
             "break."
         )
         if any(entry.audit_took_nearest for entry in audited):
-            yield f"The first of them also ran on the {size} survivors nearest to the boundary."
+            yield (
+                f"The earlier ones among them also ran on the {size} survivors nearest to the "
+                "boundary."
+            )
         has_several = any(sum(map(bool, data.budgets)) > 1 for data in manifest.datasets)
         if has_several and any(entry.audit_shares_budgets for entry in audited):
             yield "They did not run on an image that had withstood the next larger budget."

@@ -67,7 +67,10 @@ class OnFloat32Copy(Attack):
     def checked(
         self, task: AttackTask, on_copy: AttackTask, eps: float, proposal: Proposal
     ) -> Proposal:
-        """Return the proposal, with new results for the images on which the copy is in doubt."""
+        """Return the proposal, with new results for the images on which the copy is in doubt.
+
+        `task` has the model itself, and `on_copy` is the same task with the copy.
+        """
         logits, copied = (one.model.logits(proposal.images) for one in (task, on_copy))
         differs = differing_rows(logits, copied, rounding_tolerance(task.model))
         is_false_success = (task.goal.margin(copied) > 0) & ~task.goal.is_met(logits.argmax(1))
