@@ -88,7 +88,7 @@ class Audit:
             gets_every_stage = np.zeros(len(order), bool)
             sample = order[self.candidates[budget, order]][:size]
             gets_every_stage[sample] = True  # step 1
-            # This slack is at least that of any later stage.
+            # No later stage has a larger slack than the one after the longer search.
             if self._slack([*self._first_attacks, *self._longer_search], budget) >= 1:
                 gets_every_stage[:] = True  # step 3
             is_nearest = self._nearest(order, size * self.takes_nearest, budget)
@@ -166,7 +166,7 @@ class Audit:
         """The survivors that got the full attack, either to its end or until they were broken."""
         got_every_attack = np.all([self.model.attacked(name) for name in self._full_attack], 0)
         withstood = got_every_attack & self.unbroken
-        if self.shares_budgets:  # Withstanding it at a larger budget counts too.
+        if self.shares_budgets:  # The full attack at a larger budget counts too.
             withstood = np.logical_or.accumulate(withstood[::-1])[::-1]
         return np.asarray(self.survivors & (withstood | ~self.unbroken))
 

@@ -102,7 +102,7 @@ def inner_scores_break_more(case: Case) -> Iterator[str]:
 def flat_near_images(case: Case) -> Iterator[str]:
     iterative, minimising = case.model.attacks_of_kind(Kind.ITERATIVE), case.model.minimising
     minimum_norm = [name for name in iterative if name in minimising]
-    # An attack on their survivors never saw the images that the minimum-norm attacks broke.
+    # An attack that ran after the minimum-norm attacks never saw the images that they broke.
     fixed_budget = [
         name
         for name in iterative

@@ -46,7 +46,7 @@ class _WithInputGradient(torch.autograd.Function):
 
 @dataclass
 class RoundedAfterwards(AffineLayer):
-    """A float32 layer whose output is rounded to bfloat16, so its gradient needs no more either."""
+    """A layer that computes in float32, rounds its output, and takes gradients in bfloat16."""
 
     exact: AffineLayer
     rounded: AffineLayer
@@ -95,7 +95,7 @@ class SubPixelConvolution(AffineLayer):
         outputs, inputs, side, _ = weight.shape
         self.block = stride * math.ceil(math.sqrt(_FEWEST_BLOCK_VALUES / inputs) / stride)
         self.step = self.block // stride
-        self.reach = (side - 1) // stride  # The lowest d is minus this.
+        self.reach = (side - 1) // stride  # d runs from −reach to step − 1.
         r = torch.arange(self.block, device=weight.device)
         d = torch.arange(-self.reach, self.step, device=weight.device)
         taps = r[:, None] - stride * d
